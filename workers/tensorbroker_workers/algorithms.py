@@ -1,0 +1,45 @@
+"""The algorithms that the commands offer, and what each one provides.
+
+To add one, write a package beside `apex` that exports an `ALGORITHM`, and name it in `SUMMARIES`. It gets the three
+commands, the launcher, evaluation, progress, checkpoints and results.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from tensorbroker_workers.acting import ActorRun
+    from tensorbroker_workers.envs import Env
+    from tensorbroker_workers.learning import LearnerRun
+    from tensorbroker_workers.networks import Policy
+
+SUMMARIES = {
+    "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
+}
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Algorithm(Generic[S]):
+    presets: Mapping[str, S]
+    """Named instances of one frozen dataclass of numbers and flags. "control" is the default."""
+
+    network: Callable[[Env, S], Policy]
+    """Builds the network that a checkpoint holds."""
+
+    learn: Callable[[LearnerRun, S], None]
+    """The learner's loop: see `LearnerRun`."""
+
+    act: Callable[[ActorRun, S], None]
+    """An actor's loop: see `ActorRun`. It is given the learner's settings."""
+
+
+def load(name: str) -> Algorithm[Any]:
+    """Imports an algorithm, and torch with it."""
+    algorithm: Algorithm[Any] = importlib.import_module(f"tensorbroker_workers.{name}").ALGORITHM
+    return algorithm

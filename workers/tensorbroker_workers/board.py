@@ -1,0 +1,109 @@
+"""What a learner and its actors tell each other besides experience and weights, through the broker's store.
+
+The learner posts the run's plan, so that actors need no settings of their own. Each actor posts its running totals.
+Both are posted again and again, and so outlive a broker that loses its state.
+"""
+
+import contextlib
+import time
+import uuid
+from collections import deque
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import tensorbroker as tb
+from tensorbroker_workers.errors import Mistake
+
+
+@dataclass(frozen=True)
+class Plan:
+    algorithm: str
+    env: str
+    settings: dict[str, Any]
+
+    def expect(self, algorithm: str, env: str) -> None:
+        if (self.algorithm, self.env) != (algorithm, env):
+            raise Mistake(
+                f"this namespace holds a run of {self.algorithm} on {self.env}, not of {algorithm} on {env}; "
+                "give each run a --namespace of its own"
+            )
+
+
+@dataclass
+class Totals:
+    """One actor's work since it started."""
+
+    steps: int = 0
+    episodes: int = 0
+    returns: float = 0.0
+
+
+class Board:
+    def __init__(self, client: tb.Client) -> None:
+        self._client = client
+        self._run = client.store("run")
+        self._actors = client.store("actors")
+        self._name = uuid.uuid4().hex
+
+    def open(self, plan: Plan) -> None:
+        """Starts a run, or takes over the one that an earlier learner left unfinished."""
+        if (earlier := self._run.get("plan")) is not None:
+            Plan(**earlier).expect(plan.algorithm, plan.env)
+        try:
+            self.post_plan(plan)
+        except tb.Finished:
+            self._client.reset()
+            self.post_plan(plan)
+
+    def close(self) -> None:
+        """Ends the run: its actors stop, and any that come later wait for the next one."""
+        with contextlib.suppress(KeyError, tb.Finished):
+            del self._run["plan"]
+        self._client.finish()
+
+    def post_plan(self, plan: Plan) -> None:
+        self._run["plan"] = asdict(plan)
+
+    def wait_for_plan(self) -> Plan:
+        while True:
+            try:
+                return Plan(**self._run.wait("plan"))
+            except tb.Finished:  # the last run here is over, and the next learner will reset the namespace
+                time.sleep(0.5)
+
+    def post_totals(self, totals: Totals) -> None:
+        self._actors[self._name] = asdict(totals)
+
+    def totals(self) -> dict[str, Totals]:
+        try:
+            return {name: Totals(**totals) for name, totals in self._actors.get_many(list(self._actors)).items()}
+        except KeyError:  # the broker restarted between the two calls
+            return {}
+
+
+class Tally:
+    """Sums up the actors' totals, counting from those it is first shown."""
+
+    RECENT_EPISODES = 100
+
+    def __init__(self, totals: dict[str, Totals]) -> None:
+        self.steps = 0
+        self._seen = dict(totals)
+        self._recent: deque[tuple[int, float]] = deque()  # episodes, and the sum of their returns
+        self.mean_return: float | None = None
+        """Of about the last hundred episodes."""
+
+    def update(self, totals: dict[str, Totals]) -> None:
+        episodes, returns = 0, 0.0
+        for name, now in totals.items():
+            before = self._seen.get(name, Totals())
+            self.steps += now.steps - before.steps
+            episodes += now.episodes - before.episodes
+            returns += now.returns - before.returns
+        self._seen.update(totals)
+        if episodes:
+            self._recent.append((episodes, returns))
+            count = sum(count for count, _ in self._recent)
+            while count - self._recent[0][0] >= self.RECENT_EPISODES:
+                count -= self._recent.popleft()[0]
+            self.mean_return = sum(total for _, total in self._recent) / count

@@ -1,0 +1,57 @@
+"""Checkpoints: a NumPy .npz archive of tensors, with one JSON entry that describes them. Nothing is pickled."""
+
+import json
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tensorbroker_workers import algorithms, envs
+from tensorbroker_workers.board import Plan
+from tensorbroker_workers.errors import Mistake
+from tensorbroker_workers.files import replacing
+from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.options import changed
+
+FORMAT = 1
+_HEADER = "header.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    plan: Plan
+    progress: dict[str, Any]
+    tensors: Mapping[str, Tensor]
+
+    def save(self, path: Path) -> None:
+        header = json.dumps({"format": FORMAT, **asdict(self.plan), "progress": self.progress})
+        arrays: dict[str, Any] = {name: tensor.detach().cpu().numpy() for name, tensor in self.tensors.items()}
+        arrays[_HEADER] = np.array(header)
+        with replacing(path) as file:
+            np.savez(file, **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint":
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                header = json.loads(archive[_HEADER].item())
+                if header["format"] != FORMAT:
+                    raise Mistake(f"{path} has checkpoint format {header['format']}, and this version reads {FORMAT}")
+                tensors = {name: torch.from_numpy(archive[name]) for name in archive.files if name != _HEADER}
+            return cls(Plan(header["algorithm"], header["env"], header["settings"]), header["progress"], tensors)
+        except OSError as error:
+            raise Mistake(f"can't read {path}: {error.strerror}") from None
+        except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
+            raise Mistake(f"{path} is not a checkpoint, or is damaged") from None
+
+    def policy(self, env: envs.Env) -> Policy:
+        """The network that was saved, on the CPU."""
+        algorithm = algorithms.load(self.plan.algorithm)
+        policy = algorithm.network(env, changed(algorithm.presets["control"], self.plan.settings))
+        policy.load_state_dict(self.tensors)
+        return policy

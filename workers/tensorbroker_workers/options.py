@@ -1,0 +1,53 @@
+"""What a command line asks for, and the settings that follow from it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tensorbroker_workers.errors import Mistake
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorOptions:
+    algorithm: str
+    env: str
+    seed: int
+    connect: str | None = None
+    namespace: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LearnerOptions(ActorOptions):
+    out: Path
+    seconds: float | None = None
+    target: float | None = None
+    changes: tuple[str, ...] = ()
+
+
+def changed(settings: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy of a dataclass of settings with some values replaced; text is parsed as the setting's own type."""
+    values = dataclasses.asdict(settings)
+    for name, value in changes.items():
+        if name not in values:
+            raise Mistake(f"there is no setting {name!r}; the settings are {', '.join(values)}")
+        try:
+            values[name] = click.types.convert_type(type(values[name]))(value)
+        except click.BadParameter as error:
+            raise Mistake(f"setting {name}: {error.message}") from None
+        if isinstance(values[name], float) and not math.isfinite(values[name]):
+            raise Mistake(f"setting {name}: {value} is not a finite number")
+    try:
+        return dataclasses.replace(settings, **values)
+    except ValueError as error:  # from the dataclass's own checks
+        raise Mistake(str(error)) from None
+
+
+def parse_changes(changes: tuple[str, ...]) -> dict[str, str]:
+    for change in changes:
+        if "=" not in change:
+            raise Mistake(f"--set takes NAME=VALUE, not {change!r}")
+    return dict(change.split("=", 1) for change in changes)

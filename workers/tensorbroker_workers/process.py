@@ -1,0 +1,61 @@
+"""The entry points of learner and actor processes. They import torch, which nothing before them has."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+import click
+
+import tensorbroker as tb
+from tensorbroker_workers.errors import Failure, missing
+from tensorbroker_workers.options import ActorOptions, LearnerOptions
+
+INTERRUPTED = 130
+
+
+def learner(options: LearnerOptions) -> None:
+    with worker():
+        from tensorbroker_workers import learning
+
+        learning.main(options)
+
+
+def actor(options: ActorOptions, *, quiet: bool = False) -> None:
+    with worker():
+        from tensorbroker_workers import acting
+
+        acting.main(options, quiet=quiet)
+
+
+@contextlib.contextmanager
+def worker() -> Iterator[None]:
+    """Checks what is installed, treats SIGTERM as Ctrl-C, and turns either, or a broker's error, into a plain exit."""
+    for package in ("torch", "gymnasium", "matplotlib"):
+        if importlib.util.find_spec(package) is None:
+            raise missing(package, "workers")
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")  # else every process takes every core
+
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        # One Ctrl-C can arrive twice, from the terminal and from the launcher; the echo must not cut the clean-up.
+        if time.monotonic() - last > 1:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    handlers = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(INTERRUPTED) from None
+    except tb.Error as error:
+        raise Failure(str(error)) from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
