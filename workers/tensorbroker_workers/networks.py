@@ -18,18 +18,25 @@ class Policy(nn.Module, abc.ABC):
 
 
 class Torso(nn.Module):
-    """Turns a batch of observations, in the environment's own dtype, into `width` features each."""
+    """Turns a batch of observations, in the environment's own dtype, into `width` features each.
+
+    `layer_norm` steadies learning from bootstrapped targets, whatever the scale of the observations.
+    """
 
     scale: Tensor
 
-    def __init__(self, env: Env, width: int) -> None:
+    def __init__(self, env: Env, width: int, *, layer_norm: bool = False) -> None:
         super().__init__()
         space = env.observations
         bound = np.maximum(np.abs(space.low.astype(np.float64)), np.abs(space.high.astype(np.float64)))
         known = (bound > 0) & (bound < 1e4)  # a huge bound stands for none
         scale = torch.tensor(1 / np.where(known, bound, 1), dtype=torch.float32)
         self.register_buffer("scale", scale, persistent=False)
-        self.layers = nn.Sequential(nn.Linear(space.shape[0], width), nn.ReLU(), nn.Linear(width, width), nn.ReLU())
+
+        def dense(inputs: int) -> list[nn.Module]:
+            return [nn.Linear(inputs, width), nn.LayerNorm(width) if layer_norm else nn.Identity(), nn.ReLU()]
+
+        self.layers = nn.Sequential(*dense(space.shape[0]), *dense(width))
 
     def forward(self, obs: Tensor) -> Tensor:
         features: Tensor = self.layers(obs.float() * self.scale)

@@ -30,7 +30,7 @@ class Settings:
     """How strongly priorities shape the sampling."""
     beta: float = 0.4
     """How much of that bias the importance weights undo."""
-    samples_per_insert: float = 8.0
+    samples_per_insert: float = 4.0
     """The broker holds the actors or the learner back to keep this ratio; 0 lets both run free."""
 
     # The learner
@@ -38,7 +38,7 @@ class Settings:
     """Units in the network's hidden layers."""
     batch_size: int = 128
     """Transitions in one update."""
-    learning_rate: float = 1e-3
+    learning_rate: float = 2e-3
     """Adam's step size."""
     max_grad_norm: float = 10.0
     """Gradients are clipped to this norm."""
