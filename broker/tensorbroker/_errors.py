@@ -1,0 +1,45 @@
+"""The errors that tensorbroker raises. On the wire, each travels as its class name and its message."""
+
+import reprlib
+
+
+class Error(Exception):
+    """The base of every tensorbroker error."""
+
+
+class Timeout(Error, TimeoutError):
+    """A call's `timeout` passed. If the call was a write, it was not applied."""
+
+
+class Unavailable(Error, ConnectionError):
+    """The broker could not be reached. If the call was a write, its outcome is unknown."""
+
+
+class Invalid(Error, ValueError):
+    """An argument, a setting or a message was wrong, and changed nothing."""
+
+
+class LimitExceeded(Error):
+    """A request went past one of the broker's limits, and changed nothing."""
+
+
+class Unauthorized(Error):
+    """The broker does not accept this client's key."""
+
+
+class Finished(Error):
+    """The namespace's run is over."""
+
+
+BY_NAME: dict[str, type[Error]] = {error.__name__: error for error in (Error, *Error.__subclasses__())}
+
+for _error in BY_NAME.values():
+    _error.__module__ = "tensorbroker"
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 120
+
+
+def quote(thing: object) -> str:
+    """Someone else's text or data, escaped and shortened to stand in a message."""
+    return _brief.repr(thing)

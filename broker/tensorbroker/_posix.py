@@ -1,0 +1,74 @@
+"""Every call that Windows lacks. Without them there is no shared memory, and everything goes over TCP."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+Mapping = ctypes.Array[ctypes.c_char]
+
+HAS_SHARED_MEMORY = sys.platform == "linux"
+
+
+def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> Mapping:
+    """Maps a whole file until the result dies. Writes to a private mapping stay in this process.
+
+    Python's own mmap would keep a descriptor open for as long, and users hold thousands of results.
+    """
+    if sys.platform != "linux":
+        raise OSError("shared memory needs Linux")
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    try:
+        size = os.fstat(descriptor).st_size
+        if allocate:  # else a full file system would be a SIGBUS at the first write
+            os.posix_fallocate(descriptor, 0, size)
+        sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
+    finally:
+        os.close(descriptor)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    mapping = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
+    return mapping
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock on a file or folder until it is closed, or None if another holds it."""
+    if sys.platform == "win32":
+        raise OSError("locking needs POSIX")
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def raise_descriptor_limit() -> None:
+    """ZeroMQ runs out of descriptors in silence, and each client takes two."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else hard), hard))
+
+
+def around_fork(*, before: Callable[[], None] = lambda: None, in_child: Callable[[], None] = lambda: None) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(before=before, after_in_child=in_child)
+
+
+if sys.platform == "linux":
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
+    _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t

@@ -1,0 +1,142 @@
+"""A layout describes a value: its tree, with small scalars in place, and where each other leaf's bytes lie.
+
+It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`. In the tree a map is a dict, a scalar is itself, and
+an array is tagged: `["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire import header
+from tensorbroker.wire.dtypes import STORAGE, describe
+from tensorbroker.wire.leaves import KINDS
+from tensorbroker.wire.limits import SMALL, Limits, aligned
+
+Path = tuple[str | int, ...]
+
+SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+MAX_DIMENSIONS = 32
+
+
+class Leaf(NamedTuple):
+    kind: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"{describe(self.dtype)} {self.shape}"
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    tree: Any
+    leaves: tuple[Leaf, ...]
+    order: tuple[int, ...]  # the leaves' indices as they lie in memory: the small ones first
+    offsets: tuple[int, ...]
+    size: int
+
+    def build(self, leaves: Sequence[Any]) -> Any:
+        """The tree, with `leaves` in their places."""
+        return _build(self.tree, leaves.__getitem__)
+
+
+def name_of(path: Path) -> str:
+    return quote(".".join(map(str, path))) if path else "the value"
+
+
+def walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Every leaf of a user's tree, with its path."""
+    if isinstance(tree, dict | list | tuple):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from walk(child, (*path, key))
+    else:
+        yield path, tree
+
+
+def place(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """The offsets of buffers laid end to end, each aligned, and where the last one ends."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(aligned(end) if size else end)
+        end = offsets[-1] + size
+    return offsets, end
+
+
+def parse(data: bytes, limits: Limits) -> Layout:
+    """Validates a layout, allocating nothing of the sizes that it declares."""
+    return _parse_cached(data, limits) if len(data) < SMALL else _parse(data, limits)
+
+
+def _parse(data: bytes, limits: Limits) -> Layout:
+    match header.loads(data, "the layout"):
+        case [tree, list(entries)]:
+            limits.check("leaves", len(entries), "leaves in one value")
+        case other:
+            raise Invalid(f"a layout must be [tree, leaves], not {quote(other)}")
+    leaves = tuple(map(_leaf, entries))
+    _check_node(tree, len(leaves), limits, 0)
+    order = tuple(sorted(range(len(leaves)), key=lambda index: leaves[index].nbytes >= SMALL))
+    placed, size = place(leaves[index].nbytes for index in order)
+    limits.check("value_bytes", size, "bytes in one value")
+    return Layout(tree, leaves, order, tuple(offset for _, offset in sorted(zip(order, placed, strict=True))), size)
+
+
+_parse_cached = functools.lru_cache(maxsize=128)(_parse)
+
+
+def _leaf(entry: Any) -> Leaf:
+    match entry:
+        case [str(kind), str(dtype), list(shape)] if kind in KINDS:
+            if dtype not in STORAGE:
+                raise Invalid(f"a leaf has the unknown dtype {quote(dtype)}")
+        case _:
+            raise Invalid(f"a leaf must be [kind, dtype, shape], not {quote(entry)}")
+    possible = len(shape) <= MAX_DIMENSIONS and all(type(side) is int and side >= 0 for side in shape)
+    if not possible or math.prod(filter(None, shape)) >= 1 << 58 or (shape and kind in ("scalar", "complex")):
+        raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")
+    return Leaf(kind, dtype, tuple(shape), math.prod(shape) * STORAGE[dtype].itemsize)
+
+
+def _check_node(node: Any, leaves: int, limits: Limits, depth: int) -> None:
+    if type(node) in SCALARS:
+        return
+    match node:
+        case ["leaf", int(index)] if 0 <= index < leaves:
+            return
+        case ["int", str(digits)] if _is_hex(digits):
+            return
+        case ["list" | "tuple", *children]:
+            pass
+        case dict() if all(type(key) in (str, int) for key in node):
+            children = list(node.values())
+        case _:
+            raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
+    limits.check("tree_depth", depth + 1, "levels in one tree")
+    for child in children:
+        _check_node(child, leaves, limits, depth + 1)
+
+
+def _is_hex(digits: str) -> bool:
+    try:
+        int(digits, 16)
+    except ValueError:
+        return False
+    return True
+
+
+def _build(node: Any, leaf: Callable[[int], Any]) -> Any:
+    if type(node) is dict:
+        return {key: _build(child, leaf) for key, child in node.items()}
+    if type(node) is not list:
+        return node
+    if node[0] == "leaf":
+        return leaf(node[1])
+    if node[0] == "int":
+        return int(node[1], 16)
+    children = [_build(child, leaf) for child in node[1:]]
+    return children if node[0] == "list" else tuple(children)

@@ -1,0 +1,98 @@
+"""One leaf of a tree to a NumPy view of its data, and back. Torch is imported only to make a tensor."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._errors import Invalid
+from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array
+
+KINDS = frozenset({"numpy", "torch", "scalar", "complex", "bytes", "str"})
+
+
+def is_tensor(thing: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(thing, torch.Tensor)
+
+
+def is_array(thing: object) -> bool:
+    return isinstance(thing, np.ndarray) or is_tensor(thing)
+
+
+def dissect(leaf: Any) -> tuple[str, str, Array]:
+    """A leaf's kind, its dtype's wire name, and its data: a view, perhaps strided, unless it was on a device."""
+    if is_tensor(leaf):
+        return "torch", *_dissect_tensor(leaf)
+    if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str | bytes):
+        if type(leaf).__name__ == "MaskedArray":
+            raise Invalid("a masked array would lose its mask; send its data and its mask as two leaves")
+        kind, array = "numpy" if isinstance(leaf, np.ndarray) else "scalar", np.asarray(leaf)
+        if array.dtype in NAMES:
+            return kind, NAMES[array.dtype], array
+        if array.dtype.name in EXOTIC:  # from ml_dtypes
+            return kind, array.dtype.name, array.view(STORAGE[array.dtype.name])
+        raise Invalid(f"the dtype {array.dtype} is not numeric")
+    if isinstance(leaf, complex):
+        return "complex", NAMES[np.dtype(complex)], np.asarray(leaf)
+    if isinstance(leaf, bytes | bytearray):
+        return "bytes", "|u1", np.frombuffer(leaf, np.uint8)
+    if isinstance(leaf, str):
+        return "str", "|u1", np.frombuffer(leaf.encode(errors="surrogatepass"), np.uint8)
+    raise Invalid(
+        f"a {type(leaf).__name__} cannot be sent, as nothing is pickled; trees are dicts, lists and tuples "
+        "of arrays, tensors, numbers, strings, bytes and None"
+    )
+
+
+def _dissect_tensor(tensor: Any) -> tuple[str, Array]:
+    try:
+        name = str(tensor.dtype).removeprefix("torch.")
+        if name in EXOTIC:
+            bits = tensor.detach().resolve_conj().resolve_neg().view(getattr(sys.modules["torch"], EXOTIC[name]))
+            return name, bits.numpy(force=True)
+        array = tensor.numpy(force=True)
+    except (TypeError, RuntimeError) as error:
+        raise Invalid(
+            f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {error}"
+        ) from None
+    return NAMES[array.dtype], array
+
+
+def revive(kind: str, dtype: str, array: Array, numpy: bool = False) -> Any:
+    """The mirror of `dissect`. Arrays and tensors share the memory of `array`. `numpy` turns tensors into arrays."""
+    if kind == "torch" and not numpy:
+        return to_tensor(dtype, array)
+    if kind == "bytes":
+        return array.tobytes()
+    if kind == "str":
+        try:
+            return array.tobytes().decode(errors="surrogatepass")
+        except UnicodeDecodeError as error:
+            raise Invalid(f"a string leaf is not UTF-8: {error.reason}") from None
+    if kind == "complex":
+        return array.item()
+    if dtype in EXOTIC:
+        array = array.view(_require("ml_dtypes", dtype, f"NumPy has no {dtype}: install ml_dtypes, or take tensors"))
+    return array[()] if kind == "scalar" else array
+
+
+def to_tensor(dtype: str, array: Array) -> Any:
+    from_numpy = _require("torch", "from_numpy", "this value holds tensors: install torch, or connect with numpy=True")
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    try:
+        tensor = from_numpy(array)
+    except TypeError:
+        raise Invalid(f"torch has no dtype for {array.dtype}") from None
+    return tensor.view(_require("torch", dtype, f"this torch has no {dtype}")) if dtype in EXOTIC else tensor
+
+
+def _require(module: str, name: str, problem: str) -> Any:
+    try:
+        found: ModuleType = sys.modules.get(module) or importlib.import_module(module)
+        return getattr(found, name)
+    except (ImportError, AttributeError):
+        raise Invalid(problem) from None

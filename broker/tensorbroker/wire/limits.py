@@ -1,0 +1,36 @@
+"""The sizes that shape a message, and the limits that a broker announces to its clients."""
+
+from dataclasses import dataclass
+
+from tensorbroker._errors import LimitExceeded
+
+ALIGN = 64
+"""Every leaf and every frame starts at a multiple of this, counted from the start of its value."""
+
+SMALL = 64 << 10
+"""Leaves below this size are packed together, since each frame costs microseconds of Python."""
+
+CHUNK = 4 << 20
+"""The most data in one message. Larger values travel as several, so that no turn of a loop is long."""
+
+
+def aligned(size: int) -> int:
+    return (size + ALIGN - 1) & -ALIGN
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    header_bytes: int = 16 << 20
+    value_bytes: int = 64 << 30
+    sample_bytes: int = 1 << 30
+    tree_depth: int = 64
+    leaves: int = 100_000
+    name_length: int = 1024
+    resources: int = 10_000
+    clients: int = 16_000
+    parked_requests: int = 1024
+
+    def check(self, limit: str, amount: int, what: str) -> None:
+        allowed = getattr(self, limit)
+        if amount > allowed:
+            raise LimitExceeded(f"{what}: {amount:,} is over the broker's {limit} limit of {allowed:,}")

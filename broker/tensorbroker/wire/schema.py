@@ -1,0 +1,175 @@
+"""A table's schema: the layout of one item, with every leaf an array.
+
+A batch travels as columns, in the order of their paths, so that the order of a dict's keys does not matter.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Invalid
+from tensorbroker.wire import header, leaves
+from tensorbroker.wire.codec import Flat, Revive, dissect_at
+from tensorbroker.wire.dtypes import NAMES, STORAGE, Array, describe
+from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, Path, name_of, parse, place, walk
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.value import Value
+
+
+class Column(NamedTuple):
+    """What one item holds of a field."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    nbytes: int
+
+
+INT64 = Column(np.dtype("<i8"), (), 8)
+FLOAT32 = Column(np.dtype("<f4"), (), 4)
+FLOAT64 = Column(np.dtype("<f8"), (), 8)
+
+SAMPLE_INFO = INT64, FLOAT32, FLOAT32
+"""The ids, weights and probabilities that lead a sample."""
+
+
+def measure(columns: Sequence[Column], count: int) -> int:
+    return place(count * column.nbytes for column in columns)[1]
+
+
+def split(value: Value, columns: Sequence[Column], count: int) -> list[Array]:
+    """A value as `count` rows of each column."""
+    offsets, size = place([count * column.nbytes for column in columns])
+    if value.size != size:
+        raise Invalid(f"{count:,} items take {size:,} bytes, but the message holds {value.size:,}")
+    return [
+        value.array(offset, dtype, (count, *shape), count * nbytes)
+        for offset, (dtype, shape, nbytes) in zip(offsets, columns, strict=True)
+    ]
+
+
+class Schema:
+    def __init__(self, data: bytes, limits: Limits) -> None:
+        self.data = data
+        self._layout = layout = parse(data, limits)
+        found = dict(walk(layout.build([_Slot(index) for index in range(len(layout.leaves))])))
+        slots = [slot for slot in found.values() if isinstance(slot, _Slot)]
+        if not found or len(slots) != len(found) or sorted(slots) != list(range(len(layout.leaves))):
+            raise Invalid("an item must hold at least one field, and every field must be an array or a tensor")
+        self.fields: dict[Path, Leaf] = {path: layout.leaves[found[path]] for path in sorted(found, key=_rank)}
+        for path, leaf in self.fields.items():
+            if leaf.kind not in ("numpy", "torch") or len(leaf.shape) >= MAX_DIMENSIONS - 1:
+                raise Invalid(f"{name_of(path)} is a {leaf.kind} of {leaf}, which a table cannot hold")
+        self.columns = [Column(STORAGE[leaf.dtype], leaf.shape, leaf.nbytes) for leaf in self.fields.values()]
+        self.item_bytes = sum(column.nbytes for column in self.columns)
+        self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
+        self._indices = [found[path] for path in self.fields]
+        flat = all(len(path) == 1 for path in found)
+        self._keys = dict.fromkeys(path[0] for path in self.fields) if flat else {}  # the quick way into a plain dict
+
+    def require(self, other: "Schema") -> None:
+        """Raises unless items of `other` fit a table of this schema."""
+        self._require_paths(other.fields)
+        for path, leaf in self.fields.items():
+            _require_leaf(path, leaf, other.fields[path].dtype, other.fields[path].shape)
+
+    def take(self, batch: Any) -> tuple[int, list[Array]]:
+        """A batch's length and views of its columns. Raises, naming the field, unless it fits."""
+        if self._keys and type(batch) is dict and batch.keys() == self._keys.keys():
+            found = list(map(batch.__getitem__, self._keys))
+        else:
+            by_path = dict(walk(_plain(batch)))
+            self._require_paths(by_path)
+            found = [by_path[path] for path in self.fields]
+        count, arrays = -1, []
+        for (path, field), array in zip(self.fields.items(), found, strict=True):
+            dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim else None
+            if dtype is None:
+                _, dtype, array = _dissect_column(array, path)
+            shape = array.shape
+            if dtype != field.dtype or shape[1:] != field.shape:
+                _require_leaf(path, field, dtype, shape[1:])
+            if shape[0] != count and arrays:
+                first = name_of(next(iter(self.fields)))
+                raise Invalid(f"{name_of(path)} has {shape[0]:,} items, but {first} has {count:,}")
+            count = shape[0]
+            arrays.append(array)
+        return count, arrays
+
+    def build(self, columns: Sequence[Array], revive: Revive) -> Any:
+        """The mirror of `take`."""
+        revived: list[Any] = [None] * len(columns)
+        for index, leaf, column in zip(self._indices, self.fields.values(), columns, strict=True):
+            revived[index] = revive(leaf, column)
+        return self._layout.build(revived)
+
+    def describe(self) -> dict[str, str]:
+        return {".".join(map(str, path)): str(leaf) for path, leaf in self.fields.items()}
+
+    def _require_paths(self, given: Mapping[Path, Any]) -> None:
+        if given.keys() != self.fields.keys():
+            missing = [
+                f"{name_of(path)} ({leaf}) is missing" for path, leaf in self.fields.items() if path not in given
+            ]
+            extra = [f"{name_of(path)} is not a field" for path in given if path not in self.fields]
+            known = ", ".join(map(name_of, list(self.fields)[:20]))
+            raise Invalid(f"{'; '.join((missing + extra)[:10])}. The table's fields are {known}")
+
+
+class _Slot(int):
+    """A leaf's index, told apart from an integer in the tree."""
+
+
+@functools.lru_cache(maxsize=64)
+def schema_of(data: bytes, limits: Limits) -> Schema:
+    return Schema(data, limits)
+
+
+def infer(tree: Any, limits: Limits, *, batched: bool) -> Schema:
+    """The schema of one item, or of the items of a batch."""
+
+    def blank(leaf: Any, path: Path) -> tuple[str, str, tuple[int, ...]]:
+        if batched:
+            kind, dtype, array = _dissect_column(leaf, path)
+            return kind, dtype, array.shape[1:]
+        kind, dtype, array = dissect_at(np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf, path)
+        return "numpy" if kind == "scalar" else kind, dtype, array.shape
+
+    tree = _plain(tree)
+    entries = [blank(leaf, path) for path, leaf in walk(tree)]
+    skeleton = Flat(_plain(tree, np.empty(0)), limits).layout.tree
+    return schema_of(header.dumps((skeleton, entries)), limits)
+
+
+def _plain(tree: Any, leaf: Any = None, depth: int = 0) -> Any:
+    """The tree in plain dicts, lists and tuples, with every leaf replaced by `leaf` if one is given."""
+    if depth > 200:
+        raise Invalid("the tree is nested too deeply, or holds itself")
+    if isinstance(tree, Mapping):
+        return {key: _plain(child, leaf, depth + 1) for key, child in tree.items()}
+    if isinstance(tree, list | tuple):
+        children = [_plain(child, leaf, depth + 1) for child in tree]
+        return children if isinstance(tree, list) else tuple(children)
+    return tree if leaf is None else leaf
+
+
+def _rank(path: Path) -> list[tuple[bool, Any]]:
+    return [(isinstance(key, str), key) for key in path]
+
+
+def _dissect_column(leaf: Any, path: Path) -> tuple[str, str, Array]:
+    if not leaves.is_array(leaf) or not leaf.ndim:
+        raise Invalid(f"{name_of(path)} must be an array or a tensor whose first axis is the batch, not {_what(leaf)}")
+    return dissect_at(leaf, path)
+
+
+def _what(leaf: Any) -> str:
+    return "a 0-d array" if getattr(leaf, "ndim", None) == 0 else f"a {type(leaf).__name__}"
+
+
+def _require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) -> None:
+    if dtype != field.dtype:
+        raise Invalid(f"{name_of(path)} has dtype {describe(dtype)}, but the table holds {describe(field.dtype)}")
+    if shape != field.shape:
+        raise Invalid(f"{name_of(path)} has items of shape {shape}, but the table holds {field.shape}")

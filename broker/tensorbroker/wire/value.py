@@ -1,0 +1,110 @@
+"""A value is a layout and its bytes. The bytes lie in frames, end to end, each frame starting at an aligned offset.
+
+The broker stores and forwards values without joining their frames. A value in shared memory is one frame.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import zmq
+
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.layout import place
+from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL, aligned
+
+Frame = Any
+"""A flat buffer of bytes with a length: bytes, a bytearray, a uint8 array or a zmq.Frame."""
+
+_PADDING = [bytes(-size % ALIGN) for size in range(ALIGN)]
+
+
+@dataclass(slots=True, eq=False)
+class Value:
+    layout: bytes  # empty where the request itself says what the bytes are
+    size: int
+    frames: Sequence[Frame]
+    segment: str | None = None  # the shared segment that the one frame maps
+    _starts: list[int] | None = field(default=None, repr=False)
+
+    def array(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], nbytes: int) -> Array:
+        """The array at `offset`: a view if it lies whole and aligned in one frame, else a copy."""
+        if nbytes:
+            frame, start = (self.frames[0], offset) if len(self.frames) == 1 else self._locate(offset)[1:]
+            if start + nbytes <= len(frame):
+                view: Array = np.ndarray(shape, dtype, frame, start)
+                # Torch wants complex128 aligned to 16 bytes, where NumPy is content with 8.
+                if view.flags.aligned and (dtype.itemsize < 16 or view.ctypes.data % 16 == 0):
+                    return view
+        copy = np.empty(shape, dtype)
+        self.copy_to(offset, flat_bytes(copy))
+        return copy
+
+    def copy_to(self, offset: int, out: Array) -> None:
+        """Fills the uint8 array `out` from `offset` on."""
+        if not len(out):
+            return
+        index, _, start = self._locate(offset)
+        while len(out):
+            frame = self.frames[index]
+            part = np.frombuffer(frame, np.uint8)[start : start + len(out)]
+            out[: len(part)] = part
+            covered = aligned(len(frame)) - start
+            out[len(part) : covered] = 0
+            out, index, start = out[covered:], index + 1, 0
+
+    def _locate(self, offset: int) -> tuple[int, Frame, int]:
+        if self._starts is None:
+            self._starts = place(map(len, self.frames))[0]
+        index = bisect.bisect_right(self._starts, offset) - 1
+        return index, self.frames[index], offset - self._starts[index]
+
+
+def flat_bytes(array: Array) -> Array:
+    """An array's bytes in C order: a view if it is contiguous, else a copy."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def padding(size: int) -> bytes:
+    return _PADDING[size % ALIGN]
+
+
+def snapshot(arrays: Iterable[Array]) -> list[Frame]:
+    """Copies arrays into frames. A large array is copied once, into memory that ZeroMQ owns, so that neither
+    sending it nor sending it again needs another copy or the GIL."""
+    pieces = (piece for array in arrays for piece in cut(flat_bytes(array)))
+    return [zmq.Frame(frame, copy=True) if type(frame) is np.ndarray else frame for frame in packed(pieces)]
+
+
+def fill(out: Array, arrays: Sequence[Array]) -> None:
+    """Copies arrays into the uint8 array `out`, at the offsets that `snapshot` would give them."""
+    for offset, array in zip(place(array.nbytes for array in arrays)[0], arrays, strict=True):
+        np.copyto(np.ndarray(array.shape, array.dtype, out, offset), array)
+
+
+def cut(frame: Frame) -> list[Frame]:
+    """A frame as views of at most one chunk each."""
+    if len(frame) <= CHUNK:
+        return [frame] if len(frame) else []
+    whole = np.frombuffer(frame, np.uint8)
+    return [whole[start : start + CHUNK] for start in range(0, len(whole), CHUNK)]
+
+
+def packed(frames: Iterable[Frame]) -> Iterator[Frame]:
+    """The same bytes at the same offsets, with each run of small frames joined into one."""
+    run: list[Frame] = []
+    size = 0
+    for frame in frames:
+        length = len(frame)
+        if run and (length >= SMALL or size + length > CHUNK):
+            yield b"".join(run[:-1])
+            run, size = [], 0
+        if length >= SMALL:
+            yield frame
+        else:
+            run += frame, padding(length)
+            size += aligned(length)
+    if run:
+        yield b"".join(run[:-1])
