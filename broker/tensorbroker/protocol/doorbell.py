@@ -1,0 +1,28 @@
+"""Wakes a thread that is polling sockets. Ringing takes no lock, so signal handlers and finalizers may do it."""
+
+import contextlib
+import socket
+
+
+class Doorbell:
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._reader.fileno()
+
+    def ring(self) -> None:
+        try:  # noqa: SIM105 - on the path of every call
+            self._writer.send(b"!")
+        except OSError:  # closed, or ringing already
+            pass
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

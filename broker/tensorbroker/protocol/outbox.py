@@ -1,0 +1,189 @@
+"""The client's end: the calls that await a reply, and what must be sent again after a reconnection.
+
+One thread owns an outbox. Other threads only make a `Call`, hand it over, and wait for it.
+"""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from tensorbroker._errors import BY_NAME, Error, Timeout, Unavailable
+from tensorbroker.protocol.operations import OPERATIONS
+from tensorbroker.wire import cargo
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import SMALL, Limits
+from tensorbroker.wire.value import Frame, Value
+
+
+class Call:
+    """A request, and in time its reply or its error."""
+
+    def __init__(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> None:
+        self.header, self.values, self.deadline = header, values, deadline
+        self.private = True  # the segments of its reply go to the user, who may write to them
+        self.id = 0
+        self.since = 0.0  # when the outbox took it
+        self.sent = False
+        self.abandoned = False
+        self.done = False
+        self.result: Header = {}
+        self.received: list[Value] = []
+        self.error: Error | None = None
+        self.on_done: Callable[[Call], None] | None = None  # runs on the outbox's thread, before any waiter wakes
+        self.on_orphan: Callable[[Call], None] | None = None  # runs there if a reply came, but nobody will read it
+        self.chunks: deque[list[Frame]] = deque()
+        self.arrival: cargo.Arrival | None = None
+        self._pending = threading.Lock()
+        self._pending.acquire()
+
+    @property
+    def is_write(self) -> bool:
+        return OPERATIONS[self.header["op"]].write
+
+    def finish(self, error: Error | None = None) -> None:
+        if not self.done:
+            self.error, self.values, self.arrival = error, (), None
+            self.chunks.clear()
+            if self.on_done is not None:
+                self.on_done(self)
+            self.done = True
+            self._pending.release()
+
+    def wait(self, seconds: float) -> bool:
+        if not self.done and self._pending.acquire(timeout=max(seconds, 0)):
+            self._pending.release()
+        return self.done
+
+
+class Segments(Protocol):
+    """What an outbox needs of shared memory."""
+
+    def is_leased(self, value: Value) -> bool: ...
+
+    def attach(self, call: Call, name: str, size: int) -> Frame: ...
+
+    def take_releases(self) -> Header: ...
+
+
+class Outbox:
+    def __init__(self, send: Callable[[bytes, Sequence[Frame]], None], segments: Segments) -> None:
+        self.calls: dict[int, Call] = {}
+        self.limits = Limits()
+        self.online = False
+        self.owes_confirmation = False  # the broker holds memory for a reply that we have not confirmed
+        self._send, self._segments = send, segments
+        self._ids = itertools.count(1)
+        self._confirm: list[int] = []
+
+    def submit(self, call: Call, now: float) -> None:
+        call.id, call.since = next(self._ids), now
+        self.calls[call.id] = call
+        if self.online:
+            self._transmit(call, now)
+
+    def abandon(self, call: Call, error: Error) -> None:
+        """Stops waiting for a call. If the broker has it, it stays here until the broker says how it ended."""
+        if call.abandoned:
+            return
+        call.abandoned = True
+        if call.done:
+            self._orphan(call)
+        elif not call.sent:
+            self.calls.pop(call.id, None)
+        elif self.online:
+            self.tell({"op": "cancel", "id": call.id})
+        arrival = call.arrival
+        call.finish(error)
+        call.arrival = arrival
+
+    def give_up(self, call: Call, why: str) -> None:
+        """Ends a call whose time has passed while the broker was silent."""
+        if not call.done:
+            unknown = call.sent and call.is_write
+            self.abandon(call, Unavailable(f"{why}; the write may have been applied") if unknown else Timeout(why))
+
+    def resume(self, forgotten: bool, now: float) -> None:
+        """Sends every open call, in order, on a new connection. `forgotten`: the broker kept our data, not our ids."""
+        self.online = True
+        self._confirm.clear()
+        for call in list(self.calls.values()):
+            call.arrival, call.result = None, {}
+            if call.abandoned:
+                self.tell({"op": "cancel", "id": call.id})
+            elif forgotten and call.sent and call.is_write:
+                del self.calls[call.id]
+                call.finish(Unavailable("the broker gave up on this client; the write may have been applied"))
+            else:
+                self._transmit(call, now)
+
+    def tell(self, header: Header, frames: Sequence[Frame] = ()) -> None:
+        """Sends a message, with the confirmations and releases that are due."""
+        releases = self._segments.take_releases()
+        try:
+            data = headers.pack({**header, **releases, "confirm": self._confirm})
+            self.limits.check("header_bytes", len(data), "bytes in one header")
+        except Error:
+            self._send(headers.pack({"op": "note", **releases}), ())
+            raise
+        self._confirm, self.owes_confirmation = [], False
+        self._send(data, frames)
+
+    def receive(self, header: Header, frames: Sequence[Frame]) -> None:
+        call = self.calls.get(header["id"])
+        if call is None:
+            return
+        op = header.get("op")
+        if op == "pull":
+            for _ in range(min(header["chunks"], len(call.chunks))):
+                self.tell({"op": "chunk", "id": call.id}, call.chunks.popleft())
+            return
+        if op is None:
+            call.result = header
+            if "values" in header:
+                call.arrival = cargo.Arrival(
+                    header["values"], self.limits, lambda *at: self._segments.attach(call, *at)
+                )
+        if call.arrival is not None:
+            call.arrival.add(frames)
+            if not call.arrival.complete:
+                return
+            call.received = call.arrival.unload(bytearray)
+            self.owes_confirmation |= call.arrival.size >= SMALL * 4
+        self._complete(call)
+
+    def _complete(self, call: Call) -> None:
+        del self.calls[call.id]
+        self._confirm.append(call.id)
+        self.owes_confirmation |= len(self._confirm) >= self.limits.parked_requests // 4
+        if call.abandoned:
+            self._orphan(call)
+        else:
+            code = call.result.get("error")
+            call.finish(None if code is None else BY_NAME.get(code, Error)(call.result["message"]))
+
+    def _orphan(self, call: Call) -> None:
+        if call.on_orphan is not None and call.result and "error" not in call.result:
+            call.on_orphan(call)
+        call.received = []
+
+    def _transmit(self, call: Call, now: float) -> None:
+        header: dict[str, Any] = {**call.header, "id": call.id}
+        if call.deadline is not None:
+            header["timeout"] = max(call.deadline - now, 0.0)
+        frames: Sequence[Frame] = ()
+        if call.values:
+            header["values"], messages = cargo.load(call.values, self._segments.is_leased)
+            call.chunks = deque(messages)  # kept even if it goes at once: a full broker drops it, and pulls it later
+            if len(messages) == 1:
+                frames = messages[0]
+            else:
+                header["deferred"] = True
+        try:
+            self.tell(header, frames)
+            call.sent = True
+        except Error as error:
+            del self.calls[call.id]
+            call.finish(error)

@@ -1,0 +1,137 @@
+"""The broker's end of one client: its open requests, their order, and the replies that it has yet to confirm."""
+
+import secrets
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tensorbroker._errors import Error, Invalid, quote
+from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.operations import ENVELOPE, OPERATIONS, Operation, check_fields
+from tensorbroker.protocol.settings import text
+from tensorbroker.wire.cargo import Arrival
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.value import Value
+
+REPLY_WINDOW = 64 << 20
+"""A client with this many bytes of unconfirmed replies gets no more data until it confirms some."""
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    session: "Session"
+    id: int
+    kind: str
+    verb: str
+    name: str
+    operation: Operation
+    args: Header
+    deadline: float | None = None
+    size: int = 0  # of its values
+    values: Sequence[Value] | None = ()  # None until they have all arrived
+    arrival: Arrival | None = None
+    uploading: bool = False  # the broker has asked for its values
+    reserved: int = 0  # bytes of the memory limit that are set aside for them
+    waiting_bytes: int = 0  # bytes that it holds while it is parked
+
+
+@dataclass(slots=True, eq=False)
+class Reply:
+    result: Header = field(default_factory=dict)
+    values: Sequence[Value] = ()
+
+    @classmethod
+    def of(cls, error: Error) -> "Reply":
+        return cls({"error": type(error).__name__, "message": str(error)})
+
+    @property
+    def size(self) -> int:
+        return sum(value.size + len(value.layout) for value in self.values) if self.values else 0
+
+
+class Session:
+    def __init__(self, hello: Header, now: float) -> None:
+        self.id: str = hello["client"]
+        self.namespace: str = hello["namespace"]
+        self.name: str = hello["name"]
+        self.host: str = hello["host"]
+        self.pid: int = hello["pid"]
+        self.patience: float = hello["patience"]  # how long it may keep retrying a write
+        self.token = secrets.token_hex(8)  # tells a returning client whether its requests are remembered
+        self.attempt = -1  # which of its connections is the current one
+        self.route: bytes | None = None
+        self.local = False  # it has proved that it can map the broker's segments
+        self.heard = now
+        self.bytes_in, self.bytes_out = Meter(now), Meter(now)
+        self.open: dict[int, Request] = {}
+        self.replies: dict[int, Reply] = {}
+        self.sent: set[int] = set()  # the replies that went out on the current connection
+        self._unconfirmed = 0
+        self._streams: dict[tuple[str, str], deque[Request]] = {}
+
+    @property
+    def congested(self) -> bool:
+        return self._unconfirmed >= REPLY_WINDOW
+
+    def parse(self, header: Header, limits: Limits, now: float) -> Request:
+        operation = OPERATIONS.get(header["op"])
+        if operation is None:
+            raise Invalid(f"there is no operation {quote(header['op'])}")
+        check_fields(header, ENVELOPE)
+        check_fields(header, operation.fields)
+        kind, verb = header["op"].split(".")
+        name = "" if kind in ("broker", "namespace") else text("the field 'name'", header.get("name"))
+        limits.check("name_length", len(name), "characters in a name")
+        timeout = header.get("timeout")
+        return Request(
+            self, header["id"], kind, verb, name, operation, header, None if timeout is None else now + timeout
+        )
+
+    def admit(self, request: Request) -> bool:
+        """Opens a request. False if it must wait for earlier ones: `close` hands it on in its turn."""
+        self.open[request.id] = request
+        if not request.operation.ordered:
+            return True
+        stream = self._streams.setdefault((request.kind, request.name), deque())
+        stream.append(request)
+        return len(stream) == 1
+
+    def close(self, request: Request, reply: Reply) -> Request | None:
+        """Keeps a request's reply until it is confirmed. Returns the request whose turn has now come, if any."""
+        del self.open[request.id]
+        self.remember(request.id, reply)
+        if not request.operation.ordered:
+            return None
+        stream = self._streams[request.kind, request.name]
+        was_first = stream[0] is request
+        stream.remove(request)
+        if not stream:
+            del self._streams[request.kind, request.name]
+        return stream[0] if stream and was_first else None
+
+    def first_in_line(self, request: Request) -> Request:
+        """The request that holds this one up, or itself."""
+        return self._streams[request.kind, request.name][0] if request.operation.ordered else request
+
+    def remember(self, request_id: int, reply: Reply) -> None:
+        self.replies[request_id] = reply
+        self._unconfirmed += reply.size
+
+    def confirm(self, ids: Iterable[int]) -> None:
+        for request_id in ids:
+            if (reply := self.replies.pop(request_id, None)) is not None:
+                self._unconfirmed -= reply.size
+                self.sent.discard(request_id)
+
+    def interrupt(self) -> list[Request]:
+        """Drops the open requests, none of which was applied. The client sends them again, in order, if it returns."""
+        dropped = list(self.open.values())
+        self.open.clear()
+        self._streams.clear()
+        self.sent.clear()
+        return dropped
+
+    def shed(self) -> None:
+        """Drops the replies that carry values. Their requests were reads, which can be served afresh."""
+        self.confirm([request_id for request_id, reply in self.replies.items() if reply.values])

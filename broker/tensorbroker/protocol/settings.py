@@ -1,0 +1,117 @@
+"""The settings of tables and queues. Clients check them early and the broker checks them again, with this code."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire import header
+from tensorbroker.wire.dtypes import Array
+
+Settings = dict[str, Any]
+Check = Callable[[str, Any], Any]
+
+
+def integer(name: str, value: Any, least: int = 1) -> int:
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole or not least <= value < 1 << 62:
+        raise Invalid(f"{name} must be a whole number, at least {least}, not {quote(value)}")
+    return int(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise Invalid(f"{name} must be a finite number, at least 0, not {quote(value)}")
+    return float(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise Invalid(f"{name} must be a string, and not empty, not {quote(value)}")
+    if not value.isascii():
+        header.dumps(value)  # refuses what is not Unicode
+    return value
+
+
+def check_priorities(priorities: Array) -> float:
+    """The highest of some priorities, all of which are finite and not negative."""
+    highest = float(priorities.max())
+    if not (priorities.min() >= 0 and highest < math.inf):
+        index = int(np.argmin(np.isfinite(priorities) & (priorities >= 0)))
+        raise Invalid(f"priorities must be finite and not negative, but priorities[{index}] is {priorities[index]}")
+    return highest
+
+
+def _ratio(name: str, value: Any) -> float:
+    if number(name, value) == 0:
+        raise Invalid(f"{name}=0 would never let the learner sample; use None for no rate limit")
+    return float(value)
+
+
+def _on_full(name: str, value: Any) -> str:
+    if value not in ("block", "drop_oldest"):
+        raise Invalid(f"{name} must be 'block' or 'drop_oldest', not {quote(value)}")
+    return str(value)
+
+
+def _schema(name: str, value: Any) -> bytes:
+    if not isinstance(value, bytes):
+        raise Invalid(f"{name} must be a schema, not {quote(value)}")
+    return value
+
+
+_KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # each setting's check and default
+    "replay": {
+        "capacity": (integer, None),
+        "max_bytes": (integer, None),
+        "like": (_schema, None),
+        "alpha": (number, 0.0),
+        "min_size": (integer, 1),
+        "samples_per_insert": (_ratio, None),
+        "slack": (number, None),
+    },
+    "queue": {
+        "capacity": (integer, None),
+        "max_bytes": (integer, None),
+        "on_full": (_on_full, "block"),
+        "weights": (text, None),
+        "max_lag": (lambda name, value: integer(name, value, least=0), None),
+        "max_deliveries": (integer, 5),
+    },
+    "store": {},
+    "weights": {},
+}
+
+
+def checked(kind: str, passed: Any) -> Settings:
+    """The settings that someone passed, each in its one form. None stands for a setting that was not passed."""
+    if not isinstance(passed, dict):
+        raise Invalid(f"settings must be a map, not {quote(passed)}")
+    known = _KNOWN[kind]
+    if unknown := [name for name in passed if name not in known]:
+        raise Invalid(f"a {kind} has no setting {quote(unknown[0])}")
+    return {name: known[name][0](name, value) for name, value in passed.items() if value is not None}
+
+
+def creates(kind: str, passed: Settings) -> bool:
+    """Whether these settings create a resource, or only attach to it."""
+    return not _KNOWN[kind] or "capacity" in passed or "max_bytes" in passed
+
+
+def completed(kind: str, passed: Settings) -> Settings:
+    """All the settings of a new resource. Refuses those that could never work together."""
+    settings = {name: default for name, (_, default) in _KNOWN[kind].items()} | passed
+    if kind == "replay":
+        capacity, min_size, ratio = settings["capacity"], settings["min_size"], settings["samples_per_insert"]
+        if capacity is not None and min_size > capacity:
+            raise Invalid(f"min_size {min_size:,} is above capacity {capacity:,}, so sampling would wait for ever")
+        if ratio is None and settings["slack"] is not None:
+            raise Invalid("slack is the leeway of samples_per_insert, which is not set")
+        if ratio is not None and settings["slack"] is None:
+            settings["slack"] = max(1024.0, 64 * ratio)
+    if kind == "queue" and settings["max_lag"] is not None and settings["weights"] is None:
+        raise Invalid("max_lag counts versions of some weights: name them with weights=")
+    return settings

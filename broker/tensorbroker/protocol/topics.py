@@ -1,0 +1,26 @@
+"""Topics on the PUB socket. Each is a msgpack array, so none is a prefix of another."""
+
+from typing import NamedTuple
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire import header
+
+NOTICE, DATA, ECHO = "notice", "data", "echo"
+
+
+class Topic(NamedTuple):
+    epoch: str  # so that another broker, found on the same port, has nothing to say to us
+    channel: str
+    namespace: str
+    name: str
+    token: str = ""  # makes an echo topic one subscriber's own
+
+    def encode(self) -> bytes:
+        return header.dumps(self)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Topic":
+        match header.loads(data, "the topic"):
+            case [str(epoch), str(channel), str(namespace), str(name), str(token)]:
+                return cls(epoch, channel, namespace, name, token)
+        raise Invalid(f"{quote(data)} is not a topic")
