@@ -1,0 +1,220 @@
+"""Runs requests: at once where it can, else parked until their resource changes or their deadline passes."""
+
+import heapq
+import itertools
+import logging
+from collections import deque
+from collections.abc import Hashable
+
+from tensorbroker._errors import Error, Timeout, quote
+from tensorbroker.core.lines import Lines
+from tensorbroker.core.namespace import Namespace
+from tensorbroker.core.resource import Answer, Commons, Resource, Upload, Wait
+from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.wire.limits import CHUNK
+
+log = logging.getLogger("tensorbroker")
+
+WAITING_ROOM = 64 << 20
+"""The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
+
+
+class Engine:
+    def __init__(self, commons: Commons) -> None:
+        self.commons = commons
+        self.namespaces: dict[str, Namespace] = {}
+        self.waiting_bytes = 0
+        self._ready: deque[Request] = deque()
+        self._parked: dict[Request, tuple[Lines, Resource | None]] = {}
+        self._congested = Lines()  # reads whose client has yet to confirm what it was sent
+        self._deadlines: list[tuple[float, int, Session, int]] = []
+        self._ties = itertools.count()
+        self._compact_at = 1024
+
+    @property
+    def next_deadline(self) -> float:
+        return self._deadlines[0][0] if self._deadlines else float("inf")
+
+    def submit(self, request: Request, now: float) -> None:
+        if request.session.admit(request):
+            self._attempt(request, now)
+            self._run(now)
+        self._hold(request, now)
+
+    def uploaded(self, request: Request, now: float) -> None:
+        request.uploading = False
+        self._attempt(request, now)
+        self._run(now)
+        self._hold(request, now)
+
+    def fail(self, request: Request, error: Error, now: float) -> None:
+        self._answer(request, Reply.of(error))
+        self._run(now)
+
+    def expire(self, now: float) -> None:
+        while self.next_deadline <= now:
+            _, _, session, request_id = heapq.heappop(self._deadlines)
+            request = session.open.get(request_id)
+            if request and request.deadline is not None and request.deadline <= now and not request.uploading:
+                self.fail(request, Timeout(self.explain(request, now)), now)
+
+    def decongest(self, session: Session, now: float) -> None:
+        if self._congested and not session.congested:
+            self._retry(list(self._congested.line(session)))
+            self._run(now)
+
+    def interrupt(self, session: Session, now: float) -> None:
+        """A client's connection is gone, and its open requests with it."""
+        for request in session.interrupt():
+            self._release(request)
+        self._run(now)
+
+    def forget(self, session: Session, now: float) -> None:
+        """A client did not come back: others get what it held."""
+        session.shed()
+        if namespace := self.namespaces.get(session.namespace):
+            for resource in namespace.resources.values():
+                resource.forget(session, now)
+            self._run(now)
+
+    def explain(self, request: Request, now: float) -> str:
+        request = request.session.first_in_line(request)
+        lines, resource = self._parked.get(request, (None, None))
+        if resource is not None:
+            return resource.explain(request, now)
+        if lines is self._congested:
+            return "this client has yet to read the replies that it was sent"
+        if lines is None:
+            return f"a value of {request.size:,} bytes is still on its way to {request.kind} {quote(request.name)}"
+        return (
+            f"nobody has created {request.kind} {quote(request.name)} in namespace {quote(request.session.namespace)}; "
+            "pass capacity= or max_bytes= to create it"
+        )
+
+    def namespace(self, name: str) -> Namespace:
+        if name not in self.namespaces:
+            self.namespaces[name] = Namespace(name, self.commons)
+        return self.namespaces[name]
+
+    def _run(self, now: float) -> None:
+        commons = self.commons
+        while True:
+            if commons.budget.freed:
+                commons.budget.freed = False
+                commons.stirred.update(commons.starved)
+                commons.starved.clear()
+            if commons.stirred:  # before the ready ones, so that a client's next write joins the end of the line
+                requests = commons.stirred.popitem()[0].candidates()
+            elif self._ready:
+                requests = [self._ready.popleft()]
+            else:
+                return
+            for request in requests:
+                if request.session.open.get(request.id) is request:
+                    self._attempt(request, now)
+
+    def _attempt(self, request: Request, now: float) -> None:
+        namespace = self.namespace(request.session.namespace)
+        try:
+            if request.kind == "namespace" or request.verb == "delete":
+                self._manage(namespace, request)
+                self._answer(request, Reply())
+            elif request.operation.bulky and request.session.congested:
+                self._park(request, self._congested, request.session)
+            elif resource := namespace.open(request, now):
+                if namespace.absent:
+                    self._retry(list(namespace.absent.line((request.kind, request.name))))
+                self._serve(resource, request, now)
+            elif request.verb in ("settle", "update"):  # its items went with the resource
+                self._answer(request, Reply())
+            elif namespace.finished:
+                raise namespace.over()
+            else:
+                self._park(request, namespace.absent, (request.kind, request.name))
+        except Error as error:
+            self._answer(request, Reply.of(error))
+        except Exception as error:
+            log.exception("%s.%s failed", request.kind, request.verb)
+            self._answer(request, Reply.of(Error(f"the broker failed: {quote(error)}")))
+        if not (namespace.resources or namespace.absent or namespace.finished):
+            del self.namespaces[namespace.name]
+
+    def _serve(self, resource: Resource, request: Request, now: float) -> None:
+        outcome = resource.handle(request, now)
+        if isinstance(outcome, Wait):
+            self._park(request, resource.lines, outcome.line, resource)
+            return
+        if isinstance(outcome, Reply):
+            self._answer(request, outcome)
+        else:
+            self._unpark(request)
+            if request.size > CHUNK:
+                self.commons.budget.require(request.size, f"a value for {resource}")
+                self.commons.budget.take(request.size)
+                request.reserved = request.size
+            request.uploading = True
+            self.commons.effects.append(Upload(request))
+        resource.stir()
+
+    def _manage(self, namespace: Namespace, request: Request) -> None:
+        if request.verb == "delete":
+            found = namespace.resources.get((request.kind, request.name))
+            resources = [found] if found else []
+        else:
+            namespace.finished = request.verb == "finish"
+            resources = list(namespace.resources.values())
+            self._retry(namespace.absent.everyone())
+        for resource in resources:
+            self._retry(resource.lines.everyone())
+            if request.verb != "finish":
+                namespace.remove(resource)
+
+    def _retry(self, requests: list[Request]) -> None:
+        for request in requests:
+            self._unpark(request)
+        self._ready += requests
+
+    def _park(self, request: Request, lines: Lines, key: Hashable, resource: Resource | None = None) -> None:
+        if request in self._parked and self._parked[request][0] is not lines:
+            self._unpark(request)
+        lines.park(request, key)
+        self._parked[request] = lines, resource
+
+    def _unpark(self, request: Request) -> None:
+        if where := self._parked.pop(request, None):
+            lines, resource = where
+            lines.remove(request)
+            if resource is not None:
+                resource.stir()
+
+    def _hold(self, request: Request, now: float) -> None:
+        """Bounds the memory and the time of a request that is still waiting."""
+        if request.session.open.get(request.id) is not request or request.uploading:
+            return
+        if request.arrival and request.values and not (request.reserved or request.waiting_bytes):
+            if self.waiting_bytes + request.arrival.expected <= WAITING_ROOM:
+                request.waiting_bytes = request.arrival.expected
+                self.waiting_bytes += request.waiting_bytes
+            elif request.operation.ordered:
+                request.values = None
+                request.arrival.discard()
+        if request.deadline is not None:
+            heapq.heappush(self._deadlines, (request.deadline, next(self._ties), request.session, request.id))
+            if len(self._deadlines) > self._compact_at:
+                self._deadlines = sorted(entry for entry in self._deadlines if entry[3] in entry[2].open)
+                self._compact_at = 1024 + 2 * len(self._deadlines)
+            self.expire(now)
+
+    def _answer(self, request: Request, reply: Reply) -> None:
+        self._release(request)
+        if following := request.session.close(request, reply):
+            self._ready.append(following)
+        self.commons.effects.append(Answer(request, reply))
+
+    def _release(self, request: Request) -> None:
+        self._unpark(request)
+        if request.reserved:
+            self.commons.budget.give(request.reserved)
+        self.waiting_bytes -= request.waiting_bytes
+        request.reserved = request.waiting_bytes = 0
+        request.values, request.arrival = (), None

@@ -1,0 +1,74 @@
+"""One experiment's resources, by kind and name."""
+
+import functools
+from typing import Any
+
+from tensorbroker._errors import Finished, quote
+from tensorbroker.core.lines import Lines
+from tensorbroker.core.queue import Queue
+from tensorbroker.core.replay.table import Table
+from tensorbroker.core.resource import Commons, Resource
+from tensorbroker.core.store import Store
+from tensorbroker.core.weights import Weights
+from tensorbroker.protocol import settings
+from tensorbroker.protocol.session import Request
+from tensorbroker.wire import header
+
+_CLASSES: dict[str, type[Resource]] = {"replay": Table, "queue": Queue, "store": Store, "weights": Weights}
+
+
+@functools.lru_cache(maxsize=64)
+def _passed(kind: str, data: bytes | None) -> settings.Settings:
+    return {} if data is None else settings.checked(kind, header.loads(data, "the field 'settings'"))
+
+
+class Namespace:
+    def __init__(self, name: str, commons: Commons) -> None:
+        self.name, self.commons = name, commons
+        self.finished = False
+        self.resources: dict[tuple[str, str], Resource] = {}
+        self.absent = Lines()  # requests that wait for someone to create their resource
+        self._followers: dict[str, list[Queue]] = {}  # the queues that count lag against each weights
+
+    def open(self, request: Request, now: float) -> Resource | None:
+        """A request's resource, created if its settings say how. None if it must wait for the creator."""
+        passed = _passed(request.kind, request.args.get("settings"))
+        resource = self.resources.get((request.kind, request.name))
+        if resource is not None:
+            resource.accept(passed)
+        elif settings.creates(request.kind, passed):
+            resource = self.create(request.kind, request.name, settings.completed(request.kind, passed), now)
+        return resource
+
+    def over(self) -> Finished:
+        return Finished(f"the run in namespace {quote(self.name)} is finished")
+
+    def create(self, kind: str, name: str, chosen: settings.Settings, now: float) -> Resource:
+        self.commons.limits.check("resources", self.commons.resources + 1, "tables, queues, stores and weights")
+        resource = self.resources[kind, name] = _CLASSES[kind](name, chosen, self, now)
+        self.commons.resources += 1
+        if isinstance(resource, Queue) and chosen["max_lag"] is not None:
+            self._followers.setdefault(chosen["weights"], []).append(resource)
+        return resource
+
+    def remove(self, resource: Resource) -> None:
+        del self.resources[resource.kind, resource.name]
+        self.commons.resources -= 1
+        self.commons.starved.pop(resource, None)
+        resource.charge(-resource.bytes)
+        if isinstance(resource, Queue) and resource.settings["max_lag"] is not None:
+            self._followers[resource.settings["weights"]].remove(resource)
+
+    def weights(self, name: str) -> Weights | None:
+        found = self.resources.get(("weights", name))
+        return found if isinstance(found, Weights) else None
+
+    def published(self, name: str) -> None:
+        for queue in self._followers.get(name, ()):
+            queue.drop_stale()
+
+    def stats(self, now: float) -> dict[str, Any]:
+        kinds: dict[str, dict[str, Any]] = {kind: {} for kind in _CLASSES}
+        for (kind, name), resource in self.resources.items():
+            kinds[kind][name] = {**resource.stats(now), "bytes": resource.bytes, "waiting": len(resource.lines)}
+        return {"finished": self.finished, **kinds}

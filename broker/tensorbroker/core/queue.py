@@ -1,0 +1,239 @@
+"""A bounded queue whose items are leased to consumers, and delivered again until they are acknowledged."""
+
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker.core.budget import weight
+from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
+from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.operations import list_of
+from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.protocol.settings import Settings, integer
+from tensorbroker.wire.value import Value
+
+if TYPE_CHECKING:
+    from tensorbroker.core.namespace import Namespace
+
+_HEADROOM = 0.1  # of the memory limit, which a backlog leaves to weights and stores
+
+Consumer = tuple[Session, int | None]
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    id: int
+    value: Value
+    version: int | None
+    deliveries: int = 0
+    holder: Consumer | None = None
+
+
+class Queue(Resource):
+    kind = "queue"
+
+    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
+        super().__init__(name, settings, home, now)
+        self.items: dict[int, Item] = {}  # all that are not acknowledged yet
+        self._ready: OrderedDict[int, Item] = OrderedDict()
+        self._holding: Counter[Consumer] = Counter()
+        self._next_id = self.origin
+        self._payload = 0
+        self._crammed = False  # the last put found no room, with nothing leased: no larger batch can ever form
+        self._puts, self._acks = Meter(now), Meter(now)
+        self._redeliveries = 0
+        self._dropped = {"full": 0, "stale": 0, "max_deliveries": 0}
+
+    def handle(self, request: Request, now: float) -> Outcome:
+        match request.verb:
+            case "put":
+                return self._put(request, now)
+            case "get":
+                return self._get(request)
+            case "settle":
+                return self._settle(request, now)
+            case "len":
+                return Reply({"len": len(self.items)})
+        return Reply({"settings": self.settings})
+
+    def candidates(self) -> list[Request]:
+        """The head of each line, except that a consumer with nothing to work on goes before one that prefetches."""
+        chosen = self.lines.heads()
+        for index, head in enumerate(chosen):
+            if head.verb == "get" and (count := head.args["count"]) <= len(self._ready):
+                idle = (request for request in self.lines.line(count) if _consumer(request) not in self._holding)
+                chosen[index] = next(idle, head)
+        return chosen
+
+    def _put(self, request: Request, now: float) -> Outcome:
+        self.require_running()
+        (value,) = declared(request, 1)
+        for limit, allowed in ("max_bytes", self.settings["max_bytes"]), ("max_memory", self.commons.budget.limit):
+            if allowed is not None and value.size > allowed:
+                raise LimitExceeded(f"an item of {value.size:,} bytes can never fit {self}: {limit} is {allowed:,}")
+        dropping = self.settings["on_full"] == "drop_oldest"
+        if not dropping and (wait := self._wait_for_room(request, value)):
+            return wait
+        if request.values is None:
+            while dropping and self._ready and value.size > self.commons.budget.free:
+                self._drop(next(iter(self._ready.values())), "full")
+            return Pull()
+        self._puts.add(1, now)
+        version = request.args.get("version")
+        if self._is_stale(version):
+            self._dropped["stale"] += 1
+            return Reply()
+        while self._ready and (lack := self._lack(value, request.reserved)):
+            self._note_full(lack)
+            self._drop(next(iter(self._ready.values())), "full")
+        if self._lack(value, request.reserved):  # all the rest is leased, so this item is the oldest that can go
+            self._dropped["full"] += 1
+        else:
+            self._append(Item(self._next_id, value, version))
+        return Reply()
+
+    def _wait_for_room(self, request: Request, value: Value) -> Wait | None:
+        # Puts that hold reserved memory have a line of their own, or they could wait behind one that needs it.
+        line = "put reserved" if request.reserved else "put"
+        if (self.lines.head("put reserved") or self.lines.head(line) or request) is not request:
+            return Wait(line)
+        if lack := self._lack(value, request.reserved):
+            self._note_full(lack)
+            if lack == "max_memory":
+                self.commons.starved[self] = None
+            return Wait(line)
+        return None
+
+    def _lack(self, value: Value, reserved: int) -> str | None:
+        """The limit that leaves no room for a value, if any."""
+        budget, capacity, max_bytes = self.commons.budget, self.settings["capacity"], self.settings["max_bytes"]
+        if capacity is not None and len(self.items) >= capacity:
+            return "capacity"
+        if max_bytes is not None and self._payload + value.size > max_bytes:
+            return "max_bytes"
+        headroom = _HEADROOM * budget.limit if self.items else 0
+        return "max_memory" if not reserved and weight(value) > budget.free - headroom else None
+
+    def _note_full(self, lack: str) -> None:
+        ours_alone = lack == "max_bytes" or self.bytes > self.commons.budget.limit / 2
+        if lack != "capacity" and ours_alone and self.items and not self._holding and not self._crammed:
+            self._crammed = True
+            self.stir()
+
+    def _append(self, item: Item) -> None:
+        self.items[item.id] = self._ready[item.id] = item
+        self._next_id = item.id + 1
+        self._payload += item.value.size
+        self.charge(weight(item.value))
+
+    def _get(self, request: Request) -> Outcome:
+        count, capacity = integer("the batch size", request.args["count"]), self.settings["capacity"]
+        if capacity is not None and count > capacity:
+            raise Invalid(f"a batch of {count:,} can never fill: {self} has capacity {capacity:,}")
+        if not self._ready:
+            self.require_running()
+        if len(self._ready) < count and not self.home.finished:
+            if self._crammed and self._ready:
+                raise Invalid(
+                    f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
+                    "raise max_bytes or max_memory"
+                )
+            return Wait(count)
+        batch = [self._ready.popitem(last=False)[1] for _ in range(min(count, len(self._ready)))]
+        consumer, self._crammed = _consumer(request), False
+        self._holding[consumer] += len(batch)
+        for item in batch:
+            self._redeliveries += item.deliveries > 0
+            item.deliveries += 1
+            item.holder = consumer
+        return Reply({"items": [item.id for item in batch]}, [item.value for item in batch])
+
+    def _settle(self, request: Request, now: float) -> Outcome:
+        acked, failed, unused = (list_of(int, request.args, name) for name in ("ack", "fail", "unused"))
+        for item in filter(None, map(self.items.get, acked)):  # the work is done, whoever holds the lease by now
+            self._remove(item)
+            self._acks.add(1, now)
+        returned = [self.items[item_id] for item_id in {*failed, *unused} & self.items.keys()]
+        self._take_back([item for item in returned if item.holder and item.holder[0] is request.session], set(unused))
+        return Reply()
+
+    def forget(self, session: Session, now: float) -> None:
+        if any(holder is session for holder, _ in self._holding):
+            self._take_back([item for item in self.items.values() if item.holder and item.holder[0] is session], set())
+            self.stir()
+
+    def _take_back(self, items: list[Item], unused: set[int]) -> None:
+        """Puts leased items at the front, in their order. A delivery that nobody looked at does not count."""
+        for item in sorted(items, key=lambda item: -item.id):
+            item.deliveries -= item.id in unused
+            if item.deliveries >= self.settings["max_deliveries"]:
+                self._drop(item, "max_deliveries")
+            elif self._is_stale(item.version):
+                self._drop(item, "stale")
+            else:
+                self._end_lease(item)
+                self._ready[item.id] = item
+                self._ready.move_to_end(item.id, last=False)
+
+    def drop_stale(self) -> None:
+        for item in [item for item in self._ready.values() if self._is_stale(item.version)]:
+            self._drop(item, "stale")
+            self._crammed = False
+        self.stir()
+
+    def _is_stale(self, version: int | None) -> bool:
+        if version is None or self.settings["max_lag"] is None:
+            return False
+        weights = self.home.weights(self.settings["weights"])
+        return weights is not None and weights.version - version > self.settings["max_lag"]
+
+    def _drop(self, item: Item, reason: str) -> None:
+        self._remove(item)
+        self._dropped[reason] += 1
+
+    def _remove(self, item: Item) -> None:
+        self._end_lease(item)
+        del self.items[item.id]
+        self._ready.pop(item.id, None)
+        self._payload -= item.value.size
+        self.charge(-weight(item.value))
+
+    def _end_lease(self, item: Item) -> None:
+        if item.holder is not None:
+            self._holding[item.holder] -= 1
+            if not self._holding[item.holder]:
+                del self._holding[item.holder]
+            item.holder = None
+
+    def explain(self, request: Request, now: float) -> str:
+        leased = len(self.items) - len(self._ready)
+        if request.verb == "get":
+            return (
+                f"{self} has {len(self._ready):,} of the {request.args['count']:,} items asked for, and {leased:,} "
+                f"leased; {ago(self._puts.last, now, 'put')}"
+            )
+        lack = self._lack(declared(request, 1)[0], request.reserved) or "max_bytes"
+        limit = self.settings.get(lack) or self.commons.budget.limit
+        return (
+            f"{self} is full: it holds {len(self.items):,} items ({leased:,} leased) and {self._payload:,} bytes, and "
+            f"{lack} is {limit:,}; {ago(self._acks.last, now, 'acknowledgement')}"
+        )
+
+    def stats(self, now: float) -> dict[str, Any]:
+        return {
+            "size": len(self.items),
+            "capacity": self.settings["capacity"],
+            "max_bytes": self.settings["max_bytes"],
+            "leased": len(self.items) - len(self._ready),
+            "puts": self._puts.total,
+            "put_rate": self._puts.rate(now),
+            "acks": self._acks.total,
+            "ack_rate": self._acks.rate(now),
+            "redeliveries": self._redeliveries,
+            "dropped": dict(self._dropped),
+        }
+
+
+def _consumer(request: Request) -> Consumer:
+    return request.session, request.args.get("consumer")

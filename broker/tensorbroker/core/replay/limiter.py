@@ -1,0 +1,24 @@
+"""Holds inserts and samples to a ratio.
+
+The balance is the samples that the learners are owed: `samples_per_insert` for each insert past `min_size`, less
+those they have had. It is checked before a request, and that request may overshoot, so one side can always move
+whatever the sizes of the batches.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Limiter:
+    min_size: int
+    samples_per_insert: float | None
+    slack: float | None
+
+    def balance(self, inserted: int, sampled: int) -> float:
+        return (inserted - self.min_size) * (self.samples_per_insert or 0) - sampled
+
+    def may_insert(self, inserted: int, sampled: int) -> bool:
+        return self.slack is None or self.balance(inserted, sampled) <= self.slack
+
+    def may_sample(self, inserted: int, sampled: int) -> bool:
+        return inserted >= self.min_size and (self.slack is None or self.balance(inserted, sampled) >= -self.slack)

@@ -1,0 +1,66 @@
+"""A wide sum tree in float64, walked for a whole batch at once.
+
+Parents are always recomputed from their children, never adjusted by a difference, so no error builds up and a
+subtree of zeros sums to exactly zero. Each level draws afresh among a node's children, so a mass of 1e-8 is not
+rounded away by a mass of 1e8 elsewhere.
+"""
+
+import numpy as np
+
+from tensorbroker.wire.dtypes import Array
+
+_SHIFT = 4
+_FAN = 1 << _SHIFT
+_TOP = 4096  # a level this short is searched whole
+_BLOCK = 8192  # draws at a time, which bounds the scratch memory
+
+_ONES = np.ones(_FAN)
+_PREFIXES = np.tril(np.ones((_FAN, _FAN)))  # one product with this is several times faster than cumsum
+
+
+class SumTree:
+    BYTES_PER_LEAF = 9
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[Array] = []
+        while size > _TOP:
+            size = -(-size // _FAN)
+            self._levels.append(np.zeros(size * _FAN))
+        self._levels.append(np.zeros(size))
+        self._steps = [
+            (below.reshape(-1, _FAN), above) for below, above in zip(self._levels, self._levels[1:], strict=False)
+        ]
+        self.leaves = self._levels[0]
+
+    def total(self) -> float:
+        return float(self._levels[-1].sum())
+
+    def set(self, slots: Array, masses: Array) -> None:
+        """Of duplicate slots, the last wins."""
+        self.leaves[slots] = masses
+        for families, parents in self._steps:
+            slots = slots >> _SHIFT
+            parents[slots] = families.take(slots, axis=0).dot(_ONES)
+
+    def set_range(self, start: int, stop: int, masses: Array | float) -> None:
+        self.leaves[start:stop] = masses
+        for families, parents in self._steps:
+            start, stop = start >> _SHIFT, ((stop - 1) >> _SHIFT) + 1
+            parents[start:stop] = families[start:stop].dot(_ONES)
+
+    def draw(self, count: int, rng: np.random.Generator) -> Array:
+        """Independent slots, each in proportion to its mass. The total must be positive."""
+        if count > _BLOCK:
+            return np.concatenate([self.draw(min(_BLOCK, left), rng) for left in range(count, 0, -_BLOCK)])
+        chances = rng.random((len(self._levels), count))
+        prefixes = self._levels[-1].cumsum()
+        nodes: Array = prefixes[:-1].searchsorted(chances[-1] * prefixes[-1], side="right")
+        for (families, _), chance in zip(reversed(self._steps), chances, strict=False):
+            prefixes = _PREFIXES.dot(families.take(nodes, axis=0, mode="clip").T)
+            nodes <<= _SHIFT
+            nodes += (prefixes[:-1] <= chance * prefixes[-1]).view(np.uint8).sum(axis=0, dtype=np.uint8)
+        np.minimum(nodes, len(self.leaves) - 1, out=nodes)
+        masses = self.leaves.take(nodes)
+        if not masses.all():  # rounding could step onto a zero, about once in 1e16 draws
+            nodes[masses == 0] = self.draw(int((masses == 0).sum()), rng)
+        return nodes

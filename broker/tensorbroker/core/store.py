@@ -1,0 +1,157 @@
+"""Values by key. Each write gets a new revision, on which clients build their atomic operations."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.core.budget import weight
+from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
+from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.operations import list_of
+from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.protocol.settings import Settings
+from tensorbroker.wire.codec import Flat, decode
+from tensorbroker.wire.layout import parse
+from tensorbroker.wire.value import Value
+
+if TYPE_CHECKING:
+    from tensorbroker.core.namespace import Namespace
+
+ABSENT = 0
+"""The revision of a key that is not set."""
+
+
+class Entry(NamedTuple):
+    value: Value
+    revision: int
+    live: bool = False  # a buffer that clients change in place
+
+
+class Store(Resource):
+    kind = "store"
+
+    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
+        super().__init__(name, settings, home, now)
+        self.entries: dict[str, Entry] = {}
+        self._revision = self.origin
+        self._awaited: list[str] = []  # keys that were just set, and that requests wait for
+        self._reads, self._writes = Meter(now), Meter(now)
+
+    def handle(self, request: Request, now: float) -> Outcome:
+        if request.verb in ("set", "add"):
+            self.require_running()
+        match request.verb:
+            case "get":
+                return self._get(request, now)
+            case "set":
+                return self._set(request, now)
+            case "add":
+                return self._add(request.args["key"], request.args["amount"], now)
+            case "remove":
+                return self._remove(request.args.get("key"), request.args.get("revision"), now)
+            case "share":
+                return self._share(request, now)
+            case "keys":
+                key = request.args.get("key")
+                return Reply({"keys": list(self.entries if key is None else self.entries.keys() & {key})})
+            case "len":
+                return Reply({"len": len(self.entries)})
+        return Reply({"settings": self.settings})
+
+    def candidates(self) -> list[Request]:
+        keys, self._awaited = self._awaited, []
+        return [request for key in keys for request in self.lines.line(key)]
+
+    def _get(self, request: Request, now: float) -> Outcome:
+        try:
+            entries = [self.entries[key] for key in list_of(str, request.args, "keys")]
+        except KeyError as missing:
+            if not request.args.get("wait"):
+                return Reply({"missing": missing.args[0]})
+            self.require_running()
+            return Wait(missing.args[0])
+        self._reads.add(len(entries), now)
+        result = {"revisions": [entry.revision for entry in entries], "live": [entry.live for entry in entries]}
+        return Reply(result, [entry.value for entry in entries])
+
+    def _set(self, request: Request, now: float) -> Outcome:
+        keys = list_of(str, request.args, "keys")
+        values = dict(zip(keys, declared(request, len(keys)), strict=True))
+        if not all(self._is_at(key, request.args.get("revision")) for key in keys):
+            return Reply({"applied": False})
+        self._require_room(values, request.reserved)
+        if request.values is None:
+            return Pull()
+        self._put(values, now)
+        return Reply({"applied": True})
+
+    def _add(self, key: str, amount: float, now: float) -> Outcome:
+        limits, entry = self.commons.limits, self.entries.get(key)
+        if entry and parse(entry.value.layout, limits).leaves:
+            return Reply()  # arrays are added by the client, off the loop
+        current = decode(entry.value, limits) if entry else 0
+        if type(current) not in (int, float):
+            raise Invalid(f"key {quote(key)} of {self} holds {quote(current)}, which is not a number")
+        total = Flat(current + amount, limits).snapshot()
+        self._require_room({key: total})
+        self._put({key: total}, now)
+        return Reply({"sum": total.layout})
+
+    def _remove(self, key: str | None, revision: int | None, now: float) -> Outcome:
+        keys = (
+            list(self.entries) if key is None else [key] if key in self.entries and self._is_at(key, revision) else []
+        )
+        self.charge(-sum(_weight(key, self.entries.pop(key).value) for key in keys))
+        self._writes.add(len(keys), now)
+        return Reply({"applied": bool(keys)})
+
+    def _share(self, request: Request, now: float) -> Outcome:
+        key, (value,) = request.args["key"], declared(request, 1)
+        if value.segment is None:
+            raise Invalid(f"key {quote(key)} of {self} cannot be shared: its buffer is not in the broker's memory")
+        if key not in self.entries:
+            self._require_room({key: value})
+            self._put({key: value}, now, live=True)
+        return Reply()
+
+    def _is_at(self, key: str, revision: int | None) -> bool:
+        return revision is None or revision == (self.entries[key].revision if key in self.entries else ABSENT)
+
+    def _require_room(self, values: dict[str, Value], reserved: int = 0) -> None:
+        growth = -reserved
+        for key, value in values.items():
+            self.commons.limits.check("name_length", len(key), "characters in a key")
+            growth += _weight(key, value)
+            if old := self.entries.get(key):
+                if old.live:
+                    raise Invalid(f"key {quote(key)} of {self} is a shared buffer: write into it, or delete it first")
+                growth -= _weight(key, old.value)
+        self.commons.budget.require(growth, f"this write to {self}")
+
+    def _put(self, values: dict[str, Value], now: float, *, live: bool = False) -> None:
+        growth = 0
+        for key, value in values.items():
+            old = self.entries.get(key)
+            growth += _weight(key, value) - (_weight(key, old.value) if old else 0)
+            self._revision += 1
+            self.entries[key] = Entry(value, self._revision, live)
+        self.charge(growth)
+        self._writes.add(len(values), now)
+        if self.lines:
+            self._awaited += filter(self.lines.head, values)
+
+    def explain(self, request: Request, now: float) -> str:
+        missing = next((key for key in request.args["keys"] if key not in self.entries), None)
+        return f"nobody has set key {quote(missing)} of {self}, which holds {len(self.entries):,} keys"
+
+    def stats(self, now: float) -> dict[str, Any]:
+        return {
+            "size": len(self.entries),
+            "reads": self._reads.total,
+            "read_rate": self._reads.rate(now),
+            "writes": self._writes.total,
+            "write_rate": self._writes.rate(now),
+        }
+
+
+def _weight(key: str, value: Value) -> int:
+    return len(key) + weight(value)
