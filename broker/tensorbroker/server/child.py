@@ -1,0 +1,95 @@
+"""`tb.serve`: a broker in a child process."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from typing import Any, Self
+
+from tensorbroker import _posix
+from tensorbroker._errors import BY_NAME, Error
+
+_running: set["Broker"] = set()  # a broker outlives the variable that it was assigned to
+
+
+class Broker:
+    """A running broker, made by `tb.serve`. It stops at `close`, or when the process that started it ends."""
+
+    address: str
+    """Where clients connect: "tcp://127.0.0.1:port"."""
+    http: str
+    """Where its stats are: "http://127.0.0.1:port"."""
+    pid: int
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tensorbroker.server"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            # Out of reach of the Ctrl-C that a terminal or a notebook sends to our whole group.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        assert self._process.stdin and self._process.stdout
+        self.pid, self._lifeline = self._process.pid, self._process.stdin
+        _running.add(self)
+        try:
+            with self._process.stdout as output:
+                self._lifeline.write(json.dumps(options, default=str).encode() + b"\n")
+                report = json.loads(
+                    output.readline() or '{"error": "Error", "message": "the broker died at its start"}'
+                )
+            if "error" in report:
+                raise BY_NAME[report["error"]](report["message"])
+        except BaseException:
+            self.close()
+            raise
+        self.address, self.http = report["address"], report["http"]
+
+    def close(self) -> None:
+        """Stops the broker and waits for it. In a forked child this does nothing."""
+        if self in _running:
+            _running.discard(self)
+            self._lifeline.close()
+            try:
+                self._process.wait(30)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+                raise Error(f"the broker (pid {self.pid}) did not stop within 30 s, and was killed") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorbroker.Broker {self.address} pid {self.pid}>"
+
+
+def serve(
+    *,
+    bind: str = "tcp://127.0.0.1:0",
+    pub: str | None = None,
+    http: str = "127.0.0.1:0",
+    max_memory: int | str | None = None,
+    lease: float | str = 30.0,
+    insecure: bool = False,
+) -> Broker:
+    """Starts a broker in a child process, on free loopback ports. The options are those of `tensorbroker serve`."""
+    return Broker(dict(locals()))
+
+
+def _disown() -> None:
+    """A forked child neither stops its parent's brokers, nor keeps them alive."""
+    for broker in _running:
+        with contextlib.suppress(OSError):
+            broker._lifeline.close()
+    _running.clear()
+
+
+_posix.around_fork(in_child=_disown)

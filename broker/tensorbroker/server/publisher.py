@@ -1,0 +1,58 @@
+"""The PUB socket: each version's data to the subscribers that want it pushed, and a notice to all.
+
+PUB drops what a slow subscriber has no room for, so notices repeat as a beacon, and whoever missed a version
+fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
+"""
+
+from tensorbroker._errors import Invalid
+from tensorbroker.core.engine import Engine
+from tensorbroker.core.weights import PUSH_LIMIT, Weights
+from tensorbroker.protocol import transport
+from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
+from tensorbroker.wire import cargo, header
+
+HIGH_WATER_MARK = 8  # messages, so a stalled subscriber pins at most four versions
+
+
+class Publisher:
+    def __init__(self, socket: transport.Socket, engine: Engine, epoch: str) -> None:
+        self._socket, self._engine, self._epoch = socket, engine, epoch
+        self._topics: set[Topic] = set()
+
+    def read_subscriptions(self) -> None:
+        while message := transport.receive(self._socket):
+            event = message[0].bytes
+            try:
+                topic = Topic.decode(event[1:])
+            except Invalid:
+                continue
+            if event[0] != 1 or topic.epoch != self._epoch:
+                self._topics.discard(topic)
+            elif topic.channel == ECHO:  # tells that subscriber that its earlier subscriptions are in force
+                self._notify(topic)
+            else:
+                self._topics.add(topic)
+
+    def announce(self, namespace: str, name: str, now: float) -> None:
+        data, weights = Topic(self._epoch, DATA, namespace, name), self._weights(namespace, name)
+        if weights and data in self._topics and weights.size <= PUSH_LIMIT:
+            manifest, messages = cargo.load(weights.values, lambda _: False)
+            head = header.pack({"stamp": weights.stamp, "size": weights.size, "values": manifest})
+            frames = [frame for message in messages for frame in message]
+            transport.send(self._socket, [data.encode(), head, *frames], borrow=True)
+            weights.pushes.add(1, now)
+        self._notify(Topic(self._epoch, NOTICE, namespace, name))
+
+    def beacon(self) -> None:
+        for topic in self._topics:
+            if topic.channel == NOTICE:
+                self._notify(topic)
+
+    def _notify(self, topic: Topic) -> None:
+        weights = self._weights(topic.namespace, topic.name)
+        notice = {"stamp": weights.stamp, "size": weights.size} if weights else {"stamp": None, "size": 0}
+        transport.send(self._socket, [topic.encode(), header.pack(notice)])
+
+    def _weights(self, namespace: str, name: str) -> Weights | None:
+        found = self._engine.namespaces.get(namespace)
+        return found.weights(name) if found else None
