@@ -1,0 +1,31 @@
+"""`tensorbroker serve`."""
+
+import logging
+from typing import Any
+
+import click
+
+from tensorbroker.protocol.address import DEFAULT
+from tensorbroker.server.config import DEFAULT_HTTP, Config, configure
+
+
+@click.command()
+@click.option("--bind", metavar="ADDRESS", default=DEFAULT, show_default=True, help="Where clients connect.")
+@click.option("--pub", metavar="ADDRESS", help="Where weights are published.  [default: a free port beside --bind]")
+@click.option("--http", metavar="ADDRESS", default=DEFAULT_HTTP, show_default=True, help="Where /stats is served.")
+@click.option("--max-memory", metavar="SIZE", help="The most data to hold, such as 8GB.  [default: 3/4 of memory]")
+@click.option("--lease", metavar="TIME", default="30s", show_default=True, help="Silence after which a client is lost.")
+@click.option("--insecure", is_flag=True, help="Allow addresses that other hosts can reach.")
+def serve(**options: Any) -> None:
+    """Run a broker until SIGTERM or Ctrl-C.
+
+    Example: tensorbroker serve --max-memory 8GB
+    """
+    from tensorbroker.server.loop import Server
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    Server(configure(**options)).run(_report)
+
+
+def _report(config: Config) -> None:
+    click.echo(f"serving on {config.bind.url()}, with stats at {config.http.url('http')}/stats")

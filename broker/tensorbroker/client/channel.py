@@ -1,0 +1,176 @@
+"""The caller's side of one process's link: making a call, waiting for it, and copying values out for it."""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from tensorbroker._errors import Error, Timeout, Unavailable
+from tensorbroker.client.device import Delivery, delivery_to, resolve
+from tensorbroker.client.link import Link
+from tensorbroker.client.options import Options
+from tensorbroker.client.pipeline import Pipeline
+from tensorbroker.memory.pool import SHARED
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.pulse import GRACE
+from tensorbroker.wire import codec
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.value import Value, fill, snapshot
+
+log = logging.getLogger("tensorbroker")
+
+T = TypeVar("T")
+
+_SLICE = 0.5  # Windows delivers Ctrl-C only between waits
+
+
+class Channel:
+    def __init__(self, options: Options) -> None:
+        self.link = Link(options)
+        self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
+        self._on_host = Delivery(self.revive)
+        self.pipelines: list[Pipeline] = []
+        self.workers: dict[threading.Thread, queue.SimpleQueue[Any]] = {}  # each ends when its queue yields None
+        self._state: dict[Hashable, Any] = {}
+
+    def state(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What the handles of this process share under `key`. The handles themselves hold nothing."""
+        found: T | None = self._state.get(key)
+        return self._state.setdefault(key, make()) if found is None else found
+
+    def connected(self, deadline: float | None) -> Limits:
+        """The broker's limits. Only a client that has never reached its broker waits here."""
+        link = self.link
+        if link.epoch is None:
+            started = time.monotonic()
+            while not link.changed.wait(lambda: link.epoch or link.refusal or link.stopped, _SLICE / 10):
+                now = time.monotonic()
+                if now - started > link.pulse.patience:
+                    raise Unavailable(link.describe_silence())
+                if deadline is not None and now > deadline and link.pulse.silence(now) > GRACE:
+                    raise Timeout(link.describe_silence())
+            if link.epoch is None:
+                raise _fresh(link.stopped or link.refusal or Error())
+        return link.outbox.limits
+
+    def call(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> Call:
+        return self.run(Call(header, values, deadline))
+
+    def run(self, call: Call) -> Call:
+        """Sends a call and waits for its reply. An interrupt withdraws it."""
+        try:
+            self.link.post(call)
+            if self.link.stopped or not call.wait(_SLICE):
+                self.wait(call.wait, lambda: call, None)
+        except BaseException:
+            self.abandon(call)
+            raise
+        if call.error is not None:
+            raise _fresh(call.error)
+        return call
+
+    def abandon(self, call: Call) -> None:
+        self.link.post(lambda: self.link.outbox.abandon(call, Error("cancelled")))
+
+    def wait(self, step: Callable[[float], bool], blocker: Callable[[], Call | None], deadline: float | None) -> None:
+        """Repeats `step(seconds)` until it is true, saying now and then what the `blocker` is waiting for."""
+        started = time.monotonic()
+        pause = self.link.pulse.lease / 3
+        next_report, deadline = started + pause, math.inf if deadline is None else deadline
+        while not step(0 if self.link.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
+            if self.link.stopped:
+                raise _fresh(self.link.stopped)
+            self.link.ring()
+            if (now := time.monotonic()) < min(deadline, next_report):
+                continue
+            why = self._explain(blocker)
+            if step(0):
+                return
+            if why is not None and now >= deadline:
+                raise Timeout(why)
+            if why is not None:
+                log.warning("waiting for %.0f s: %s", now - started, why)
+            if now >= next_report:
+                pause = min(2 * pause, 300)
+                next_report = now + pause
+            step(0.001)  # nothing holds it up at the broker, so it is on its way
+
+    def _explain(self, blocker: Callable[[], Call | None]) -> str | None:
+        question = Call({"op": "broker.explain", "request": 0}, deadline=time.monotonic())
+
+        def ask() -> None:
+            question.header["request"] = call.id if (call := blocker()) else 0
+            self.link.submit(question)
+
+        self.link.post(ask)
+        while not question.wait(_SLICE) and not self.link.stopped:
+            pass
+        return str(question.error) if question.error else question.result.get("why")
+
+    def settle(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
+        """Waits until a pipeline has come far enough, and raises its failure if it has one."""
+        if not condition():
+            pipeline.nudge()
+            self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
+        pipeline.raise_failure()
+
+    def flush(self, pipeline: Pipeline, deadline: float | None) -> None:
+        taken = pipeline.taken
+        self.settle(pipeline, lambda: pipeline.settled >= taken, deadline)
+
+    def encode(self, tree: Any, deadline: float | None, *, tie: bool = False) -> Value:
+        flat = codec.Flat(tree, self.connected(deadline), tie=tie)
+        return self.snapshot(flat.data, flat.layout.size, flat.arrays)
+
+    def decode(self, value: Value) -> Any:
+        return codec.decode(value, self.link.outbox.limits, self.revive)
+
+    def delivery(self, device: Any) -> Delivery:
+        if device is None:
+            return self._on_host
+        found = resolve(device)
+        return self.state(("device", found), lambda: delivery_to(found))
+
+    def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array]) -> Value:
+        """The one copy of a caller's arrays: into a segment if they are large and there is one, else into frames."""
+        value = self.lease(size) if size >= SHARED else None
+        if value is None:
+            return Value(layout, size, snapshot(arrays))
+        fill(value.frames[0], arrays)
+        value.layout = layout
+        return value
+
+    def lease(self, size: int) -> Value | None:
+        """A segment to fill, or None. It never waits for one to come free."""
+        sharing = self.link.sharing
+        if (mappings := sharing.mappings) is None:
+            return None
+        call = Call({"op": "broker.lease", "size": size}, deadline=time.monotonic())
+
+        def give_back(_: Call) -> None:
+            if call.result["segment"] and sharing.mappings is not None:
+                sharing.mappings.released.append((call.result["segment"], sharing.mappings is not mappings))
+
+        call.on_orphan = give_back
+        try:
+            name = self.run(call).result["segment"]
+        except (Timeout, Unavailable):
+            return None
+        if name is None or sharing.mappings is not mappings:
+            self.abandon(call)
+            return None
+        try:
+            return Value(b"", size, [mappings.open(name, size, private=False)], name)
+        except OSError as error:
+            sharing.warn(error)
+            return None
+
+
+def _fresh(error: Error) -> Error:
+    """A copy to raise. The original would gather a traceback, and through it keep the caller's buffers alive."""
+    return type(error)(*error.args)

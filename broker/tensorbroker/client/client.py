@@ -1,0 +1,163 @@
+"""`tb.connect`, and the client that it returns."""
+
+import contextlib
+import os
+import secrets
+from types import TracebackType
+from typing import Any, Literal, Self
+
+from tensorbroker._errors import Error, quote
+from tensorbroker.client.connection import Connection
+from tensorbroker.client.options import Options, deadline_of, seconds
+from tensorbroker.client.queue import Queue
+from tensorbroker.client.replay import Replay
+from tensorbroker.client.store import Store
+from tensorbroker.client.weights import Weights
+from tensorbroker.protocol.address import DEFAULT, Address
+from tensorbroker.protocol.settings import text
+from tensorbroker.wire import header, schema
+from tensorbroker.wire.limits import Limits
+
+
+class Client:
+    """A connection to one namespace of a broker, made by `tb.connect`.
+
+    Opening is idempotent and lazy. A setting left at None is not compared with the broker's, and takes its default
+    in a table or queue that this call creates.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def replay(
+        self,
+        name: str,
+        *,
+        capacity: int | None = None,
+        max_bytes: int | None = None,
+        like: Any = None,
+        alpha: float | None = None,
+        min_size: int | None = None,
+        samples_per_insert: float | None = None,
+        slack: float | None = None,
+    ) -> Replay:
+        """A replay table. `capacity` or `max_bytes` creates it; the name alone attaches.
+
+        By default it samples uniformly (`alpha=0`), from its first item (`min_size=1`), with no rate limit.
+        """
+        passed = {
+            "capacity": capacity,
+            "max_bytes": max_bytes,
+            "like": None if like is None else schema.infer(like, Limits(), batched=False).data,
+            "alpha": alpha,
+            "min_size": min_size,
+            "samples_per_insert": samples_per_insert,
+            "slack": slack,
+        }
+        return Replay(self._connection, name, passed)
+
+    def queue(
+        self,
+        name: str,
+        *,
+        capacity: int | None = None,
+        max_bytes: int | None = None,
+        on_full: Literal["block", "drop_oldest"] | None = None,
+        weights: str | None = None,
+        max_lag: int | None = None,
+        max_deliveries: int | None = None,
+    ) -> Queue:
+        """A queue. `capacity` or `max_bytes` creates it; the name alone attaches.
+
+        By default a full queue blocks its producers, and an item is dropped after 5 deliveries.
+        """
+        passed = {
+            "capacity": capacity,
+            "max_bytes": max_bytes,
+            "on_full": on_full,
+            "weights": weights,
+            "max_lag": max_lag,
+            "max_deliveries": max_deliveries,
+        }
+        return Queue(self._connection, name, passed)
+
+    def store(self, name: str = "default") -> Store:
+        """A mapping of strings to trees."""
+        return Store(self._connection, name, {})
+
+    def weights(self, name: str) -> Weights:
+        """Versioned weights, to publish or to subscribe to."""
+        return Weights(self._connection, name, {})
+
+    def stats(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """The whole broker's figures: the same dict as `GET /stats`."""
+        return dict(self._call("broker.stats", timeout)["stats"])
+
+    def finish(self, *, timeout: float | None = None) -> None:
+        """Ends the namespace's run: producers get `Finished`, queues drain, and iterators stop."""
+        self._call("namespace.finish", timeout)
+
+    def reset(self, *, timeout: float | None = None) -> None:
+        """Empties the namespace, and starts a new run in it."""
+        channel = self._connection.channel
+        channel.link.opened.clear()
+        self._call("namespace.reset", timeout)
+        for pipeline in channel.pipelines:
+            pipeline.forgive_finish()
+
+    def close(self, *, timeout: float | None = None) -> None:
+        """Flushes, then frees the thread and the sockets. Results stay valid. Closing twice is harmless."""
+        self._connection.close(None if timeout is None else seconds(timeout))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None) -> None:
+        if kind is None:
+            self.close()
+        else:
+            with contextlib.suppress(Error):  # the error that ended the block matters more
+                self._connection.close(None, hurried=issubclass(kind, KeyboardInterrupt | Error))
+
+    def __repr__(self) -> str:
+        options = self._connection.options
+        return f"<tensorbroker.Client {options.address.url()} namespace {quote(options.namespace)}>"
+
+    def _call(self, op: str, timeout: float | None) -> header.Header:
+        return self._connection.channel.call({"op": op}, deadline=deadline_of(timeout)).result
+
+
+def connect(
+    address: str | None = None,
+    *,
+    namespace: str | None = None,
+    name: str | None = None,
+    timeout: float | None = 60.0,
+    shm: bool = True,
+    numpy: bool = False,
+) -> Client:
+    """Connects to a broker, which need not be running yet.
+
+    address: "tcp://host:port" or "host:port"; else $TENSORBROKER_ADDRESS; else 127.0.0.1:5555.
+    namespace: one for each experiment; else $TENSORBROKER_NAMESPACE; else "default".
+    name: this client, as the stats show it.
+    timeout: how long the broker may be unreachable before calls raise `Unavailable`.
+    shm: whether large values may use shared memory on the broker's host.
+    numpy: whether tensors come back as NumPy arrays.
+    """
+    if address is None:
+        address = os.environ.get("TENSORBROKER_ADDRESS") or DEFAULT
+    if namespace is None:
+        namespace = os.environ.get("TENSORBROKER_NAMESPACE") or "default"
+    options = Options(
+        token=secrets.token_hex(8),
+        address=Address.parse(address).reachable(),
+        namespace=text("namespace", namespace),
+        name=None if name is None else text("name", name),
+        timeout=seconds(timeout),
+        shm=shm,
+        numpy=numpy,
+    )
+    connection = Connection(options)
+    _ = connection.channel  # starts connecting
+    return Client(connection)

@@ -1,0 +1,147 @@
+"""Delivers results to a device. On CUDA they go through recycled pinned buffers, and are copied on a side stream.
+
+A pinned buffer is reused only once the event behind its copy has completed. The consumer's stream waits for that
+event, and `record_stream` keeps the allocator from reusing a tensor that the consumer's kernels have yet to read.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire import leaves
+from tensorbroker.wire.codec import Revive, as_sent
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.layout import Leaf
+
+T = TypeVar("T")
+
+_BATCHES_IN_FLIGHT = 4
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+
+class Staged(NamedTuple, Generic[T]):
+    """A result that may still be on its way. `claim` hands it to the thread that will use it."""
+
+    result: T
+    synchronize: Callable[[], None] | None = None
+
+    def claim(self) -> T:
+        if self.synchronize is not None:
+            self.synchronize()
+        return self.result
+
+
+class Delivery:
+    """Results stay on the host, as the kind that they were sent as."""
+
+    slow = False  # worth a thread of its own when prefetching
+
+    def __init__(self, revive: Revive) -> None:
+        self._revive = revive
+
+    def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
+        return Staged(build(self._revive))
+
+
+class ToDevice(Delivery):
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self.slow = device.type != "cpu"
+
+    def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
+        return Staged(build(_arrays_through(lambda tensor: tensor.to(self._device))))
+
+
+class StagingPool:
+    """Host buffers, in sizes that are powers of two. It holds those of a few batches, and waits if all are busy."""
+
+    def __init__(self, allocate: Callable[[int], Any]) -> None:
+        self._allocate = allocate
+        self._free: list[Any] = []
+        self._taken: list[Any] = []
+        self._busy: deque[tuple[Event, list[Any]]] = deque()
+
+    def take(self, size: int) -> Any:
+        while self._busy and (len(self._busy) >= _BATCHES_IN_FLIGHT or self._busy[0][0].query()):
+            event, buffers = self._busy.popleft()
+            event.synchronize()
+            self._free = (self._free + buffers)[-_BATCHES_IN_FLIGHT * max(len(buffers), 1) :]
+        capacity = 1 << max(size - 1, 0).bit_length()
+        index = next((index for index, buffer in enumerate(self._free) if len(buffer) == capacity), None)
+        self._taken.append(self._allocate(capacity) if index is None else self._free.pop(index))
+        return self._taken[-1][:size]
+
+    def release_after(self, event: Event) -> None:
+        """All the buffers taken since the last call are in use until this event."""
+        if self._taken:
+            self._busy.append((event, self._taken))
+            self._taken = []
+
+
+class ToCuda(Delivery):
+    slow = True
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        self._torch, self._device = torch, device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = StagingPool(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True))
+        self._lock = threading.Lock()
+
+    def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
+        cuda, tensors = self._torch.cuda, []
+
+        def upload(tensor: Any) -> Any:
+            if tensor.numel():
+                pinned = self._pool.take(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+                tensor = pinned.copy_(tensor)
+            tensors.append(tensor.to(self._device, non_blocking=True))
+            return tensors[-1]
+
+        with self._lock, cuda.device(self._device), cuda.stream(self._stream):
+            try:
+                result = build(_arrays_through(upload))
+            finally:
+                event = self._stream.record_event()
+                self._pool.release_after(event)
+
+        def synchronize() -> None:
+            stream = cuda.current_stream(self._device)
+            stream.wait_event(event)
+            for tensor in tensors:
+                tensor.record_stream(stream)
+
+        return Staged(result, synchronize)
+
+
+def resolve(device: Any) -> Any:
+    """The torch.device that a user means, with its index. Raises before any data is taken for it."""
+    try:
+        import torch
+
+        found = torch.device(device)
+        if found.type == "cuda" and found.index is None:
+            found = torch.device("cuda", torch.cuda.current_device())
+        torch.empty(0, device=found)
+    except (ImportError, RuntimeError, TypeError, AssertionError) as error:
+        raise Invalid(f"device={quote(device)} cannot be used: {str(error).splitlines()[0]}") from None
+    return found
+
+
+def delivery_to(device: Any) -> Delivery:
+    import torch
+
+    return ToCuda(torch, device) if device.type == "cuda" else ToDevice(device)
+
+
+def _arrays_through(move: Callable[[Any], Any]) -> Revive:
+    def revive(leaf: Leaf, array: Array) -> Any:
+        return move(leaves.to_tensor(leaf.dtype, array)) if leaf.kind in ("numpy", "torch") else as_sent(leaf, array)
+
+    return revive

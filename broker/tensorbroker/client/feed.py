@@ -1,0 +1,161 @@
+"""The SUB socket, and what a client knows of each weights that it subscribes to. Only the I/O thread changes it."""
+
+import math
+import secrets
+import time
+from typing import TYPE_CHECKING, NamedTuple
+
+import zmq
+
+from tensorbroker._errors import Invalid
+from tensorbroker.client.signal import Signal
+from tensorbroker.memory.pool import SHARED
+from tensorbroker.protocol import transport
+from tensorbroker.protocol.address import Address
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
+from tensorbroker.wire import cargo
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.value import Frame, Value
+
+if TYPE_CHECKING:
+    from tensorbroker.client.link import Link
+
+SMALL_MODEL = 8 << 20
+
+Stamp = tuple[int, int]
+"""Lineage and version."""
+
+NOTHING: Stamp = (0, 0)
+
+
+class Snapshot(NamedTuple):
+    stamp: Stamp
+    tree: Value
+    meta: Value
+
+
+def stamp_of(notice: Header) -> Stamp:
+    lineage, version = notice["stamp"] or NOTHING
+    return lineage, version
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.newest = NOTHING  # the newest version that we have heard of, by any path
+        self.size = 0
+        self.held: Snapshot | None = None  # its data, if we have it
+        self.announced = NOTHING  # the newest that PUB has told of: no push for it is still to come
+        self.heard = -math.inf  # when PUB last said anything
+        self.unread = 0  # versions since a subscriber last took one
+        self.keeps_up = True
+        self.wish: bool | None = False  # the strongest `push=` among the subscribers
+        self.subscribed = False  # to the data topic
+        self.echo: Topic | None = None  # set until the broker confirms our subscriptions
+        self.changed = Signal()
+
+    @property
+    def is_pushed(self) -> bool:
+        return self.subscribed and self.echo is None
+
+    def learn(self, notice: Header, values: list[Value]) -> None:
+        stamp = stamp_of(notice)
+        if stamp > self.newest:
+            self.held, self.newest, self.size = None, stamp, notice["size"]
+            self.unread += 1
+            self.keeps_up &= self.unread <= 2
+        if values and stamp == self.newest:
+            self.held = Snapshot(stamp, *values)
+
+
+class Feeds:
+    def __init__(self, link: "Link") -> None:
+        self._link = link
+        self._feeds: dict[str, Feed] = {}
+        self._address: Address | None = None
+        self._socket: transport.Socket | None = None
+        self._epoch = ""
+        self._asked = 0.0  # when we last asked for an echo
+
+    def learn(self, name: str, call: Call) -> None:
+        """Takes in what ROUTER said of some weights."""
+        if call.error is None and name in self._feeds:
+            self._feeds[name].learn(call.result, call.received)
+            self.review(name)
+
+    def add(self, name: str, feed: Feed, push: bool | None) -> None:
+        feed.wish = max(feed.wish, push, key=[False, None, True].index)
+        if name not in self._feeds:
+            self._feeds[name] = feed
+            self._subscribe(name, feed)
+        self.review(name)
+
+    def connect(self, address: Address, epoch: str) -> None:
+        same_data = epoch == self._epoch
+        self._address, self._epoch = address, epoch
+        for name, feed in self._feeds.items():
+            if not same_data:
+                feed.held, feed.newest, feed.announced = None, NOTHING, NOTHING
+            self._subscribe(name, feed)
+            self.review(name)
+
+    def disconnect(self) -> None:
+        if self._socket is not None:
+            self._link.poller.unregister(self._socket)
+            self._socket.close()
+        self._socket = self._address = None
+        for feed in self._feeds.values():
+            feed.heard, feed.subscribed = -math.inf, False
+
+    def review(self, name: str) -> None:
+        """Turns pushes on or off. Unasked, they go to those who keep up with a small model that they cannot map."""
+        feed = self._feeds[name]
+        largest = SHARED if self._link.sharing.mappings else SMALL_MODEL
+        wanted = 0 < feed.size < largest and feed.keeps_up if feed.wish is None else feed.wish
+        if self._socket is not None and wanted != feed.subscribed:
+            feed.subscribed = wanted
+            self._socket.set(zmq.SUBSCRIBE if wanted else zmq.UNSUBSCRIBE, self._topic(DATA, name).encode())
+            self._request_echo(name, feed)
+
+    def read(self, now: float) -> None:
+        while self._socket is not None and (message := transport.receive(self._socket)):
+            topic, notice = Topic.decode(message[0].bytes), headers.unpack(message[1].bytes)
+            arrival = cargo.Arrival(notice.get("values", ()), self._link.outbox.limits, _no_segments)
+            arrival.add(message[2:])
+            feed = self._feeds[topic.name]
+            feed.learn(notice, arrival.unload(bytearray))
+            feed.announced, feed.heard = max(feed.announced, stamp_of(notice)), time.monotonic()
+            if topic == feed.echo:
+                self._socket.set(zmq.UNSUBSCRIBE, topic.encode())
+                feed.echo = None
+            elif feed.echo is not None and now - self._asked > 1:  # PUB had no room for it
+                self._request_echo(topic.name, feed)
+            self.review(topic.name)
+            feed.changed.notify()
+
+    def _subscribe(self, name: str, feed: Feed) -> None:
+        if self._address is None:
+            return
+        if self._socket is None:
+            self._socket = transport.open_socket(
+                self._link.context, zmq.SUB, ipv6=self._address.is_ipv6, rcvhwm=8, sndhwm=0, reconnect_ivl_max=5000
+            )
+            self._socket.connect(self._address.url())
+            self._link.poller.register(self._socket, zmq.POLLIN)
+        self._socket.set(zmq.SUBSCRIBE, self._topic(NOTICE, name).encode())
+        self._request_echo(name, feed)
+
+    def _request_echo(self, name: str, feed: Feed) -> None:
+        assert self._socket is not None
+        if feed.echo is not None:
+            self._socket.set(zmq.UNSUBSCRIBE, feed.echo.encode())
+        feed.echo, self._asked = self._topic(ECHO, name)._replace(token=secrets.token_hex(6)), time.monotonic()
+        self._socket.set(zmq.SUBSCRIBE, feed.echo.encode())
+
+    def _topic(self, channel: str, name: str) -> Topic:
+        return Topic(self._epoch, channel, self._link.options.namespace, name)
+
+
+def _no_segments(name: str, size: int) -> Frame:
+    raise Invalid("PUB carries no segments")

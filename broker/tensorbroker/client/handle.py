@@ -1,0 +1,65 @@
+"""What every handle shares: a name, the settings that it was opened with, and a connection."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tensorbroker._errors import quote
+from tensorbroker.client.connection import Connection
+from tensorbroker.client.options import deadline_of
+from tensorbroker.protocol import settings
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.value import Value
+
+
+class Handle:
+    """Safe to share between threads, and to pickle or inherit into another process."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self, connection: Connection, name: str, passed: settings.Settings) -> None:
+        self.name = settings.text("the name", name)
+        self._connection = connection
+        passed = settings.checked(self._kind, passed)
+        # Every request carries them, so that whichever comes first creates the resource, after a reset too.
+        self._address: Header = {"name": name, "settings": headers.dumps(passed) if passed else None}
+        self._key = self._kind, name, self._address["settings"]
+        if passed and settings.creates(self._kind, passed):
+            settings.completed(self._kind, passed)
+            link = connection.channel.link
+            link.post(functools.partial(link.open, *self._key))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All its settings, as the broker has them. It waits for the creator."""
+        return dict(self._open(None)["settings"])
+
+    def delete(self, *, timeout: float | None = None) -> None:
+        """Removes it from the broker. A later call on a handle that can create it does so, empty."""
+        self._connection.channel.link.opened.pop((self._kind, self.name), None)
+        self._call("delete", deadline_of(timeout))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<tensorbroker.{type(self).__name__} {quote(self.name)} at {self._connection.options.address.url()}>"
+
+    def _header(self, verb: str, **fields: Any) -> Header:
+        return {"op": f"{self._kind}.{verb}", **self._address, **fields}
+
+    def _call(self, verb: str, deadline: float | None, values: Sequence[Value] = (), **fields: Any) -> Call:
+        return self._connection.channel.call(self._header(verb, **fields), values, deadline)
+
+    def _open(self, deadline: float | None, **fields: Any) -> Header:
+        """Asks for its settings, and keeps them, to create it again should the broker restart."""
+        opened = self._call("open", deadline, **fields).result
+        if opened["settings"]:
+            self._connection.channel.link.opened[self._kind, self.name] = headers.dumps(opened["settings"])
+        return opened
+
+    def _attach(self, deadline: float | None) -> None:
+        if (self._kind, self.name) not in self._connection.channel.link.opened:
+            self._open(deadline)

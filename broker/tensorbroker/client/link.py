@@ -1,0 +1,287 @@
+"""The I/O thread. It owns the sockets and the outbox; it never decodes a tensor or runs a user's code.
+
+Other threads reach it only by appending to its inbox. So Ctrl-C cannot leave half a message on a socket, or the
+outbox half changed, and finalizers can post from anywhere.
+"""
+
+import logging
+import math
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from tensorbroker._errors import BY_NAME, Error, Unavailable
+from tensorbroker.client.feed import Feeds
+from tensorbroker.client.options import Options
+from tensorbroker.client.sharing import Sharing
+from tensorbroker.client.signal import Signal
+from tensorbroker.protocol import transport
+from tensorbroker.protocol.doorbell import Doorbell
+from tensorbroker.protocol.outbox import Call, Outbox
+from tensorbroker.protocol.pulse import GRACE, Pulse
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.value import Frame
+
+log = logging.getLogger("tensorbroker")
+
+_OVERDUE = 0.05  # seconds between looks at a call whose deadline has passed
+_RELEASE_DELAY = 0.002  # a release waits this long for a message to ride on
+
+
+class Link:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.pulse = Pulse(options.timeout, time.monotonic())
+        self.sharing = Sharing(options.shm, self.wake)
+        self.outbox = Outbox(self._send, self.sharing)
+        self.feeds = Feeds(self)
+        self.epoch: str | None = None  # of the broker that last welcomed us
+        self.refusal: Error | None = None  # why it did not
+        self.changed = Signal()  # welcomed, refused or stopped
+        self.stopped: Error | None = None
+        self.opened: dict[tuple[str, str], bytes] = {}  # the settings of what to create again in a new broker
+        self.backlog: dict[Callable[[], None], None] = {}  # pipelines with writes that a call must not overtake
+        self.when_idle: Callable[[], None] | None = None  # run once, at the end of the next turn
+        self.context: zmq.Context[Any] = zmq.Context()
+        self.poller = zmq.Poller()
+        self._id, self._attempt, self._session = secrets.token_hex(12), 0, None
+        self._inbox: deque[Call | Callable[[], None]] = deque()
+        self._doorbell, self._rung = Doorbell(), False
+        self._dealer: transport.Socket
+        self._monitor: transport.Socket
+        self._next_check = self._note_due = self._leave_by = math.inf
+        self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
+        self.thread.start()
+
+    def post(self, work: Call | Callable[[], None]) -> None:
+        self._inbox.append(work)
+        self.wake()
+
+    def wake(self) -> None:
+        if not self._rung:
+            self._rung = True
+            self._doorbell.ring()
+
+    def ring(self) -> None:
+        """Wakes the thread even if an interrupt cut `wake` short."""
+        self._doorbell.ring()
+
+    def describe_silence(self) -> str:
+        return f"the broker at {self.options.address.url()} has not answered for {self.pulse.silence(time.monotonic()):.0f} s"
+
+    # Everything below runs on the I/O thread.
+
+    def submit(self, call: Call) -> None:
+        now = time.monotonic()
+        if not self.outbox.calls:
+            self.pulse.expect(now)
+        self.outbox.submit(call, now)
+        due = self.pulse.next_ping(waiting=True) if self.pulse.silent_since is None else now
+        self._next_check = min(self._next_check, due, math.inf if call.deadline is None else call.deadline + _OVERDUE)
+
+    def open(self, kind: str, name: str, settings: bytes) -> None:
+        """Creates a resource, now or on connecting, and again in any broker that has lost it."""
+        self.opened[kind, name] = settings
+        if self.outbox.online:
+            self.submit(Call({"op": f"{kind}.open", "name": name, "settings": settings}))
+
+    def leave(self) -> None:
+        """Says goodbye, which hands our leases to others at once, and ends the thread."""
+        if self._leave_by == math.inf:
+            self._leave_by = time.monotonic() + (GRACE if self.outbox.online else 0)
+            if self.outbox.online:
+                self.outbox.tell({"op": "bye"})
+
+    def _run(self) -> None:
+        reason = Error("the client is closed")
+        try:
+            self.poller.register(self._doorbell.fileno(), zmq.POLLIN)
+            self._connect()
+            while time.monotonic() < self._leave_by:
+                self._turn()
+        except Exception as error:
+            log.exception("the I/O thread failed")
+            reason = Error(f"the client's I/O thread failed: {error!r}")
+        finally:
+            self.stopped = reason
+            for call in [*self.outbox.calls.values(), *list(self._inbox)]:
+                if isinstance(call, Call):
+                    call.finish(reason)
+            self._inbox.clear()
+            self.sharing.end()
+            self.feeds.disconnect()
+            self.context.destroy(linger=0)
+            self._doorbell.close()
+            self.changed.notify()
+
+    def _turn(self) -> None:
+        due = min(self._next_check, self._note_due, self._leave_by, time.monotonic() + 60)
+        ready = dict(self.poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
+        now = time.monotonic()  # before reading, so that a pause of our own is not taken for the broker's silence
+        if self._doorbell.fileno() in ready:
+            self._doorbell.clear()
+        self._rung = False
+        self._read_inbox()
+        self.feeds.read(now)
+        self._read_replies(now)
+        if self._monitor in ready and not self._monitor.closed:  # it reports only disconnections
+            self._reconnect()
+        if now >= self._next_check:
+            self._check(now)
+        if (idle := self.when_idle) is not None:
+            self.when_idle = None
+            idle()
+        self._send_note(now)
+
+    def _send_note(self, now: float) -> None:
+        """Confirmations and releases ride on other messages, but the broker's memory must not wait long for one."""
+        if not (self.outbox.online and (self.outbox.owes_confirmation or self.sharing.has_releases)):
+            self._note_due = math.inf
+        elif now >= self._note_due:
+            self._note_due = math.inf
+            self.outbox.tell({"op": "note"})
+        elif self._note_due == math.inf:
+            self._note_due = now + _RELEASE_DELAY
+
+    def _read_inbox(self) -> None:
+        for _ in range(len(self._inbox)):
+            work = self._inbox.popleft()
+            if isinstance(work, Call):
+                for drain in list(self.backlog):
+                    drain()
+                self.submit(work)
+            else:
+                work()
+
+    def _read_replies(self, now: float) -> None:
+        for _ in range(64):
+            message = transport.receive(self._dealer)
+            if message is None:
+                return
+            try:
+                self._handle(headers.unpack(message[0].bytes), message[1:], now)
+            except OSError as error:  # a segment would not map: the broker sends that reply again
+                self.sharing.fail(error)
+                self._reconnect()
+            except Error as error:
+                self._refuse(error)
+
+    def _handle(self, header: Header, frames: Sequence[Frame], now: float) -> None:
+        op = header.get("op")
+        if op == "welcome":
+            self._welcome(header, now)
+        elif op == "bye" or (op == "rejoin" and self._leave_by < math.inf):
+            self._leave_by = now
+        elif op == "rejoin":
+            self._reconnect()
+        elif self.outbox.online:
+            self.pulse.heard(now)
+            if "id" in header:
+                self.outbox.receive(header, frames)
+        elif "error" in header:
+            raise BY_NAME.get(header["error"], Error)(header["message"])
+
+    def _connect(self) -> None:
+        """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
+        address = self.options.address
+        self._dealer = transport.open_socket(
+            self.context, zmq.DEALER, ipv6=address.is_ipv6, sndhwm=0, reconnect_ivl=50, reconnect_ivl_max=250
+        )
+        self._attempt += 1
+        self._monitor = self._dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{self._attempt}")
+        for source in self._dealer, self._monitor:
+            self.poller.register(source, zmq.POLLIN)
+        self._dealer.connect(address.url())
+        hello = {
+            "op": "hello",
+            "client": self._id,
+            "attempt": self._attempt,
+            "namespace": self.options.namespace,
+            "name": self.options.name or _process_name(),
+            "host": socket.gethostname() or "unknown",
+            "pid": os.getpid(),
+            "patience": self.options.timeout,
+            "open": list(self.outbox.calls),
+        }
+        self._send(headers.pack(hello), ())
+        self._next_check = time.monotonic()
+        self.pulse.ask(self._next_check)
+
+    def _reconnect(self) -> None:
+        if not self.outbox.online:
+            time.sleep(0.05)  # something accepts connections and drops them
+        self.outbox.online = False
+        self.sharing.end()
+        self.feeds.disconnect()
+        self._dealer.disable_monitor()
+        for source in self._dealer, self._monitor:
+            self.poller.unregister(source)
+            source.close()
+        self._connect()
+
+    def _welcome(self, welcome: Header, now: float) -> None:
+        same_data = welcome["epoch"] == self.epoch
+        forgotten = same_data and welcome["session"] != self._session
+        self.pulse.lease = welcome["lease"]
+        self.pulse.heard(now)
+        known = {field.name for field in fields(Limits)}
+        self.outbox.limits = Limits(**{name: limit for name, limit in welcome["limits"].items() if name in known})
+        if nonce := self.sharing.begin(welcome["shm"]):
+            self._send(headers.pack({"op": "prove", "nonce": nonce}), ())
+        self.feeds.connect(self.options.address._replace(port=welcome["pub"]), welcome["epoch"])
+        self.outbox.resume(forgotten, now)
+        if not same_data:
+            for (kind, name), settings in list(self.opened.items()):
+                self.open(kind, name, settings)
+        self.epoch, self._session, self.refusal, self._next_check = welcome["epoch"], welcome["session"], None, now
+        self.changed.notify()
+
+    def _refuse(self, error: Error) -> None:
+        self.refusal = error
+        self._next_check = 0.0
+        self.changed.notify()
+
+    def _check(self, now: float) -> None:
+        """Pings, and ends the calls that a silent broker cannot."""
+        pulse, outbox = self.pulse, self.outbox
+        if pulse.is_dead(now):
+            self._reconnect()
+        silence, deadline = pulse.silence(now), math.inf
+        for call in [call for call in outbox.calls.values() if not call.abandoned]:
+            if self.refusal and not outbox.online:
+                outbox.abandon(call, self.refusal)
+            elif min(silence, now - call.since) > pulse.patience:
+                outbox.abandon(call, Unavailable(self.describe_silence()))
+            elif call.deadline is not None and call.deadline <= now and silence > GRACE:
+                outbox.give_up(call, self.describe_silence())
+            elif call.deadline is not None:
+                deadline = min(deadline, call.deadline)
+        if pulse.silent_since is None and (now >= pulse.next_ping(waiting=bool(outbox.calls)) or deadline <= now):
+            outbox.tell({"op": "ping"})
+            pulse.ask(now)
+        if self.sharing.mappings is not None:
+            self.sharing.mappings.prune()
+        answered = pulse.silent_since is None
+        due = pulse.next_ping(waiting=bool(outbox.calls)) if answered else now + min(pulse.patience, pulse.lease, 1) / 4
+        self._next_check = min(due, max(deadline, now) + _OVERDUE)
+
+    def _send(self, head: bytes, frames: Sequence[Frame]) -> None:
+        transport.send(self._dealer, [head, *frames])
+        self.pulse.sent(time.monotonic())
+
+
+def _process_name() -> str:
+    script = Path(sys.argv[0]).name.encode(errors="replace").decode() if sys.argv else ""
+    return f"{script[:100] or 'python'}-{os.getpid()}"

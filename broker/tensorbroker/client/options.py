@@ -1,0 +1,32 @@
+"""What `tb.connect` was told. It is all that a connection needs to be made again in another process."""
+
+import math
+import numbers
+import time
+from dataclasses import dataclass
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.protocol.address import Address
+
+
+@dataclass(frozen=True)
+class Options:
+    token: str  # shared by every copy of one client
+    address: Address
+    namespace: str
+    name: str | None
+    timeout: float
+    shm: bool
+    numpy: bool
+
+
+def seconds(timeout: object) -> float:
+    if timeout is None:
+        return math.inf
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not float(timeout) >= 0:
+        raise Invalid(f"timeout must be a number of seconds, at least 0, or None, not {quote(timeout)}")
+    return float(timeout)
+
+
+def deadline_of(timeout: float | None) -> float | None:
+    return None if timeout is None else time.monotonic() + seconds(timeout)

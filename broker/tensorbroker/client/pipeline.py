@@ -1,0 +1,151 @@
+"""Writes that return before the broker has answered: inserts and priority updates.
+
+A caller takes credit, appends a snapshot and goes on. The I/O thread keeps a few messages in flight, and joins all
+that piles up behind them into the next one, since it is the cost of a message that bounds small inserts.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorbroker._errors import Error, Finished
+from tensorbroker.client.signal import Signal
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import CHUNK
+from tensorbroker.wire.value import Value, padding
+
+if TYPE_CHECKING:
+    from tensorbroker.client.link import Link
+
+WINDOW = 8 << 20
+"""Unacknowledged bytes at which the next write waits."""
+
+_IN_FLIGHT = 2
+_MOST_IN_FLIGHT = 64  # when a call behind them forces the writes out
+_ENTRY_OVERHEAD = 512
+
+Write = tuple[Header, int, list[bytes] | Value, int]
+"""A header, a number of rows, either each column's bytes or a finished value, and the credit that it takes.
+
+Neighbours with column bytes and the very same header object are joined.
+"""
+
+
+class Pipeline:
+    def __init__(self, link: "Link") -> None:
+        self.taken = self.settled = 0  # credit, counted from the start
+        self.failure: Error | None = None
+        self.progress = Signal()
+        self.in_flight: deque[Call] = deque()
+        self._link = link
+        self._queue: deque[tuple[Write, int]] = deque()
+        self._ends: deque[int] = deque()  # `settled`, once each call in flight is done
+        self._adding = threading.Lock()
+        self._announced = False
+        self._excused: tuple[type[Error] | None, int] = None, 0
+
+    def has_credit(self) -> bool:
+        return self.taken - self.settled < WINDOW or self.failure is not None
+
+    def add(self, writes: Sequence[Write]) -> None:
+        """Queues all the writes, or if interrupted none."""
+        with self._adding:
+            end, entries = self.taken, []
+            for write in writes:
+                end += write[3] + _ENTRY_OVERHEAD
+                entries.append((write, end))
+            try:
+                self._queue += entries
+            finally:
+                self.taken = end
+        if not self._announced:
+            self._announced = True
+            self.nudge()
+
+    def nudge(self) -> None:
+        self._link.post(self._announce)
+
+    def raise_failure(self) -> None:
+        """Raises a failure once. Writes that were on their way by then may fail the same way in silence."""
+        if (failure := self.failure) is not None:
+            self.failure, self._excused = None, (type(failure), self.taken)
+            raise type(failure)(*failure.args)
+
+    def forgive_finish(self) -> None:
+        """A new run has begun, so that the last one finished is no news."""
+        if isinstance(self.failure, Finished):
+            self.failure = None
+
+    def blocker(self) -> Call | None:
+        return next(iter(list(self.in_flight)), None)
+
+    # Everything below runs on the I/O thread.
+
+    def _announce(self) -> None:
+        self._announced = True
+        self._link.backlog[self._drain] = None
+        self._pump(_IN_FLIGHT)
+
+    def _drain(self) -> None:
+        self._pump(_MOST_IN_FLIGHT)
+
+    def _pump(self, most: int) -> None:
+        while self._queue and len(self.in_flight) < most:
+            call, end = self._next_message()
+            call.on_done = self._finished
+            self.in_flight.append(call)
+            self._ends.append(end)
+            self._link.submit(call)
+        if not self._queue:
+            self._announced = False
+            if self._queue:  # a caller slipped in, and saw the flag still set
+                self.nudge()
+            else:
+                self._link.backlog.pop(self._drain, None)
+
+    def _next_message(self) -> tuple[Call, int]:
+        (header, count, data, size), end = self._queue.popleft()
+        if isinstance(data, Value):
+            return Call({**header, "count": count}, [data]), end
+        rows = [data]
+        while self._queue:
+            next_header, next_count, data, next_size = self._queue[0][0]
+            if next_header is not header or isinstance(data, Value) or size + next_size > CHUNK // 2:
+                break
+            rows.append(data)
+            count, size, end = count + next_count, size + next_size, self._queue.popleft()[1]
+        return Call({**header, "count": count}, [_join(rows)]), end
+
+    def _finished(self, call: Call) -> None:
+        index = self.in_flight.index(call)
+        if call.error is not None:
+            self._fail(call.error, self._ends[index])
+        del self.in_flight[index]
+        if index:  # answered out of turn: the call before it now stands for both
+            del self._ends[index - 1]
+        else:
+            self.settled = self._ends.popleft()
+        self.progress.notify()
+        if self._queue and self._link.stopped is None:
+            self._pump(_IN_FLIGHT)
+
+    def _fail(self, error: Error, end: int) -> None:
+        if self.failure is None and not (type(error) is self._excused[0] and end <= self._excused[1]):
+            self.failure = error
+        if isinstance(error, ConnectionError):  # or each message behind it would wait out the timeout in turn
+            while self._queue:
+                self._ends[-1] = self._queue.popleft()[1]
+
+
+def _join(rows: list[list[bytes]]) -> Value:
+    """Each column's pieces end to end, with every column aligned."""
+    pieces: list[bytes] = []
+    size = 0
+    for column in zip(*rows, strict=True):
+        if length := sum(map(len, column)):
+            pieces.append(padding(size))
+            size += len(pieces[-1]) + length
+            pieces += column
+    return Value(b"", size, [b"".join(pieces)])

@@ -1,0 +1,171 @@
+"""The iterator behind `replay.batches` and `queue.batches`: it keeps requests in flight ahead of its consumer."""
+
+import abc
+import queue
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+from tensorbroker._errors import Finished
+from tensorbroker.client.channel import Channel
+from tensorbroker.client.connection import Connection
+from tensorbroker.client.device import Staged
+from tensorbroker.client.options import deadline_of, seconds
+from tensorbroker.client.signal import Signal
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.settings import integer
+
+T = TypeVar("T")
+
+
+class Source(abc.ABC, Generic[T]):
+    """Where an iterator's batches come from, in one process."""
+
+    slow = False  # preparing a batch takes long enough to be done on a thread, ahead of time
+
+    @abc.abstractmethod
+    def request(self) -> Call: ...
+
+    @abc.abstractmethod
+    def prepare(self, call: Call) -> Staged[T]: ...
+
+    @abc.abstractmethod
+    def advance(self, deadline: float | None) -> None:
+        """The consumer has asked for a batch."""
+
+    def consumed(self, call: Call) -> Call | None:
+        """The consumer is done with a batch. This may run in a finalizer, so it only posts, and returns that call."""
+        return None
+
+
+class _Slot(Generic[T]):
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.outcome: Staged[T] | Exception | None = None
+
+
+class _Stream(Generic[T]):
+    def __init__(self, channel: Channel, source: Source[T], prefetch: int) -> None:
+        self.channel, self.source = channel, source
+        self.lock = threading.Lock()
+        self._prefetch = prefetch
+        self._ahead: deque[_Slot[T]] = deque()
+        self._in_hand: deque[Call] = deque()
+        self._prepared = Signal()
+        self._work: queue.SimpleQueue[_Slot[T] | None] = queue.SimpleQueue()
+        self.closed = False
+        self.worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
+        if source.slow:
+            self.worker.start()
+            channel.workers[self.worker] = self._work
+
+    def next(self, deadline: float | None) -> T:
+        self.source.advance(deadline)
+        self._finish_batch()
+        self._top_up(max(self._prefetch, 1))
+        slot = self._ahead[0]
+        if self.source.slow:
+            self.channel.wait(
+                lambda wait: self._prepared.wait(lambda: slot.outcome or self.closed, wait), lambda: slot.call, deadline
+            )
+        elif not slot.call.done:
+            self.channel.wait(slot.call.wait, lambda: slot.call, deadline)
+        if self.closed:
+            raise StopIteration
+        outcome = slot.outcome or self._prepare(slot.call)
+        if isinstance(outcome, Exception):
+            self.channel.abandon(self._ahead.popleft().call)
+            raise outcome
+        batch = outcome.claim()
+        self._top_up(self._prefetch + 1)
+        self._in_hand.append(self._ahead.popleft().call)
+        slot.call.received, slot.outcome = [], None
+        return batch
+
+    def close(self) -> Call | None:
+        """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do."""
+        self.closed = True
+        for slot in reversed(list(self._ahead)):  # the last first, so that none of them is granted what another returns
+            self.channel.abandon(slot.call)
+        self._work.put(None)
+        self._prepared.notify()
+        return self._finish_batch()
+
+    def _finish_batch(self) -> Call | None:
+        return self.source.consumed(self._in_hand.popleft()) if self._in_hand else None
+
+    def _top_up(self, depth: int) -> None:
+        while len(self._ahead) < depth and not (self.closed and self._ahead):
+            slot = _Slot[T](self.source.request())
+            if self.source.slow:
+                slot.call.on_done = lambda _, slot=slot: self._work.put(slot)  # type: ignore[misc]
+            self._ahead.append(slot)
+            self.channel.link.post(slot.call)
+            if self.closed:  # by another thread, just now
+                self.channel.abandon(slot.call)
+
+    def _prepare(self, call: Call) -> Staged[T] | Exception:
+        try:
+            return type(call.error)(*call.error.args) if call.error else self.source.prepare(call)
+        except Exception as error:
+            return error
+
+    def _prepare_ahead(self) -> None:
+        while (slot := self._work.get()) is not None:
+            slot.call.on_done = None
+            if not self.closed:
+                slot.outcome = self._prepare(slot.call)
+            del slot
+            self._prepared.notify()
+        self.channel.workers.pop(self.worker, None)
+
+
+class Batches(Generic[T]):
+    """An iterator that survives a `Timeout` or a Ctrl-C, and stops at `finish()`. Dropping it closes it."""
+
+    def __init__(
+        self, connection: Connection, make: Callable[[Channel], Source[T]], prefetch: int, timeout: float | None
+    ) -> None:
+        self._connection, self._make = connection, make
+        self._prefetch = integer("prefetch", prefetch, least=0)
+        self._timeout = None if timeout is None else seconds(timeout)
+        self._start()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if self._stream.closed:
+            raise StopIteration
+        if self._stream.channel is not self._connection.channel:  # this is a forked child
+            self._start()
+        stream = self._stream
+        try:
+            with stream.lock:
+                return stream.next(deadline_of(self._timeout))
+        except Finished:
+            self.close()
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Returns what was prefetched. For a queue, it acknowledges the batch in hand."""
+        stream = self._stream
+        if not stream.closed:
+            last = stream.close()
+            if last is not None and stream.channel.link.outbox.online:
+                last.wait(stream.channel.link.pulse.lease if stream.channel.link.stopped is None else 0)
+            if stream.worker.is_alive() and stream.worker is not threading.current_thread():
+                stream.worker.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self) -> None:
+        channel = self._connection.channel
+        self._stream = _Stream(channel, self._make(channel), self._prefetch)
+        weakref.finalize(self, self._stream.close).atexit = False

@@ -1,0 +1,144 @@
+"""The handle of a queue."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from tensorbroker._errors import Error, Invalid, quote
+from tensorbroker.client import collate as collating
+from tensorbroker.client.channel import Channel
+from tensorbroker.client.device import Staged
+from tensorbroker.client.handle import Handle
+from tensorbroker.client.options import deadline_of
+from tensorbroker.client.prefetch import Batches, Source
+from tensorbroker.client.reservation import Reservation
+from tensorbroker.memory.buffers import Buffers
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.settings import integer
+from tensorbroker.wire import codec
+
+Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
+
+_consumers = itertools.count(1)
+
+
+class Queue(Handle):
+    """Items from many producers to many consumers, each delivered until it is acknowledged. Made by `client.queue`.
+
+    for batch in queue.batches(16):  # acknowledged when the next is asked for
+        train(batch)
+    """
+
+    _kind = "queue"
+
+    def put(self, tree: Any, *, version: int | None = None, timeout: float | None = None) -> None:
+        """Returns once the broker has admitted a copy. `version` is that of the weights that made it."""
+        deadline, version = deadline_of(timeout), _version(version)
+        self._attach(deadline)
+        self._call("put", deadline, [self._connection.channel.encode(tree, deadline)], version=version)
+
+    @contextlib.contextmanager
+    def reserve(self, like: Any, *, version: int | None = None, timeout: float | None = None) -> Iterator[Any]:
+        """Yields a tree shaped like `like`, in a recycled buffer, to fill in place. A clean exit puts it.
+
+        It starts with whatever the buffer last held, and must not be written to after the block.
+        """
+        channel, deadline, version = self._connection.channel, deadline_of(timeout), _version(version)
+        self._attach(deadline)
+        reservation = Reservation(channel, like, deadline)
+        yield reservation.out
+        self._call("put", deadline_of(timeout), [reservation.seal()], version=version)
+
+    @contextlib.contextmanager
+    def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
+        """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
+        channel = self._connection.channel
+        data, items = self._take(device, timeout)
+        try:
+            yield data
+        except BaseException:
+            if channel.link.stopped is None:
+                with contextlib.suppress(Error):
+                    channel.call(_settlement(self.name, fail=items), deadline=deadline_of(0))
+            raise
+        if channel.link.stopped is None:  # the lease is not a forked child's, and `close` has returned it
+            channel.call(_settlement(self.name, ack=items))
+
+    def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
+        """The next item, acknowledged at once."""
+        with self.get(device=device, timeout=timeout) as data:
+            return data
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        prefetch: int = 2,
+        collate: Collate = "stack",
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Batches[Any]:
+        """Whole batches until `finish()` has drained the queue. Each is acknowledged when the next is asked for."""
+        if not callable(collate) and collate not in ("stack", "list"):
+            raise Invalid(f"collate must be 'stack', 'list' or a function, not {quote(collate)}")
+        source = functools.partial(_Items, self, batch_size, collate, device, next(_consumers))
+        return Batches(self._connection, source, prefetch, timeout)
+
+    def __len__(self) -> int:
+        """The items that are not acknowledged yet, leased or not."""
+        return int(self._call("len", None).result["len"])
+
+    def _take(self, device: Any, timeout: float | None) -> tuple[Any, list[int]]:
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        source = _Items(self, 1, "list", device, None, channel)
+        source.advance(deadline)
+        call = source.request()
+        call.deadline = deadline
+        try:
+            return source.prepare(channel.run(call)).claim()[0], call.result["items"]
+        except BaseException:
+            channel.abandon(call)
+            raise
+
+
+class _Items(Source[Any]):
+    def __init__(
+        self, queue: Queue, batch_size: int, collate: Collate, device: Any, consumer: int | None, channel: Channel
+    ) -> None:
+        self._queue, self._collate, self._channel = queue, collate, channel
+        self._header = queue._header("get", count=integer("the batch size", batch_size), consumer=consumer)
+        self._delivery, self._moves = channel.delivery(device), device is not None
+        self._buffers = Buffers(keep=32)
+        self.slow = self._delivery.slow or collate != "list"
+
+    def advance(self, deadline: float | None) -> None:
+        self._queue._attach(deadline)
+
+    def request(self) -> Call:
+        call, link, name = Call(self._header), self._channel.link, self._queue.name
+        call.on_orphan = lambda call: link.submit(Call(_settlement(name, unused=call.result["items"])))
+        return call
+
+    def prepare(self, call: Call) -> Staged[Any]:
+        values, limits = call.received, self._channel.link.outbox.limits
+        if self._collate == "stack":
+            return self._delivery.stage(functools.partial(collating.stack, values, limits, self._buffers))
+        if not callable(self._collate):
+            return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
+        batch = self._collate([self._channel.decode(value) for value in values])
+        return self._delivery.stage(functools.partial(collating.revive_arrays, batch)) if self._moves else Staged(batch)
+
+    def consumed(self, call: Call) -> Call:
+        ack = Call(_settlement(self._queue.name, ack=call.result["items"]))
+        self._channel.link.post(ack)
+        return ack
+
+
+def _settlement(name: str, **items: list[int]) -> dict[str, Any]:
+    return {"op": "queue.settle", "name": name, **items}
+
+
+def _version(version: int | None) -> int | None:
+    return None if version is None else integer("version", version, least=0)

@@ -1,0 +1,126 @@
+"""The handle of a replay table."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorbroker.client.channel import Channel
+from tensorbroker.client.device import Staged
+from tensorbroker.client.handle import Handle
+from tensorbroker.client.inserter import Inserter
+from tensorbroker.client.options import deadline_of
+from tensorbroker.client.prefetch import Batches, Source
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.settings import integer, number
+from tensorbroker.wire import leaves
+from tensorbroker.wire.codec import Revive
+from tensorbroker.wire.layout import Leaf
+from tensorbroker.wire.schema import SAMPLE_INFO, schema_of, split
+
+_AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A batch from a table. The last three are tensors if the data holds any, else NumPy arrays."""
+
+    data: Any
+    ids: Any
+    """int64, always on the CPU, for `update_priorities`."""
+    weights: Any
+    """float32 importance weights, of which the largest is 1."""
+    probabilities: Any
+    """float32: the chance that one draw had of picking each item."""
+
+
+class Replay(Handle):
+    """A table of items, sampled uniformly or by priority, that evicts its oldest. Made by `client.replay`.
+
+    for sample in replay.batches(512):
+        replay.update_priorities(sample.ids, train(sample.data, sample.weights))
+    """
+
+    _kind = "replay"
+
+    def insert(self, batch: Any, priorities: Any = None, *, timeout: float | None = None) -> None:
+        """Adds a batch: a tree whose leaves share a first axis. It is copied, then sent in the background.
+
+        Without priorities, its items get the highest that the table has lately been given.
+        """
+        self._inserter().insert(self._open, batch, priorities, deadline_of(timeout))
+
+    def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
+        """Sent in the background. Ids of evicted items are skipped and counted; of duplicates, the last wins."""
+        self._inserter().update(self._open, ids, priorities, deadline_of(timeout))
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
+        inserter, deadline = self._inserter(), deadline_of(timeout)
+        for pipeline in inserter.inserts, inserter.updates:
+            self._connection.channel.flush(pipeline, deadline)
+
+    def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
+        """Draws a batch with replacement, once `min_size` and the rate limiter allow."""
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        source = _Samples(self, batch_size, beta, device, channel)
+        source.advance(deadline)
+        call = source.request()
+        call.deadline = deadline
+        return source.prepare(channel.run(call)).claim()
+
+    def batches(
+        self,
+        batch_size: int,
+        *,
+        beta: float | Callable[[], float] = 0.4,
+        prefetch: int = 4,
+        device: Any = None,
+        timeout: float | None = None,
+    ) -> Batches[Sample]:
+        """Samples until `finish()`, `prefetch` batches ahead. A callable `beta` is asked once for each batch."""
+        return Batches(self._connection, functools.partial(_Samples, self, batch_size, beta, device), prefetch, timeout)
+
+    def __len__(self) -> int:
+        self._inserter()
+        return int(self._call("len", None).result["len"])
+
+    def _inserter(self) -> Inserter:
+        """This process's writer. Getting it raises what has gone wrong in the background."""
+        channel = self._connection.channel
+        inserter = channel.state(
+            self._key, lambda: Inserter(channel, self.name, self._header("insert"), self._header("update"))
+        )
+        inserter.raise_failure()
+        return inserter
+
+
+class _Samples(Source[Sample]):
+    def __init__(
+        self, replay: Replay, batch_size: int, beta: float | Callable[[], float], device: Any, channel: Channel
+    ) -> None:
+        self._replay, self._channel = replay, channel
+        self._header = replay._header("sample", count=integer("the batch size", batch_size))
+        self._beta = beta if callable(beta) else number("beta", beta)
+        self._delivery = channel.delivery(device)
+        self.slow = self._delivery.slow
+
+    def advance(self, deadline: float | None) -> None:
+        self._replay._inserter()
+        self._replay._attach(deadline)
+
+    def request(self) -> Call:
+        return Call({**self._header, "beta": number("beta", self._beta()) if callable(self._beta) else self._beta})
+
+    def prepare(self, call: Call) -> Staged[Sample]:
+        schema = schema_of(call.result["schema"], self._channel.link.outbox.limits)
+        ids, *columns = split(call.received[0], [*SAMPLE_INFO, *schema.columns], self._header["count"])
+        info = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
+
+        def build(revive: Revive) -> Sample:
+            weights, probabilities = revive(info, columns[0].copy()), revive(info, columns[1].copy())
+            # Users keep ids for long, and a view would pin the whole batch.
+            own_ids = leaves.to_tensor("<i8", ids.copy()) if leaves.is_tensor(weights) else ids.copy()
+            return Sample(schema.build(columns[2:], revive), own_ids, weights, probabilities)
+
+        return self._delivery.stage(build)

@@ -1,0 +1,179 @@
+"""Follows the newest version of some weights.
+
+While PUB is heard, asking whether there is a new version costs nothing: the I/O thread knows. A subscriber turns to
+ROUTER to wait, to fetch data that was not pushed, and whenever it may have missed a notice.
+"""
+
+import functools
+import math
+import threading
+import time
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorbroker._errors import Invalid, Unavailable
+from tensorbroker.client import target as targets
+from tensorbroker.client.channel import Channel
+from tensorbroker.client.connection import Connection
+from tensorbroker.client.feed import NOTHING, Feed, Snapshot, Stamp, stamp_of
+from tensorbroker.client.options import deadline_of
+from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.settings import integer
+from tensorbroker.wire import codec
+from tensorbroker.wire.layout import parse
+
+_ECHO_WAIT = 2.0  # seconds for which `push=True` waits to be sure that it will miss no push
+_SLOWEST_LINK = 50e6  # bytes a second, below which a push is given up for a fetch
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """One version of some weights, in memory of its own."""
+
+    version: int
+    data: Any
+    meta: Any
+
+
+@dataclass
+class _Local:
+    """A subscriber's state in one process."""
+
+    channel: Channel
+    feed: Feed
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    looked: float = -math.inf
+
+
+class Subscriber:
+    """Made by `weights.subscribe`.
+
+    while True:
+        subscriber.load_into(policy)  # next to free when there is nothing new
+        act(policy)
+    """
+
+    def __init__(self, connection: Connection, name: str, only: tuple[str, ...] | None, push: bool | None) -> None:
+        self.version: int | None = None
+        """The version last loaded, or None before the first."""
+        self._connection, self._name, self._only, self._push = connection, name, only, push
+        self._loaded: dict[tuple[int, ...], tuple[Stamp, list[weakref.ref[Any]]]] = {}
+        self._state: _Local | None = None
+        self._local()
+
+    def load_into(self, target: Any, *, wait: bool = False, timeout: float | None = None) -> int | None:
+        """Fills a module or a tree of arrays in place. Returns the version, or None if this target has the newest.
+
+        With `wait`, it waits for a version that this target lacks.
+        """
+        local, deadline = self._local(), deadline_of(timeout)
+        anchors = list(targets.anchors(target))
+        if not anchors:
+            raise Invalid(f"the target must be a module or a tree of arrays, not a {type(target).__name__}")
+        key = tuple(map(id, anchors))
+        while snapshot := self._newer(local, self._stamp_of(key), wait, deadline):
+            with local.lock:
+                have = self._stamp_of(key)
+                if have[0] == snapshot.stamp[0] and have >= snapshot.stamp:  # another thread came first
+                    continue
+                self._loaded.pop(key, None)  # an interrupt leaves it to be loaded again
+                layout = parse(snapshot.tree.layout, local.channel.link.outbox.limits)
+                targets.load(target, snapshot.tree, layout, self._only)
+                forget = functools.partial(_forget, self._loaded, key)
+                self._loaded[key] = snapshot.stamp, [weakref.ref(anchor, forget) for anchor in anchors]
+                self.version = snapshot.stamp[1]
+                return self.version
+        return None
+
+    def latest(self, min_version: int = 1, *, timeout: float | None = None) -> Version:
+        """A copy of the newest version, once that is at least `min_version`."""
+        local = self._local()
+        snapshot = self._fetch(local, NOTHING, integer("min_version", min_version, least=0), True, deadline_of(timeout))
+        assert snapshot is not None
+        tree, meta = (local.channel.decode(codec.copied(value)) for value in snapshot[1:])
+        self.version = snapshot.stamp[1]
+        return Version(self.version, targets.select(tree, self._only), meta)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_loaded": {}, "_state": None}
+
+    def _stamp_of(self, key: tuple[int, ...]) -> Stamp:
+        return self._loaded.get(key, (NOTHING,))[0]
+
+    def _local(self) -> _Local:
+        channel = self._connection.channel
+        if self._state is None or self._state.channel is not channel:
+            feed, added = channel.state(("feed", self._name), Feed), threading.Event()
+            channel.link.post(functools.partial(channel.link.feeds.add, self._name, feed, self._push))
+            channel.link.post(added.set)
+            self._state = _Local(channel, feed)
+            give_up = time.monotonic() + _ECHO_WAIT
+            while self._push and (left := give_up - time.monotonic()) > 0:
+                if added.wait(left) and feed.changed.wait(lambda: feed.is_pushed, left):
+                    break
+        return self._state
+
+    def _newer(self, local: _Local, have: Stamp, wait: bool, deadline: float | None) -> Snapshot | None:
+        link, feed, now = local.channel.link, local.feed, time.monotonic()
+        beacon = link.pulse.lease / 10
+        looked, local.looked = local.looked, now
+        # One that was away, or skipped versions, may have lost the last notice to PUB's high-water mark.
+        informed = now - feed.heard < 2.5 * beacon and now - looked < beacon and feed.unread <= 1
+        cut_off = link.epoch is not None and (not link.outbox.online or link.pulse.silence(now) > beacon)
+        if informed or cut_off:
+            held = feed.held
+            if held is not None and held.stamp != have:
+                return self._taken(local, held)
+            if not wait and (cut_off or feed.newest in (have, NOTHING)):
+                if link.pulse.silence(now) > link.pulse.patience:
+                    raise Unavailable(link.describe_silence())
+                return None
+        return self._fetch(local, have, 1, wait, deadline)
+
+    def _fetch(
+        self, local: _Local, have: Stamp, min_version: int, wait: bool, deadline: float | None
+    ) -> Snapshot | None:
+        feed, feeds, name = local.feed, local.channel.link.feeds, self._name
+        pushed = feed.is_pushed
+        while True:
+            held = feed.held
+            header = {
+                "have": have,
+                "held": held and held.stamp,
+                "min_version": min_version,
+                "wait": wait,
+                "pushed": pushed,
+            }
+            call = Call({"op": "weights.fetch", "name": name, **header}, deadline=deadline)
+            call.private, call.on_done = False, lambda call: feeds.learn(name, call)
+            stamp = stamp_of(local.channel.run(call).result)
+            if stamp in (have, NOTHING):
+                return None
+            if call.received:
+                return self._taken(local, Snapshot(stamp, *call.received))
+            if held is None or held.stamp != stamp:
+                held = _await_push(feed, stamp, 0.5 + call.result["size"] / _SLOWEST_LINK)
+            if held is not None and held.stamp >= stamp and held.stamp[1] >= min_version:
+                return self._taken(local, held)
+            pushed = False
+
+    def _taken(self, local: _Local, snapshot: Snapshot) -> Snapshot:
+        feed, link = local.feed, local.channel.link
+        if feed.unread <= 1 and not feed.keeps_up:
+            feed.keeps_up = True
+            link.post(functools.partial(link.feeds.review, self._name))
+        feed.unread = 0
+        return snapshot
+
+
+def _await_push(feed: Feed, stamp: Stamp, seconds: float) -> Snapshot | None:
+    """A version's data comes before its notice, so once PUB has told of it there is no push left to wait for."""
+    give_up = time.monotonic() + seconds
+    while (left := give_up - time.monotonic()) > 0 and not feed.changed.wait(lambda: feed.announced >= stamp, left):
+        pass
+    return feed.held
+
+
+def _forget(loaded: dict[tuple[int, ...], Any], key: tuple[int, ...], _: object) -> None:
+    loaded.pop(key, None)

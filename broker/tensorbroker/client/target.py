@@ -1,0 +1,137 @@
+"""Fills a module or a tree in place from a version of weights. Nothing is written until everything matches."""
+
+import sys
+from collections.abc import Iterator, Mapping, MutableMapping, MutableSequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Invalid
+from tensorbroker.client.modules import is_module, plain_key
+from tensorbroker.wire import codec, leaves
+from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
+from tensorbroker.wire.layout import Layout, Leaf, Path, name_of, walk
+from tensorbroker.wire.value import Value, flat_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    leaf: Leaf
+    offset: int
+
+
+class _Slot(NamedTuple):
+    holder: Any  # the dict or list that holds it, if any
+    key: Any
+    current: Any
+
+
+def anchors(target: Any) -> Iterator[Any]:
+    """The modules and arrays that make a target what it is, however often the dict around them is built anew."""
+    if isinstance(target, Mapping | list | tuple):
+        for child in target.values() if isinstance(target, Mapping) else target:
+            yield from anchors(child)
+    elif is_module(target) or leaves.is_array(target):
+        yield target
+
+
+def select(tree: Any, only: tuple[str, ...] | None) -> Any:
+    if only is None:
+        return tree
+    keys = list(tree) if isinstance(tree, dict) else []
+    if missing := [key for key in only if key not in keys]:
+        raise Invalid(
+            f"only= names {_names([(key,) for key in missing])}, but the weights have {_names([(key,) for key in keys])}"
+        )
+    return {key: tree[key] for key in only}
+
+
+def load(target: Any, value: Value, layout: Layout, only: tuple[str, ...] | None) -> None:
+    tree = select(layout.build(list(map(_Stored, layout.leaves, layout.offsets))), only)
+    if only is not None and isinstance(target, Mapping) and any(key in target for key in only):
+        target = {key: target[key] for key in only if key in target}
+    elif only is not None and len(only) == 1:  # the one network itself, with no dict around it
+        tree = tree[only[0]]
+    indirect: list[tuple[Any, dict[str, Any]]] = []
+    slots, sources = dict(_slots(target, (), _Slot(None, None, target), indirect)), dict(walk(tree))
+    _require_match(slots, sources)
+    for path, slot in slots.items():
+        source = sources[path]
+        if leaves.is_array(slot.current):
+            _copy(slot.current, value, source)
+        elif isinstance(source, _Stored):
+            slot.holder[slot.key] = codec.as_sent(source.leaf, _array(value, source).copy())
+        elif isinstance(slot.holder, MutableMapping | MutableSequence):
+            slot.holder[slot.key] = source
+    for module, state in indirect:
+        module.load_state_dict(state)
+
+
+def _slots(node: Any, path: Path, slot: _Slot, indirect: list[Any]) -> Iterator[tuple[Path, _Slot]]:
+    if is_module(node):
+        state = node.state_dict(keep_vars=True)
+        live = {id(tensor) for tensor in (*node.parameters(), *node.buffers())}
+        if not live.issuperset(map(id, state.values())):  # extra state, or a hook's copies
+            indirect.append((node, state))
+        children: Any = [(plain_key(node, key), _Slot(state, key, entry)) for key, entry in state.items()]
+    elif isinstance(node, Mapping | list | tuple):
+        pairs = node.items() if isinstance(node, Mapping) else enumerate(node)
+        children = [(key, _Slot(node, key, child)) for key, child in pairs]
+    else:
+        yield path, slot
+        return
+    for key, child in children:
+        yield from _slots(child.current, (*path, key), child, indirect)
+
+
+def _require_match(slots: dict[Path, _Slot], sources: dict[Path, Any]) -> None:
+    problems = []
+    if missing := [path for path in slots if path not in sources]:
+        problems.append(f"the weights lack {_names(missing)}")
+    if unexpected := [path for path in sources if path not in slots]:
+        problems.append(f"the target lacks {_names(unexpected)}")
+    for path, slot in slots.items():
+        if path in sources and (problem := _mismatch(slot, sources[path])):
+            problems.append(f"{name_of(path)} {problem}")
+    if problems:
+        raise Invalid(f"the weights do not fit the target, which is unchanged: {'; '.join(problems[:10])}")
+
+
+def _mismatch(slot: _Slot, source: Any) -> str | None:
+    current = slot.current
+    sent = source.leaf if isinstance(source, _Stored) and source.leaf.kind in ("numpy", "torch") else None
+    if not leaves.is_array(current):
+        if sent is not None:
+            return f"is {sent} in the weights, but a {type(current).__name__} in the target"
+        settable = isinstance(slot.holder, MutableMapping | MutableSequence)
+        return None if settable or (not isinstance(source, _Stored) and source == current) else "cannot be set in place"
+    has = str(current.dtype).removeprefix("torch."), tuple(current.shape)
+    if sent is None or has != (describe(sent.dtype), sent.shape):
+        return f"is {sent or 'not an array'} in the weights, but {has[0]} {has[1]} in the target"
+    return "is read-only in the target" if isinstance(current, np.ndarray) and not current.flags.writeable else None
+
+
+def _copy(target: Any, value: Value, source: _Stored) -> None:
+    if isinstance(target, np.ndarray):
+        array = target.view(STORAGE[source.leaf.dtype]) if source.leaf.dtype in EXOTIC else target
+    elif target.device.type == "cpu" and not (target.is_conj() or target.is_neg()):
+        # Through NumPy, since torch's own copy starts OpenMP, which hangs in a forked child.
+        array = leaves.dissect(target)[2]
+        sys.modules["torch"].autograd.graph.increment_version(target)
+    else:
+        target.detach().copy_(leaves.to_tensor(source.leaf.dtype, _array(value, source)))
+        return
+    if array.flags.c_contiguous:
+        value.copy_to(source.offset, flat_bytes(array))
+    else:
+        array[...] = _array(value, source)
+
+
+def _array(value: Value, source: _Stored) -> Any:
+    return value.array(source.offset, STORAGE[source.leaf.dtype], source.leaf.shape, source.leaf.nbytes)
+
+
+def _names(paths: list[Path]) -> str:
+    more = f" and {len(paths) - 8} more" if len(paths) > 8 else ""
+    return (", ".join(map(name_of, paths[:8])) or "no keys") + more
