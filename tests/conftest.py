@@ -1,15 +1,71 @@
+import contextlib
+import itertools
+import os
+
 import pytest
 
 import tensorbroker as tb
+from tests.proxy import Proxy
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_inherited_broker():
+    """A developer's own broker and namespace stay out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("TENSORBROKER_")]:
+            patch.delenv(name)
+        yield
 
 
 @pytest.fixture
 def broker():
+    """A broker of this test's own, to kill or to watch. Starting one is slow: prefer `connect`."""
+    with tb.serve() as broker:
+        yield broker
+
+
+@pytest.fixture(scope="session")
+def shared_broker():
     with tb.serve() as broker:
         yield broker
 
 
 @pytest.fixture
-def client(broker):
-    with tb.connect(broker.address) as client:
-        yield client
+def namespace():
+    return f"test-{next(_numbers)}"
+
+
+@pytest.fixture
+def connect(shared_broker, namespace):
+    """Makes clients in this test's namespace, of the shared broker unless given an address, and closes them."""
+    clients = []
+
+    def connect(address=None, **options):
+        clients.append(tb.connect(address or shared_broker.address, **{"namespace": namespace, **options}))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        with contextlib.suppress(tb.Error):  # a test may leave a write blocked, or its broker dead
+            client.close(timeout=0)
+    with tb.connect(shared_broker.address, namespace=namespace, shm=False) as janitor:
+        janitor.reset()
+
+
+@pytest.fixture
+def client(connect):
+    return connect()
+
+
+@pytest.fixture(params=[True, False], ids=["shm", "tcp"])
+def shm(request):
+    return request.param
+
+
+@pytest.fixture
+def proxy(shared_broker):
+    """`connect(proxy.address)` reaches the shared broker over a link that the test can break."""
+    with Proxy(shared_broker.address) as proxy:
+        yield proxy

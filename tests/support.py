@@ -1,12 +1,103 @@
 """Helpers that tests share."""
 
+import contextlib
+import multiprocessing
+import subprocess
+import sys
+import textwrap
+import threading
 import time
+import traceback
+from concurrent.futures import Future
+
+PATIENCE = 60
+"""Seconds after which a wait counts as a hang. No passing test waits this long."""
 
 
-def until(condition, timeout=30):
+def until(condition, timeout=PATIENCE):
     """Waits for a condition to become true, and returns its value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
     return value
+
+
+def stats_of(handle):
+    """The broker's figures for one table, queue, store or weights. Empty until it exists."""
+    connection = handle._connection
+    namespaces = connection.channel.call({"op": "broker.stats"}).result["stats"]["namespaces"]
+    return namespaces.get(connection.options.namespace, {}).get(handle._kind, {}).get(handle.name, {})
+
+
+def until_waiting(handle, count=1):
+    """Waits until exactly `count` requests are parked on a resource."""
+    until(lambda: stats_of(handle).get("waiting") == count)
+
+
+def in_thread(function, *args, **kwargs):
+    """Starts a call on a thread that cannot hold up the exit, and returns its future."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args, **kwargs))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def in_child(function, *args, method="fork"):
+    """Calls a function in a `multiprocessing` child, waits for that to exit normally, and returns the result.
+
+    With "spawn" the function must be at the top of a module, and the child pays for that module's imports.
+    """
+    context = multiprocessing.get_context(method)
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_report, args=(writer, function, args))
+    child.start()
+    writer.close()
+    try:
+        assert reader.poll(PATIENCE), "the child hangs"
+        failure, result = reader.recv()
+        assert failure is None, f"the child failed:\n{failure}"
+        child.join(PATIENCE)
+        assert child.exitcode == 0, f"the child's exit code is {child.exitcode}"
+        return result
+    finally:
+        child.kill()
+        child.join()
+        reader.close()
+
+
+def _report(writer, function, args):
+    try:
+        writer.send((None, function(*args)))
+    except BaseException:
+        writer.send((traceback.format_exc(), None))
+
+
+@contextlib.contextmanager
+def start_python(*args, **options):
+    """A running interpreter with text pipes on all three streams. It is killed when the block ends."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, *map(str, args)], text=True, **{**pipes, **options}) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def start_script(source, *args, **options):
+    """`start_python` for some indented source, which finds `args` in `sys.argv[1:]`."""
+    return start_python("-u", "-c", textwrap.dedent(source), *args, **options)
+
+
+def run_script(source, *args, **options):
+    """Runs a script to its end, requires exit code 0, and returns its `stdout` and `stderr`."""
+    with start_script(source, *args, **options) as process:
+        stdout, stderr = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, f"the script's exit code is {process.returncode}:\n{stderr}"
+    return subprocess.CompletedProcess(process.args, 0, stdout, stderr)
