@@ -1,0 +1,43 @@
+"""The policy and its critic."""
+
+from torch import Tensor, nn
+
+from tensorbroker_workers.acer.settings import Settings
+from tensorbroker_workers.envs import Env
+from tensorbroker_workers.networks import Policy, Torso
+
+
+class ActorCritic(Policy):
+    """Two networks that share nothing, so the scale of the returns can't swamp the policy, and actors need only one."""
+
+    def __init__(self, env: Env, settings: Settings) -> None:
+        super().__init__()
+        self.policy = policy_network(env, settings)
+        self.critic = Critic(env, settings)
+
+    def greedy(self, obs: Tensor) -> Tensor:
+        probs: Tensor = self.policy(obs)
+        return probs.argmax(dim=1)
+
+
+def policy_network(env: Env, settings: Settings) -> nn.Module:
+    """Gives each action's probability. It starts uniform, so all copies agree before any weights are published."""
+    logits = nn.Linear(settings.width, env.actions)
+    nn.init.zeros_(logits.weight)
+    nn.init.zeros_(logits.bias)
+    return nn.Sequential(Torso(env, settings.width, layer_norm=True), logits, nn.Softmax(dim=1))
+
+
+class Critic(nn.Module):
+    """Gives each action's value. What they have in common is learnt once, so that of a rare action keeps up."""
+
+    def __init__(self, env: Env, settings: Settings) -> None:
+        super().__init__()
+        self.torso = Torso(env, settings.width, layer_norm=True)
+        self.common = nn.Linear(settings.width, 1)
+        self.own = nn.Linear(settings.width, env.actions)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        features = self.torso(obs)
+        q: Tensor = self.common(features) + self.own(features)
+        return q
