@@ -6,7 +6,6 @@ have been summed onto it or its episode ends, and whichever step finishes it sup
 """
 
 import enum
-import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -47,7 +46,7 @@ class NStep:
     ) -> None:
         if not _is_count(n):
             raise Invalid(f"n must be a positive integer, not {n!r}")
-        if not isinstance(gamma, numbers.Real) or not 0 <= float(gamma) <= 1:
+        if not isinstance(gamma, int | float | np.floating) or not 0 <= gamma <= 1:
             raise Invalid(f"gamma must be between 0 and 1, not {gamma!r}")
         if num_envs is not None and not _is_count(num_envs):
             raise Invalid(f"num_envs must be a positive integer, or None for a single environment, not {num_envs!r}")
