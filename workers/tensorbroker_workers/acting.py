@@ -26,8 +26,8 @@ class ActorRun:
     while True:
         ...  # step, and send experience through run.client
 
-    An actor should not wait for its first weights: a restarted broker has none until the learner next updates, for
-    which the learner needs experience.
+    An actor must not wait for ever for its first weights: a restarted broker has none until the learner next updates,
+    for which the learner needs experience.
     """
 
     def __init__(self, client: tb.Client, env: envs.Env, seed: int) -> None:

@@ -75,10 +75,7 @@ class Board:
         self._actors[self._name] = asdict(totals)
 
     def totals(self) -> dict[str, Totals]:
-        try:
-            return {name: Totals(**totals) for name, totals in self._actors.get_many(list(self._actors)).items()}
-        except KeyError:  # the broker restarted between the two calls
-            return {}
+        return {name: Totals(**totals) for name, totals in self._actors.items()}
 
 
 class Tally:

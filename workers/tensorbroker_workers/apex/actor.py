@@ -1,5 +1,6 @@
 """An actor: plays with a recent copy of the network, and sends n-step transitions with their first priorities."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ def act(run: ActorRun, settings: Settings) -> None:
     rng = np.random.default_rng(run.seed)
     rows = np.arange(envs.num_envs)
 
+    with contextlib.suppress(tb.Timeout):  # a restarted broker has no weights until the learner gets experience
+        weights.load_into(network, wait=True, timeout=5)
     obs, _ = envs.reset(seed=run.seed)
     q = network(torch.as_tensor(obs)).numpy()
     while True:

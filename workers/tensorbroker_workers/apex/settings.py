@@ -49,7 +49,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name in ("gamma", "epsilon", "alpha", "beta"):
+            if name in ("gamma", "epsilon", "beta"):
                 if not 0 <= value <= 1:
                     raise ValueError(f"{name} must be between 0 and 1, not {value}")
             elif name in ("epsilon_exponent", "samples_per_insert"):
