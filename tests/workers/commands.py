@@ -1,0 +1,86 @@
+"""The worker commands, run as a user runs them."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support import until
+
+PROGRAM = shutil.which("tensorbroker", path=sysconfig.get_path("scripts"))
+ROOT = Path(__file__).parents[2]
+CORRIDOR = "tests.workers.toys:Corridor-v0"
+
+
+class Command:
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+        self._seen = set()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def descendants(self):
+        """Every process seen below this one so far."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return sorted(self._seen, key=lambda child: child.pid)
+
+    def survivors(self):
+        return [child for child in self.descendants() if _running(child)]
+
+    def wait_until(self, condition):
+        def met():
+            exited = self.process.poll() is not None
+            result = condition()
+            assert result or not exited, self.output
+            return result
+
+        until(met, timeout=90)
+
+    def wait(self):
+        until(lambda: self.descendants() is not None and self.process.poll() is not None, timeout=110)
+        until(lambda: not self.survivors())
+        return self.process.returncode
+
+
+@contextlib.contextmanager
+def command(*arguments):
+    with tempfile.TemporaryDirectory() as directory:
+        log = Path(directory, "output")
+        with log.open("wb") as file:
+            process = subprocess.Popen(
+                [PROGRAM, *map(str, arguments)],
+                stdout=file,
+                stderr=file,
+                env=os.environ | {"PYTHONPATH": str(ROOT)},
+                start_new_session=True,  # a group of its own, for Ctrl-C
+            )
+        started = Command(process, log)
+        try:
+            yield started
+        finally:
+            for child in started.survivors():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.kill()
+            process.kill()
+            process.wait()
+
+
+def result(out):
+    return json.loads((out / "result.json").read_text())
+
+
+def _running(child):
+    try:
+        return child.is_running() and child.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,97 @@
+import contextlib
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import tensorbroker as tb
+from tensorbroker_workers import envs
+from tensorbroker_workers.acting import ActorRun
+from tensorbroker_workers.apex.actor import act, epsilon_ladder
+from tensorbroker_workers.apex.learner import double_q_returns
+from tensorbroker_workers.apex.network import QNetwork
+from tensorbroker_workers.apex.settings import Settings
+from tensorbroker_workers.apex.table import MIN_PRIORITY, open_table
+from tensorbroker_workers.errors import Mistake
+from tensorbroker_workers.options import changed, parse_changes
+from tests.support import until
+
+
+def test_the_ladder_runs_from_epsilon_to_its_eighth_power():
+    np.testing.assert_allclose(epsilon_ladder(Settings(num_envs=8)), [0.4**power for power in range(1, 9)])
+    assert epsilon_ladder(Settings(num_envs=1)) == [0.4]
+
+
+def test_the_mean_q_is_the_value_head():
+    network, obs = QNetwork(envs.find("Acrobot-v1"), Settings()), torch.randn(5, 6)
+    torch.testing.assert_close(network(obs).mean(dim=1, keepdim=True), network.value(network.torso(obs)))
+
+
+def test_the_network_picks_the_next_action_and_the_target_values_it():
+    batch = {"reward": torch.tensor([1.0, 2.0]), "discount": torch.tensor([0.5, 0.0]), "next_obs": None}
+    online, target = torch.tensor([[0.0, 1.0], [1.0, 0.0]]), torch.tensor([[100.0, 10.0], [7.0, 7.0]])
+    assert double_q_returns(lambda _: online, lambda _: target, batch).tolist() == [6, 2]
+
+
+@contextlib.contextmanager
+def actor(client, env, settings):
+    def play():
+        with contextlib.suppress(tb.Finished), torch.no_grad():
+            act(ActorRun(client, env, seed=0), settings)
+
+    thread = threading.Thread(target=play, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        client.finish()
+        thread.join()
+
+
+def test_an_actor_gives_each_transition_its_td_error_under_the_published_weights(client):
+    env, settings = envs.find("CartPole-v1"), Settings(min_size=500, alpha=1.0)
+    network = QNetwork(env, settings)
+    client.weights("policy").publish(network)
+    with actor(client, env, settings):
+        sample = open_table(client, settings).sample(256, device="cpu")
+
+    batch = sample.data
+    assert set(batch) == {"obs", "action", "reward", "next_obs", "discount"}
+    q = network(batch["obs"])[range(256), batch["action"]]
+    td_errors = (double_q_returns(network, network, batch) - q).abs() + MIN_PRIORITY
+    scale = sample.probabilities / td_errors
+    torch.testing.assert_close(scale, scale.mean().expand(256), rtol=1e-3, atol=0)
+
+
+def test_an_actor_follows_new_weights(client):
+    env = envs.find("CartPole-v1")
+    settings = Settings(min_size=256, capacity=256, epsilon=0.0, samples_per_insert=0.0)
+    network, replay = QNetwork(env, settings), open_table(client, settings)
+    with actor(client, env, settings):
+        for favourite in (0, 1):
+            network.advantage.bias.data = 100 * torch.eye(2)[favourite]
+            client.weights("policy").publish(network)
+            until(lambda: (replay.sample(64).data["action"] == favourite).all())  # noqa: B023
+
+
+def test_settings_are_parsed_as_their_own_types():
+    assert changed(Settings(), parse_changes(("n_step=2", "gamma=1e-1"))) == Settings(n_step=2, gamma=0.1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("gamma", "NAME=VALUE"),
+        ("gama=0.9", "no setting 'gama'; the settings are gamma"),
+        ("n_step=1.5", "n_step: '1.5' is not a valid integer"),
+        ("learning_rate=nan", "not a finite number"),
+        ("gamma=2", "gamma must be between 0 and 1"),
+        ("alpha=0", "alpha must be positive"),
+        ("batch_size=0", "batch_size must be positive"),
+        ("capacity=10", "min_size 2,000 is more than"),
+    ],
+)
+def test_a_bad_setting_is_named(change, message):
+    with pytest.raises(Mistake, match=message):
+        changed(Settings(), parse_changes((change,)))

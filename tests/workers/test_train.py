@@ -1,0 +1,121 @@
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from tensorbroker_workers import cli, envs
+from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.evaluation import Evaluator
+from tests.workers.commands import CORRIDOR, command, result
+
+posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
+
+
+def endless(out):
+    return command("train", "apex", "--env", "CartPole-v1", "--actors", 1, "--target", 1000, "--out", out)
+
+
+def workers(train):
+    """The actor, then the learner."""
+
+    def spawned():
+        return [child for child in train.survivors() if "--multiprocessing-fork" in child.cmdline()]
+
+    train.wait_until(lambda: len(spawned()) == 2)
+    return spawned()
+
+
+def test_train_learns_stops_at_the_threshold_and_leaves_its_results(tmp_path):
+    with command("train", "apex", "--env", CORRIDOR, "--actors", 1, "--seed", 0, "--out", tmp_path) as train:
+        assert train.wait() == 0, train.output
+        assert "Reached the target" in train.output
+
+    summary = result(tmp_path)
+    assert (summary["stopped"], summary["eval_return"], summary["seed"]) == ("target", 1, 0)
+    assert min(summary["env_steps"], summary["updates"], summary["seconds"]) > 0
+    assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
+    env = envs.find(CORRIDOR)
+    policy = Checkpoint.load(tmp_path / "checkpoint.npz").policy(env)
+    assert Evaluator(env, seed=1, target=None).play(policy).mean() == 1
+
+
+@pytest.mark.system
+def test_train_solves_cartpole(tmp_path):
+    with command("train", "apex", "--env", "CartPole-v1", "--seconds", 100, "--out", tmp_path) as train:
+        assert train.wait() == 0, train.output
+    assert result(tmp_path)["eval_return"] >= 475
+
+
+@posix
+@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("sigterm", marks=pytest.mark.system)])
+def test_an_interrupt_saves_the_results_and_leaves_no_process(tmp_path, how):
+    with endless(tmp_path) as train:
+        train.wait_until((tmp_path / "checkpoint.npz").exists)
+        workers(train)
+        if how == "ctrl-c":
+            os.killpg(train.process.pid, signal.SIGINT)
+        else:
+            train.process.terminate()
+        assert train.wait() == 130
+        assert "Traceback" not in train.output
+    assert result(tmp_path)["stopped"] == "interrupted"
+    assert result(tmp_path)["eval_return"] > 0
+
+
+@posix
+def test_ctrl_c_during_start_up_is_quiet(tmp_path):
+    with endless(tmp_path) as train:
+        workers(train)
+        os.killpg(train.process.pid, signal.SIGINT)
+        assert train.wait() == 130
+        assert "Traceback" not in train.output
+
+
+@posix
+@pytest.mark.parametrize("name", ["the broker", "actor 0", "the learner"])
+def test_a_crashed_child_is_named_and_leaves_no_process(tmp_path, name):
+    with endless(tmp_path) as train:
+        actor, learner = workers(train)
+        broker = next(child for child in train.survivors() if "multiprocessing" not in " ".join(child.cmdline()))
+        {"the broker": broker, "actor 0": actor, "the learner": learner}[name].kill()
+        assert train.wait() == 3
+        assert f"Error: {name} died" in train.output
+
+
+def test_a_killed_launcher_leaves_no_process(tmp_path):
+    with endless(tmp_path) as train:
+        workers(train)
+        psutil.Process(train.process.pid).kill()
+        train.wait()
+        assert not train.survivors()
+
+
+def test_an_unplayable_environment_is_one_line():
+    outcome = CliRunner().invoke(cli.train, ["apex", "--env", "Pendulum-v1"])
+    assert outcome.exit_code == 2
+    assert outcome.output.startswith("Error: Pendulum-v1 has continuous actions")
+    assert outcome.output.count("\n") == 1
+
+
+@pytest.mark.system
+def test_a_mistake_that_only_the_learner_sees_is_one_line(tmp_path):
+    with command("train", "apex", "--env", "CartPole-v1", "--set", "gamma=2", "--out", tmp_path) as train:
+        assert train.wait() == 2
+        assert train.output == "Error: gamma must be between 0 and 1, not 2.0\n"
+
+
+def test_help_needs_no_extra_and_a_command_says_which_to_install():
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["gymnasium"] = None  # as if they were not installed
+from tensorbroker_workers.cli import train
+train(["apex", "--help"], standalone_mode=False)
+train(["apex", "--env", "CartPole-v1"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "--actors" in done.stdout
+    assert done.stderr == "Error: torch is not installed; get it with: pip install 'tensorbroker[workers]'\n"

@@ -1,0 +1,63 @@
+"""Tiny environments, which the tests' child processes find as "tests.workers.toys:Name-v0"."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Corridor(gym.Env):
+    """Five rooms, each with one door that leads on and two that end the episode. The last pays 1."""
+
+    observation_space = spaces.Discrete(6)
+    action_space = spaces.Discrete(3, start=-1)
+    DOORS = (1, -1, 0, -1, 1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.room = 0
+        return self.room, {}
+
+    def step(self, action):
+        if action != self.DOORS[self.room]:
+            return self.room, 0.0, True, False, {}
+        self.room += 1
+        return self.room, float(self.room == 5), self.room == 5, False, {}
+
+
+class Lottery(gym.Env):
+    """Pays 1 a step whatever is done. An episode lasts ten steps, or with chance `failures` only one."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, failures):
+        self.failures = failures
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.left = 1 if self.np_random.random() < self.failures else 10
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.left -= 1
+        return np.zeros(1, np.float32), 1.0, self.left == 0, False, {}
+
+
+class Dials(gym.Env):
+    """Shows the action that it was given, and never ends."""
+
+    observation_space = spaces.Dict(dials=spaces.Box(0, 9, (2,), np.int64))
+    action_space = spaces.MultiDiscrete([2, 3], start=[1, 5])
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"dials": np.zeros(2, np.int64)}, {}
+
+    def step(self, action):
+        return {"dials": action}, 0.0, False, False, {}
+
+
+gym.register("Corridor-v0", Corridor, reward_threshold=1.0)
+gym.register("Certain-v0", Lottery, kwargs={"failures": 0.0})
+gym.register("Lottery-v0", Lottery, kwargs={"failures": 0.2})
+gym.register("Dials-v0", Dials)
