@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 SUMMARIES = {
     "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
+    "acer": "ACER: an actor-critic on fresh rollouts from a queue and replayed ones from a table.",
     "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
 }
 
