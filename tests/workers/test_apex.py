@@ -8,6 +8,7 @@ import torch
 import tensorbroker as tb
 from tensorbroker_workers import envs
 from tensorbroker_workers.acting import ActorRun
+from tensorbroker_workers.apex import ALGORITHM
 from tensorbroker_workers.apex.actor import act, epsilon_ladder
 from tensorbroker_workers.apex.learner import double_q_returns
 from tensorbroker_workers.apex.network import QNetwork
@@ -73,6 +74,16 @@ def test_an_actor_follows_new_weights(client):
             network.advantage.bias.data = 100 * torch.eye(2)[favourite]
             client.weights("policy").publish(network)
             until(lambda: (replay.sample(64).data["action"] == favourite).all())  # noqa: B023
+
+
+def test_the_preset_follows_the_environment_unless_one_is_named():
+    pong = envs.find("ALE/Pong-v5")
+    atari = ALGORITHM.preset(None, pong)
+    assert (atari.capacity, atari.min_size, atari.batch_size) == (2_000_000, 50_000, 512)
+    assert (atari.n_step, atari.alpha, atari.beta, atari.clip_rewards) == (3, 0.6, 0.4, True)
+    assert ALGORITHM.preset("control", pong) == Settings()
+    with pytest.raises(Mistake, match="no preset 'doom'; the presets are control, minatar, atari"):
+        ALGORITHM.preset("doom", pong)
 
 
 def test_settings_are_parsed_as_their_own_types():

@@ -57,7 +57,22 @@ class Dials(gym.Env):
         return {"dials": action}, 0.0, False, False, {}
 
 
+class Camera(gym.Env):
+    """Shows noise in colour, with the channels last, and pays 5 a step."""
+
+    observation_space = spaces.Box(0, 255, (40, 48, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 5.0, False, False, {}
+
+
 gym.register("Corridor-v0", Corridor, reward_threshold=1.0)
 gym.register("Certain-v0", Lottery, kwargs={"failures": 0.0})
 gym.register("Lottery-v0", Lottery, kwargs={"failures": 0.2})
 gym.register("Dials-v0", Dials)
+gym.register("Camera-v0", Camera)

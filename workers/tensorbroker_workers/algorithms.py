@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from tensorbroker_workers.errors import Mistake
+
 if TYPE_CHECKING:
     from tensorbroker_workers.acting import ActorRun
     from tensorbroker_workers.envs import Env
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 
 SUMMARIES = {
     "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
-    "acer": "ACER: an actor-critic on fresh rollouts from a queue and replayed ones from a table.",
     "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
 }
 
@@ -29,7 +30,7 @@ S = TypeVar("S")
 @dataclass(frozen=True)
 class Algorithm(Generic[S]):
     presets: Mapping[str, S]
-    """Named instances of one frozen dataclass of numbers and flags. "control" is the default."""
+    """Named instances of one frozen dataclass of numbers and flags. "control" is required, and is the fallback."""
 
     network: Callable[[Env, S], Policy]
     """Builds the network that a checkpoint holds."""
@@ -39,6 +40,13 @@ class Algorithm(Generic[S]):
 
     act: Callable[[ActorRun, S], None]
     """An actor's loop: see `ActorRun`. It is given the learner's settings."""
+
+    def preset(self, name: str | None, env: Env) -> S:
+        if name is None:
+            return self.presets.get(env.preset, self.presets["control"])
+        if name not in self.presets:
+            raise Mistake(f"there is no preset {name!r}; the presets are {', '.join(self.presets)}")
+        return self.presets[name]
 
 
 def load(name: str) -> Algorithm[Any]:

@@ -43,6 +43,10 @@ _LEARNING = [
     click.Option(
         ["--out"], type=click.Path(path_type=Path), metavar="DIR", help="For the results. By default, new under runs/."
     ),
+    click.Option(["--device"], default="cpu", show_default=True, metavar="NAME", help="The learner's torch device."),
+    click.Option(
+        ["--preset"], metavar="NAME", help="The settings: control, minatar or atari. By default, as the environment."
+    ),
     click.Option(
         ["--set", "changes"], multiple=True, metavar="NAME=VALUE", help="Change one of the algorithm's settings."
     ),

@@ -1,7 +1,7 @@
 """Gymnasium environments, in the one form that the agents handle.
 
-An observation is one array, the actions are 0 to n - 1, every episode ends, and an environment that has ended resets
-on its next step, which is no transition.
+An observation is one vector or one image, the actions are 0 to n - 1, every episode ends, and an environment that has
+ended resets on its next step, which is no transition.
 """
 
 import contextlib
@@ -15,11 +15,12 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
-from tensorbroker_workers.errors import Mistake
+from tensorbroker_workers.errors import Mistake, missing
 
 Envs = VectorEnv[NDArray[Any], NDArray[Any], Any]
 
 MAX_EPISODE_STEPS = 10_000  # for an environment with no limit of its own, where a greedy policy may circle for ever
+SCREEN_SIDE = 36  # the least that the Nature network takes; a smaller image is treated as a grid of cells
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,24 @@ class Env:
     actions: int
     threshold: float | None
     """The return at which Gymnasium counts it as solved."""
-    adapted: bool
+    adapted: bool = False
     """Whether it needs wrappers, which rules out a vector implementation of its own."""
+    atari: bool = False
+
+    @property
+    def preset(self) -> str:
+        """The family that it belongs to, by its observations: vectors, small grids or screens."""
+        shape = self.observations.shape
+        return "control" if len(shape) == 1 else "minatar" if sorted(shape)[1] < SCREEN_SIDE else "atari"
+
+    @property
+    def frame_dims(self) -> int | None:
+        """The trailing dimensions of one frame, where a table gains by storing frames."""
+        return 2 if self.atari else 3 if self.preset == "atari" else None
 
     def make(self, count: int) -> Envs:
+        if self.atari:
+            return _make_atari(self.id, count)
         if self.adapted:
             return SyncVectorEnv([lambda: _adapt(gym.make(self.id))] * count)
         return gym.make_vec(self.id, count)
@@ -43,14 +58,53 @@ class Env:
 def find(env_id: str) -> Env:
     """Looks an environment up, and refuses one that the agents can't play."""
     try:
+        _register(env_id)
+        spec = gym.registry.get(env_id.rpartition(":")[2])
+        if spec and spec.entry_point == "ale_py.env:AtariEnv":
+            with contextlib.closing(_make_atari(spec.id, 1)) as envs:
+                return _describe(spec.id, envs.single_observation_space, envs.single_action_space, None, atari=True)
         original = gym.make(env_id)
     except (gym.error.Error, ImportError, ValueError) as error:
         raise Mistake(f"can't make {env_id}: {' '.join(str(error).split())}") from None
     with contextlib.closing(original):
         env = _adapt(original)
-    assert isinstance(env.observation_space, spaces.Box) and isinstance(env.action_space, spaces.Discrete)
     threshold = original.spec.reward_threshold if original.spec else None
-    return Env(env_id, env.observation_space, int(env.action_space.n), threshold, adapted=env is not original)
+    return _describe(env_id, env.observation_space, env.action_space, threshold, adapted=env is not original)
+
+
+def _describe(env_id: str, observations: object, actions: object, threshold: float | None, **traits: bool) -> Env:
+    assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
+    return Env(env_id, observations, int(actions.n), threshold, **traits)
+
+
+def _register(env_id: str) -> None:
+    """Imports the package that may provide an environment, since Gymnasium does not."""
+    if env_id in gym.registry:
+        return
+    try:
+        if env_id.startswith("MinAtar/"):
+            import minatar.gym
+
+            if "MinAtar/Breakout-v1" not in gym.registry:
+                minatar.gym.register_envs()
+        else:
+            import ale_py  # also for older names with no namespace, such as PongNoFrameskip-v4
+
+            ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    except ImportError as error:
+        if env_id.startswith(("ALE/", "MinAtar/")):
+            raise missing(str(error.name), "atari") from None
+
+
+def _make_atari(env_id: str, count: int) -> Envs:
+    """Stacks of four 84 x 84 gray frames, four emulator frames apart. Rewards are unclipped, so returns are scores."""
+    from ale_py.vector_env import AtariVectorEnv
+
+    options = gym.spec(env_id).kwargs
+    sticky = options["repeat_action_probability"]
+    return AtariVectorEnv(
+        options["game"], count, repeat_action_probability=sticky, reward_clipping=False, num_threads=1
+    )
 
 
 def _adapt(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
@@ -79,7 +133,7 @@ def _number_actions(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
 
 def _flatten_observations(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
     space = env.observation_space
-    if isinstance(space, spaces.Box) and len(space.shape) == 1:
+    if isinstance(space, spaces.Box) and len(space.shape) in (1, 3):
         return env
     if not space.is_np_flattenable:
         raise Mistake(f"{name} has observations of varying size, which these agents can't take")

@@ -13,6 +13,7 @@ from tensorbroker_workers.networks import Policy
 EPISODES = 20
 CONFIRMING_EPISODES = 100
 NARROW_PASSES = 10
+ATARI_IDLE_STEPS = 2_000  # without a reward; a greedy policy that never serves would sit out half an hour of play
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Evaluator:
         device = next(policy.parameters()).device
         obs, _ = envs.reset(seed=int(self._rng.integers(2**30)))
         returns, actions = np.zeros(episodes), np.zeros(episodes, np.int64)
-        playing = np.ones(episodes, bool)
+        playing, idle = np.ones(episodes, bool), np.zeros(episodes, int)
         with torch.no_grad():
             while playing.any():
                 if time.monotonic() > until:
@@ -48,6 +49,9 @@ class Evaluator:
                 obs, reward, terminated, truncated, _ = envs.step(actions)
                 returns[playing] += reward[playing]
                 playing &= ~(terminated | truncated)
+                if self._env.atari:
+                    idle = np.where(reward == 0, idle + 1, 0)
+                    playing &= idle < ATARI_IDLE_STEPS
         return returns
 
     def judge(self, policy: Policy, *, until: float = np.inf) -> Verdict:

@@ -15,13 +15,14 @@ from tensorbroker_workers.board import Board, Plan, Tally
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.errors import Failure
 from tensorbroker_workers.evaluation import EPISODES, Evaluator
-from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.networks import Policy, find_device
 from tensorbroker_workers.options import LearnerOptions, changed, parse_changes
 from tensorbroker_workers.progress import Point
 from tensorbroker_workers.results import Results
 from tensorbroker_workers.watcher import watching
 
 EVALUATE_SECONDS = 1.0  # the least time between evaluations,
+ATARI_EVALUATE_SECONDS = 300.0  # or on Atari, where one takes tens of seconds,
 EVALUATE_SHARE = 0.15  # and the most of the learner's time that they take
 HURRIED_SECONDS = 3.0  # for the final evaluation of a run that was interrupted
 
@@ -29,7 +30,7 @@ HURRIED_SECONDS = 3.0  # for the final evaluation of a run that was interrupted
 def main(options: LearnerOptions) -> None:
     env = envs.find(options.env)
     algorithm = algorithms.load(options.algorithm)
-    settings = changed(algorithm.presets["control"], parse_changes(options.changes))
+    settings = changed(algorithm.preset(options.preset, env), parse_changes(options.changes))
     torch.manual_seed(options.seed)
     with tb.connect(options.connect, namespace=options.namespace) as client:
         run = LearnerRun(client, env, Plan(options.algorithm, options.env, asdict(settings)), options)
@@ -50,7 +51,7 @@ class LearnerRun:
     def __init__(self, client: tb.Client, env: envs.Env, plan: Plan, options: LearnerOptions) -> None:
         self.client = client
         self.env = env
-        self.device = torch.device("cpu")
+        self.device = find_device(options.device)
         self.updates = 0
 
         self._plan = plan
@@ -59,6 +60,7 @@ class LearnerRun:
         self._target = env.threshold if options.target is None else options.target
         self._results = Results(options.out)
         self._evaluator = Evaluator(env, options.seed, self._target)
+        self._pause = ATARI_EVALUATE_SECONDS if env.atari else EVALUATE_SECONDS
         self._board = Board(client)
         self._tally = Tally({})
         self._metrics: dict[str, float] = {}
@@ -76,7 +78,7 @@ class LearnerRun:
         self._tally = Tally(self._board.totals())
         self._started = time.monotonic()
         self._deadline = self._started + (self._options.seconds or math.inf)
-        self._evaluate_at = self._started + EVALUATE_SECONDS
+        self._evaluate_at = self._started + self._pause
         show = self._background.enter_context(progress.display(self._title, self._now()))
         self._background.enter_context(
             watching(self._board, self._plan, self._tally, lambda: show(self._now(), self._scores), self._deadline)
@@ -130,7 +132,7 @@ class LearnerRun:
         self._scores.append(verdict.mean_return)
         self._solved = verdict.solved
         now = time.monotonic()
-        self._evaluate_at = max(now + EVALUATE_SECONDS, began + (now - began) / EVALUATE_SHARE)
+        self._evaluate_at = max(now + self._pause, began + (now - began) / EVALUATE_SHARE)
 
     def _save(self, point: Point) -> None:
         Checkpoint(self._plan, asdict(point), self._policy.state_dict()).save(self._results.checkpoint)

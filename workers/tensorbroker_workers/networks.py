@@ -7,6 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from tensorbroker_workers.envs import Env
+from tensorbroker_workers.errors import Mistake
+
+
+def find_device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:  # torch's ways to say that it has no such device
+        raise Mistake(f"can't use device {name}: {str(error).splitlines()[0].split('. ')[0]}") from None
+    return torch.device(name)
 
 
 class Policy(nn.Module, abc.ABC):
@@ -18,9 +27,10 @@ class Policy(nn.Module, abc.ABC):
 
 
 class Torso(nn.Module):
-    """Turns a batch of observations, in the environment's own dtype, into `width` features each.
+    """Turns a batch of observations into `width` features each. They stay in their own dtype until they get here.
 
-    `layer_norm` steadies learning from bootstrapped targets, whatever the scale of the observations.
+    A vector passes two dense layers. An image passes the convolutions of the Nature DQN network, or of MinAtar's if it
+    is small, and one dense layer. `layer_norm` steadies learning from bootstrapped targets.
     """
 
     scale: Tensor
@@ -36,8 +46,26 @@ class Torso(nn.Module):
         def dense(inputs: int) -> list[nn.Module]:
             return [nn.Linear(inputs, width), nn.LayerNorm(width) if layer_norm else nn.Identity(), nn.ReLU()]
 
-        self.layers = nn.Sequential(*dense(space.shape[0]), *dense(width))
+        first = nn.Sequential(*(dense(space.shape[0]) if len(space.shape) == 1 else _convolutions(env)))
+        self.layers = nn.Sequential(*first, *dense(first(torch.zeros(1, *space.shape)).shape[1]))
 
     def forward(self, obs: Tensor) -> Tensor:
         features: Tensor = self.layers(obs.float() * self.scale)
         return features
+
+
+def _convolutions(env: Env) -> list[nn.Module]:
+    shape = env.observations.shape
+    channels_last = shape[-1] <= shape[0]
+    channels = shape[-1] if channels_last else shape[0]
+    sizes = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if env.preset == "atari" else [(16, min(3, sorted(shape)[1]), 1)]
+    layers: list[nn.Module] = [_ChannelsFirst()] if channels_last else []
+    for filters, kernel, stride in sizes:
+        layers += [nn.Conv2d(channels, filters, kernel, stride), nn.ReLU()]
+        channels = filters
+    return [*layers, nn.Flatten()]
+
+
+class _ChannelsFirst(nn.Module):
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2)

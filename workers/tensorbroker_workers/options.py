@@ -25,6 +25,8 @@ class LearnerOptions(ActorOptions):
     out: Path
     seconds: float | None = None
     target: float | None = None
+    preset: str | None = None
+    device: str = "cpu"
     changes: tuple[str, ...] = ()
 
 

@@ -35,6 +35,8 @@ def act(run: ActorRun, settings: Settings) -> None:
             explore = rng.random(len(rows)) < epsilons
             action = np.where(explore, rng.integers(run.env.actions, size=len(rows)), q.argmax(axis=1))
             next_obs, reward, terminated, truncated, _ = envs.step(action)
+            if settings.clip_rewards:
+                reward = reward.clip(-1, 1)
             next_q = network(torch.as_tensor(next_obs)).numpy()
             # The values that choose the actions also give the priorities, so those cost no pass of their own.
             values = {"extras": {"q": q[rows, action]}, "next_extras": {"next_q": next_q.max(axis=1)}}

@@ -12,7 +12,7 @@ class QNetwork(Policy):
 
     def __init__(self, env: Env, settings: Settings) -> None:
         super().__init__()
-        self.torso = Torso(env, settings.width, layer_norm=True)
+        self.torso = Torso(env, settings.width, layer_norm=settings.layer_norm)
         self.value = nn.Linear(settings.width, 1)
         self.advantage = nn.Linear(settings.width, env.actions)
 

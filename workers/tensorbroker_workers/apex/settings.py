@@ -10,6 +10,8 @@ class Settings:
     """The discount per step."""
     n_step: int = 5
     """Rewards summed before a target bootstraps."""
+    clip_rewards: bool = False
+    """Whether rewards are clipped to [-1, 1] for learning. Reported returns never are."""
 
     # The actors
     num_envs: int = 16
@@ -36,6 +38,8 @@ class Settings:
     # The learner
     width: int = 128
     """Units in the network's hidden layers."""
+    layer_norm: bool = True
+    """Whether those layers are normalised."""
     batch_size: int = 128
     """Transitions in one update."""
     learning_rate: float = 2e-3
@@ -63,4 +67,21 @@ class Settings:
 
 PRESETS = {
     "control": Settings(),
+    "minatar": Settings(n_step=3, min_size=5_000, learning_rate=1e-3, target_every=250),
+    # The paper's settings, with Adam in place of RMSProp.
+    "atari": Settings(
+        n_step=3,
+        clip_rewards=True,
+        send_every=8,
+        capacity=2_000_000,
+        min_size=50_000,
+        samples_per_insert=0.0,
+        width=512,
+        layer_norm=False,
+        batch_size=512,
+        learning_rate=6.25e-5,
+        max_grad_norm=40.0,
+        target_every=2_500,
+        publish_every=50,
+    ),
 }
