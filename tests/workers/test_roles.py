@@ -64,11 +64,12 @@ def test_a_namespace_serves_one_run_after_another_in_either_order(broker, tmp_pa
         assert result(tmp_path / first)["eval_return"] == 1
 
 
-def test_a_new_run_empties_a_finished_namespace(client):
+@pytest.mark.parametrize("by_learner", [True, False])
+def test_a_new_run_empties_a_finished_namespace(client, by_learner):
     board = Board(client)
     board.open(Plan("apex", "CartPole-v1", {}))
     client.store()["old"] = 1
-    board.close()
+    (board.close if by_learner else client.finish)()
     board.open(Plan("apex", "Acrobot-v1", {}))
     assert board.wait_for_plan().env == "Acrobot-v1"
     assert "old" not in client.store()

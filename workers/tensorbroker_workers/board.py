@@ -21,10 +21,14 @@ class Plan:
     env: str
     settings: dict[str, Any]
 
+    @property
+    def title(self) -> str:
+        return f"{self.algorithm} on {self.env}"
+
     def expect(self, algorithm: str, env: str) -> None:
         if (self.algorithm, self.env) != (algorithm, env):
             raise Mistake(
-                f"this namespace holds a run of {self.algorithm} on {self.env}, not of {algorithm} on {env}; "
+                f"this namespace holds a run of {self.title}, not of {algorithm} on {env}; "
                 "give each run a --namespace of its own"
             )
 
@@ -47,13 +51,13 @@ class Board:
 
     def open(self, plan: Plan) -> None:
         """Starts a run, or takes over the one that an earlier learner left unfinished."""
-        if (earlier := self._run.get("plan")) is not None:
-            Plan(**earlier).expect(plan.algorithm, plan.env)
         try:
-            self.post_plan(plan)
+            self._run["learner"] = self._name  # only a write shows whether the namespace is finished
         except tb.Finished:
             self._client.reset()
-            self.post_plan(plan)
+        if (earlier := self._run.get("plan")) is not None:
+            Plan(**earlier).expect(plan.algorithm, plan.env)
+        self.post_plan(plan)
 
     def close(self) -> None:
         """Ends the run: its actors stop, and any that come later wait for the next one."""

@@ -12,6 +12,7 @@ import click
 
 from tensorbroker_workers import launcher, process
 from tensorbroker_workers.algorithms import SUMMARIES
+from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.options import ActorOptions, LearnerOptions
 
 train = click.Group("train", help="Train an agent: a broker, a learner and actors, in one command.")
@@ -43,6 +44,7 @@ _LEARNING = [
     click.Option(
         ["--out"], type=click.Path(path_type=Path), metavar="DIR", help="For the results. By default, new under runs/."
     ),
+    click.Option(["--resume"], is_flag=True, help="Continue the run in --out, with the settings that it had."),
     click.Option(["--device"], default="cpu", show_default=True, metavar="NAME", help="The learner's torch device."),
     click.Option(
         ["--preset"], metavar="NAME", help="The settings: control, minatar or atari. By default, as the environment."
@@ -54,6 +56,8 @@ _LEARNING = [
 
 
 def _learner_options(out: Path | None, **flags: Any) -> LearnerOptions:
+    if flags["resume"] and out is None:
+        raise Mistake("--resume needs --out, the directory of the run to continue")
     name = f"{flags['algorithm']}-{flags['env']}-{time.strftime('%Y%m%d-%H%M%S')}"
     return LearnerOptions(out=out or Path("runs", re.sub(r"[^\w.-]", "-", name)), **flags)
 

@@ -25,6 +25,7 @@ class LearnerOptions(ActorOptions):
     out: Path
     seconds: float | None = None
     target: float | None = None
+    resume: bool = False
     preset: str | None = None
     device: str = "cpu"
     changes: tuple[str, ...] = ()

@@ -34,3 +34,4 @@ def watching(board: Board, plan: Plan, tally: Tally, show: Callable[[], None], d
     finally:
         stop.set()
         thread.join(timeout=1)  # it may be waiting for a broker that is gone
+        show()

@@ -1,0 +1,82 @@
+"""What `LearnerRun` does around an algorithm's loop."""
+
+import math
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from tensorbroker_workers import envs, learning
+from tensorbroker_workers.apex.network import QNetwork
+from tensorbroker_workers.apex.settings import Settings
+from tensorbroker_workers.board import Plan
+from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.errors import Failure, Mistake
+from tensorbroker_workers.options import LearnerOptions
+from tests.workers.commands import result
+
+
+@pytest.fixture
+def conduct(client, tmp_path):
+    """Runs a loop in the learner's place, and returns the result."""
+
+    def conduct(loop, out=tmp_path, resume=False):
+        env, settings = envs.find("CartPole-v1"), Settings(width=4)
+        options = LearnerOptions(algorithm="apex", env=env.id, seed=0, out=out, resume=resume)
+        earlier = Checkpoint.load(out / "resume.npz") if resume else None
+        run = learning.LearnerRun(client, env, Plan("apex", env.id, asdict(settings)), options, earlier)
+        network = QNetwork(env, settings)
+
+        def learn():
+            run.start(network, torch.optim.Adam(network.parameters()))
+            loop(run, network)
+
+        run.conduct(learn)
+        return result(out)
+
+    return conduct
+
+
+def test_the_best_policy_is_kept_and_scored_afresh(conduct, tmp_path, monkeypatch):
+    monkeypatch.setattr(learning, "EVALUATE_SECONDS", 0)
+    monkeypatch.setattr(learning, "EVALUATE_SHARE", math.inf)
+
+    def lean(self, obs):
+        """Pushes towards the pole's lean, or away from it, by the sign of one weight."""
+        return (self.value.bias * obs[:, 2] > 0).long()
+
+    def loop(run, network):
+        for sign in (-1, 1, -1):
+            network.value.bias.data.fill_(sign)
+            run.step(loss=1.0)
+
+    monkeypatch.setattr(QNetwork, "greedy", lean)
+    summary = conduct(loop)
+    bad, good, bad_again = (point["eval_return"] for point in summary["curve"])
+    assert max(bad, bad_again) < 15 < min(good, summary["eval_return"])
+    assert summary["eval_return"] != good
+    assert Checkpoint.load(tmp_path / "checkpoint.npz").progress["updates"] == 2
+
+
+def test_a_crashed_run_resumes_from_its_periodic_save(conduct, monkeypatch):
+    monkeypatch.setattr(learning, "RESUME_SECONDS", 0)
+
+    def diverge(run, network):
+        network.value.bias.data.fill_(7)
+        run.step(loss=1.0)
+        network.value.bias.data.fill_(math.nan)
+        run.step(loss=math.nan)
+
+    def carry_on(run, network):
+        assert (run.updates, network.value.bias.item()) == (1, 7)
+        run.step(loss=1.0)
+
+    with pytest.raises(Failure, match="loss is nan at update 2"):
+        conduct(diverge)
+    assert conduct(carry_on, resume=True)["updates"] == 2
+
+
+def test_a_directory_that_cannot_be_written_fails_before_training(conduct, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Mistake, match="can't write to"):
+        conduct(pytest.fail, out=tmp_path / "file" / "run")
