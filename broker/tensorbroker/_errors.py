@@ -31,13 +31,14 @@ class Finished(Error):
     """The namespace's run is over."""
 
 
-BY_NAME: dict[str, type[Error]] = {error.__name__: error for error in (Error, *Error.__subclasses__())}
+BY_NAME: dict[str, type[Error]] = {error.__name__: error for error in Error.__subclasses__()} | {"Error": Error}
 
 for _error in BY_NAME.values():
     _error.__module__ = "tensorbroker"
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 120
+_brief.maxlist = 12
 
 
 def quote(thing: object) -> str:

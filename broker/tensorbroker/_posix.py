@@ -9,12 +9,10 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-Mapping = ctypes.Array[ctypes.c_char]
-
 HAS_SHARED_MEMORY = sys.platform == "linux"
 
 
-def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> Mapping:
+def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> memoryview:
     """Maps a whole file until the result dies. Writes to a private mapping stay in this process.
 
     Python's own mmap would keep a descriptor open for as long, and users hold thousands of results.
@@ -34,7 +32,7 @@ def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> Ma
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     mapping = (ctypes.c_char * size).from_address(address)
     weakref.finalize(mapping, _libc.munmap, address, size).atexit = False
-    return mapping
+    return memoryview(mapping)
 
 
 def try_lock(path: Path) -> int | None:

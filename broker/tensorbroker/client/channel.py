@@ -114,14 +114,22 @@ class Channel:
 
     def settle(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
         """Waits until a pipeline has come far enough, and raises its failure if it has one."""
+        self._reach(pipeline, condition, deadline)
+        pipeline.raise_failure()
+
+    def _reach(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
         if not condition():
             pipeline.nudge()
             self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
-        pipeline.raise_failure()
 
     def flush(self, pipeline: Pipeline, deadline: float | None) -> None:
-        taken = pipeline.taken
-        self.settle(pipeline, lambda: pipeline.settled >= taken, deadline)
+        self.settle(pipeline, pipeline.flushed(), deadline)
+
+    def catch_up(self, deadline: float | None) -> None:
+        """Waits for the pipelined writes that nothing can hold up, so that what follows sees them."""
+        for pipeline in self.pipelines:
+            if not pipeline.limited:
+                self._reach(pipeline, pipeline.flushed(), deadline)
 
     def encode(self, tree: Any, deadline: float | None, *, tie: bool = False) -> Value:
         flat = codec.Flat(tree, self.connected(deadline), tie=tie)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+from collections.abc import Mapping
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -40,10 +41,14 @@ class Client:
         min_size: int | None = None,
         samples_per_insert: float | None = None,
         slack: float | None = None,
+        frames: Mapping[str, int] | None = None,
+        compress: bool | None = None,
     ) -> Replay:
         """A replay table. `capacity` or `max_bytes` creates it; the name alone attaches.
 
         By default it samples uniformly (`alpha=0`), from its first item (`min_size=1`), with no rate limit.
+        `frames` names the image fields, each with how many trailing dimensions make one frame: every distinct frame
+        is then sent and stored once, LZ4-compressed unless `compress=False`.
         """
         passed = {
             "capacity": capacity,
@@ -53,6 +58,8 @@ class Client:
             "min_size": min_size,
             "samples_per_insert": samples_per_insert,
             "slack": slack,
+            "frames": frames,
+            "compress": compress,
         }
         return Replay(self._connection, name, passed)
 
@@ -100,8 +107,8 @@ class Client:
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties the namespace, and starts a new run in it."""
         channel = self._connection.channel
-        channel.link.opened.clear()
         self._call("namespace.reset", timeout)
+        channel.link.opened.clear()
         for pipeline in channel.pipelines:
             pipeline.forgive_finish()
 
@@ -124,7 +131,9 @@ class Client:
         return f"<tensorbroker.Client {options.address.url()} namespace {quote(options.namespace)}>"
 
     def _call(self, op: str, timeout: float | None) -> header.Header:
-        return self._connection.channel.call({"op": op}, deadline=deadline_of(timeout)).result
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        channel.catch_up(deadline)
+        return channel.call({"op": op}, deadline=deadline).result
 
 
 def connect(

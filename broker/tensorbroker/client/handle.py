@@ -38,8 +38,10 @@ class Handle:
 
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
-        self._connection.channel.link.opened.pop((self._kind, self.name), None)
-        self._call("delete", deadline_of(timeout))
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        channel.catch_up(deadline)
+        self._call("delete", deadline)
+        channel.link.opened.pop((self._kind, self.name), None)
 
     def __bool__(self) -> bool:
         return True

@@ -1,21 +1,29 @@
 """Turns batches and priorities into pipelined writes, for one table in one process."""
 
-from collections.abc import Callable, Sequence
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.channel import Channel
+from tensorbroker.client.deduplicator import Deduplicator
 from tensorbroker.client.pipeline import WINDOW, Pipeline, Write
 from tensorbroker.protocol.settings import check_priorities
 from tensorbroker.wire import leaves
 from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.framing import Framing, framing_of
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.layout import place
 from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL
 from tensorbroker.wire.schema import FLOAT64, INT64, Schema, infer, schema_of
+from tensorbroker.wire.value import span
 
+log = logging.getLogger("tensorbroker")
+
+_IMAGE = 4096  # bytes, from which a field of integers looks like an image
 _LIMITED_AHEAD = 8  # inserts that a writer may be ahead of a rate limiter
 
 Opener = Callable[..., Header]
@@ -25,6 +33,7 @@ Opener = Callable[..., Header]
 class _Table(NamedTuple):
     settings: dict[str, Any]
     schema: Schema | None
+    framing: Framing | None  # if it has frames
     headers: tuple[Header, Header]  # of inserts without priorities, and with
 
 
@@ -35,6 +44,7 @@ class Inserter:
         self.table: _Table | None = None  # as last seen
         self._channel, self._name = channel, name
         self._insert, self._update = insert, update
+        self._numbering = channel.state(("numbering", name), threading.Lock)
 
     def raise_failure(self) -> None:
         if self.inserts.failure or self.updates.failure:
@@ -54,11 +64,12 @@ class Inserter:
             )
         if not self.inserts.has_credit():
             self._channel.settle(self.inserts, self.inserts.has_credit, deadline)
-        writes = self._writes(table.headers[priorities is not None], count, columns)
-        if table.settings["samples_per_insert"] is not None:
-            # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
-            writes = [({**header}, *rest, max(size, WINDOW // _LIMITED_AHEAD)) for header, *rest, size in writes]  # type: ignore[misc]
-        self.inserts.add(writes)
+        header = table.headers[priorities is not None]
+        if table.framing is None:
+            self._add(self._writes(header, count, columns))
+        else:
+            with self._numbering:  # frames must reach the broker in the order of their numbers
+                self._add(self._framed_writes(table, table.framing, header, count, columns))
 
     def update(self, opener: Opener, ids: Any, priorities: Any, deadline: float | None) -> None:
         if self.table is None or not self.table.settings["alpha"]:
@@ -70,11 +81,23 @@ class Inserter:
         self.updates.add(self._writes(self._update, len(ids), columns))
 
     def _learn(self, opened: Header) -> _Table:
-        data = opened["schema"]
+        settings, data = opened["settings"], opened["schema"]
         plain, prioritized = ({**self._insert, "schema": data, "prioritized": flag} for flag in (False, True))
         schema = schema_of(data, self._channel.link.outbox.limits) if data else None
-        self.table = table = _Table(opened["settings"], schema, (plain, prioritized))
+        framing = framing_of(schema, settings["frames"], settings["compress"]) if schema else None
+        if framing and not framing.reels:
+            self._channel.state(("hint", self._name), functools.partial(_hint_at_frames, self._name, framing.schema))
+            framing = None
+        self.inserts.limited = settings["samples_per_insert"] is not None
+        self.table = table = _Table(settings, schema, framing, (plain, prioritized))
         return table
+
+    def _add(self, writes: list[Write]) -> None:
+        if self.inserts.limited:
+            # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
+            share = WINDOW // _LIMITED_AHEAD
+            writes = [Write({**header}, rows, data, max(credit, share)) for header, rows, data, credit in writes]
+        self.inserts.add(writes)
 
     def _columns(self, table: _Table, batch: Any, priorities: Any) -> tuple[int, list[Array]]:
         schema = table.schema or infer(batch, self._channel.link.outbox.limits, batched=True)
@@ -95,14 +118,47 @@ class Inserter:
         """Snapshots of the columns: small ones to be joined with their neighbours, large ones cut into chunks."""
         size = sum([column.nbytes for column in columns])
         if size < 2 * SMALL:
-            return [(header, count, [column.tobytes() for column in columns], size)] if count else []
-        step = max((CHUNK - ALIGN * len(columns)) * count // size, 1)
-        writes: list[Write] = []
-        for start in range(0, count, step):
-            rows = [column[start : start + step] for column in columns]
-            value = self._channel.snapshot(b"", place(column.nbytes for column in rows)[1], rows)
-            writes.append((header, len(rows[0]), value, value.size))
+            return [Write(header, count, [column.tobytes() for column in columns], size)] if count else []
+        writes = []
+        for rows in _blocks(columns, CHUNK - ALIGN * len(columns)):
+            value = self._channel.snapshot(b"", span(rows), rows)
+            writes.append(Write(header, len(rows[0]), value, value.size))
         return writes
+
+    def _framed_writes(
+        self, table: _Table, framing: Framing, header: Header, count: int, columns: Sequence[Array]
+    ) -> list[Write]:
+        deduplicator = self._channel.state(("frames", self._name, framing.compress), Deduplicator)
+        # Were none of its frames to repeat or compress, a message must still be small beside the table.
+        max_bytes, writes = table.settings["max_bytes"], []
+        alone = max_bytes is not None and max_bytes < 4 * CHUNK
+        for rows in _blocks(columns, min(CHUNK, (max_bytes or 8 * CHUNK) // 8)) if count else ():
+            encoded = deduplicator.encode(framing, rows)
+            writes.append(Write({**header} if alone else header, len(rows[0]), encoded, encoded.bytes_held))
+        return writes
+
+
+def _hint_at_frames(name: str, schema: Schema) -> bool:
+    images = {
+        field: 3 if len(shape) > 2 and shape[-1] <= 4 else 2
+        for field, (dtype, shape, nbytes) in zip(schema.names, schema.columns, strict=True)
+        if len(shape) >= 2 and nbytes >= (_IMAGE if dtype.kind in "iub" else 4 * _IMAGE)
+    }
+    if images:
+        log.warning(
+            "replay %s stores image fields whole; create it with frames=%s to send and store each frame once",
+            quote(name),
+            quote(images),
+        )
+    return True
+
+
+def _blocks(columns: Sequence[Array], size: int) -> Iterator[Sequence[Array]]:
+    """The columns in runs of rows, each of `size` bytes at most, or of one row."""
+    count = len(columns[0])
+    step = max(size * count // sum([column.nbytes for column in columns]), 1)
+    for start in range(0, count, step):
+        yield [column[start : start + step] for column in columns] if step < count else columns
 
 
 def _priorities(given: Any, count: int) -> Array:

@@ -79,7 +79,8 @@ class Link:
         self._doorbell.ring()
 
     def describe_silence(self) -> str:
-        return f"the broker at {self.options.address.url()} has not answered for {self.pulse.silence(time.monotonic()):.0f} s"
+        silence = self.pulse.silence(time.monotonic())
+        return f"the broker at {self.options.address.url()} has not answered for {silence:.0f} s"
 
     # Everything below runs on the I/O thread.
 
@@ -189,7 +190,7 @@ class Link:
         elif self.outbox.online:
             self.pulse.heard(now)
             if "id" in header:
-                self.outbox.receive(header, frames)
+                self.outbox.receive(header, frames, now)
         elif "error" in header:
             raise BY_NAME.get(header["error"], Error)(header["message"])
 

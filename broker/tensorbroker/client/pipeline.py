@@ -6,10 +6,11 @@ that piles up behind them into the next one, since it is the cost of a message t
 
 import threading
 from collections import deque
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorbroker._errors import Error, Finished
+from tensorbroker.client.deduplicator import Encoded
 from tensorbroker.client.signal import Signal
 from tensorbroker.protocol.outbox import Call
 from tensorbroker.wire.header import Header
@@ -26,17 +27,19 @@ _IN_FLIGHT = 2
 _MOST_IN_FLIGHT = 64  # when a call behind them forces the writes out
 _ENTRY_OVERHEAD = 512
 
-Write = tuple[Header, int, list[bytes] | Value, int]
-"""A header, a number of rows, either each column's bytes or a finished value, and the credit that it takes.
 
-Neighbours with column bytes and the very same header object are joined.
-"""
+class Write(NamedTuple):
+    header: Header  # neighbours with the very same header object are joined, unless their data is a finished value
+    rows: int
+    data: list[bytes] | Encoded | Value  # a list has each column's bytes
+    credit: int
 
 
 class Pipeline:
     def __init__(self, link: "Link") -> None:
         self.taken = self.settled = 0  # credit, counted from the start
         self.failure: Error | None = None
+        self.limited = False  # a rate limiter may hold its writes for as long as it likes
         self.progress = Signal()
         self.in_flight: deque[Call] = deque()
         self._link = link
@@ -49,12 +52,17 @@ class Pipeline:
     def has_credit(self) -> bool:
         return self.taken - self.settled < WINDOW or self.failure is not None
 
+    def flushed(self) -> Callable[[], bool]:
+        """A condition that comes true when every write so far has been answered."""
+        taken = self.taken
+        return lambda: self.settled >= taken
+
     def add(self, writes: Sequence[Write]) -> None:
         """Queues all the writes, or if interrupted none."""
         with self._adding:
             end, entries = self.taken, []
             for write in writes:
-                end += write[3] + _ENTRY_OVERHEAD
+                end += write.credit + _ENTRY_OVERHEAD
                 entries.append((write, end))
             try:
                 self._queue += entries
@@ -109,14 +117,19 @@ class Pipeline:
         (header, count, data, size), end = self._queue.popleft()
         if isinstance(data, Value):
             return Call({**header, "count": count}, [data]), end
-        rows = [data]
+        batches: list[Any] = [data]
         while self._queue:
-            next_header, next_count, data, next_size = self._queue[0][0]
-            if next_header is not header or isinstance(data, Value) or size + next_size > CHUNK // 2:
+            write = self._queue[0][0]
+            if write.header is not header or isinstance(write.data, Value) or size + write.credit > CHUNK // 2:
                 break
-            rows.append(data)
-            count, size, end = count + next_count, size + next_size, self._queue.popleft()[1]
-        return Call({**header, "count": count}, [_join(rows)]), end
+            batches.append(write.data)
+            count, size, end = count + write.rows, size + write.credit, self._queue.popleft()[1]
+        if isinstance(data, list):
+            return Call({**header, "count": count}, [_join(batches)]), end
+        call = Call({**header, "count": count, "floor": batches[-1].floor})
+        _load_frames(call, [batch.parts for batch in batches], data.sections)
+        call.make_whole = lambda call: _load_frames(call, [batch.whole() for batch in batches], data.sections)
+        return call, end
 
     def _finished(self, call: Call) -> None:
         index = self.in_flight.index(call)
@@ -137,6 +150,11 @@ class Pipeline:
         if isinstance(error, ConnectionError):  # or each message behind it would wait out the timeout in turn
             while self._queue:
                 self._ends[-1] = self._queue.popleft()[1]
+
+
+def _load_frames(call: Call, rows: list[list[bytes]], sections: int) -> None:
+    call.header["sections"] = [sum(len(row[index]) for row in rows) for index in range(-sections, 0)]
+    call.values = [_join(rows)]
 
 
 def _join(rows: list[list[bytes]]) -> Value:

@@ -1,6 +1,7 @@
 """The iterator behind `replay.batches` and `queue.batches`: it keeps requests in flight ahead of its consumer."""
 
 import abc
+import functools
 import queue
 import threading
 import weakref
@@ -23,17 +24,19 @@ T = TypeVar("T")
 class Source(abc.ABC, Generic[T]):
     """Where an iterator's batches come from, in one process."""
 
-    slow = False  # preparing a batch takes long enough to be done on a thread, ahead of time
+    @abc.abstractmethod
+    def advance(self, deadline: float | None) -> None:
+        """The consumer has asked for a batch."""
 
     @abc.abstractmethod
     def request(self) -> Call: ...
 
     @abc.abstractmethod
-    def prepare(self, call: Call) -> Staged[T]: ...
+    def is_slow(self, call: Call) -> bool:
+        """Whether preparing this reply takes long enough to be done on a thread, ahead of time."""
 
     @abc.abstractmethod
-    def advance(self, deadline: float | None) -> None:
-        """The consumer has asked for a batch."""
+    def prepare(self, call: Call) -> Staged[T]: ...
 
     def consumed(self, call: Call) -> Call | None:
         """The consumer is done with a batch. This may run in a finalizer, so it only posts, and returns that call."""
@@ -43,6 +46,7 @@ class Source(abc.ABC, Generic[T]):
 class _Slot(Generic[T]):
     def __init__(self, call: Call) -> None:
         self.call = call
+        self.ready = False  # for the consumer: prepared, or quick to prepare
         self.outcome: Staged[T] | Exception | None = None
 
 
@@ -50,28 +54,22 @@ class _Stream(Generic[T]):
     def __init__(self, channel: Channel, source: Source[T], prefetch: int) -> None:
         self.channel, self.source = channel, source
         self.lock = threading.Lock()
+        self.closed = False
+        self.worker: threading.Thread | None = None
         self._prefetch = prefetch
         self._ahead: deque[_Slot[T]] = deque()
         self._in_hand: deque[Call] = deque()
-        self._prepared = Signal()
+        self._changed = Signal()
         self._work: queue.SimpleQueue[_Slot[T] | None] = queue.SimpleQueue()
-        self.closed = False
-        self.worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
-        if source.slow:
-            self.worker.start()
-            channel.workers[self.worker] = self._work
 
     def next(self, deadline: float | None) -> T:
         self.source.advance(deadline)
         self._finish_batch()
         self._top_up(max(self._prefetch, 1))
         slot = self._ahead[0]
-        if self.source.slow:
-            self.channel.wait(
-                lambda wait: self._prepared.wait(lambda: slot.outcome or self.closed, wait), lambda: slot.call, deadline
-            )
-        elif not slot.call.done:
-            self.channel.wait(slot.call.wait, lambda: slot.call, deadline)
+        if not slot.ready:
+            step = functools.partial(self._changed.wait, lambda: slot.ready or self.closed)
+            self.channel.wait(step, lambda: slot.call, deadline)
         if self.closed:
             raise StopIteration
         outcome = slot.outcome or self._prepare(slot.call)
@@ -86,25 +84,42 @@ class _Stream(Generic[T]):
 
     def close(self) -> Call | None:
         """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do."""
+        if self.closed:
+            return None
         self.closed = True
-        for slot in reversed(list(self._ahead)):  # the last first, so that none of them is granted what another returns
+        for slot in reversed(list(self._ahead)):  # the last first, so that none is granted what another returns
             self.channel.abandon(slot.call)
         self._work.put(None)
-        self._prepared.notify()
+        self._changed.notify()
         return self._finish_batch()
 
     def _finish_batch(self) -> Call | None:
         return self.source.consumed(self._in_hand.popleft()) if self._in_hand else None
 
     def _top_up(self, depth: int) -> None:
-        while len(self._ahead) < depth and not (self.closed and self._ahead):
+        while len(self._ahead) < depth:
             slot = _Slot[T](self.source.request())
-            if self.source.slow:
-                slot.call.on_done = lambda _, slot=slot: self._work.put(slot)  # type: ignore[misc]
-            self._ahead.append(slot)
-            self.channel.link.post(slot.call)
+            slot.call.on_done = functools.partial(self._arrived, slot)
+            try:
+                self._ahead.append(slot)
+            finally:  # even under Ctrl-C, or the consumer would wait for a request that was never made
+                self.channel.link.post(slot.call)
             if self.closed:  # by another thread, just now
                 self.channel.abandon(slot.call)
+
+    def _arrived(self, slot: _Slot[T], call: Call) -> None:
+        """Runs on the I/O thread."""
+        call.on_done = None
+        if call.error is not None or self.closed or not self.source.is_slow(call):
+            slot.ready = True
+            self._changed.notify()
+            return
+        self._work.put(slot)
+        if self.worker is None:
+            worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
+            self.channel.workers[worker] = self._work
+            worker.start()
+            self.worker = worker
 
     def _prepare(self, call: Call) -> Staged[T] | Exception:
         try:
@@ -114,12 +129,12 @@ class _Stream(Generic[T]):
 
     def _prepare_ahead(self) -> None:
         while (slot := self._work.get()) is not None:
-            slot.call.on_done = None
             if not self.closed:
                 slot.outcome = self._prepare(slot.call)
+            slot.ready = True
             del slot
-            self._prepared.notify()
-        self.channel.workers.pop(self.worker, None)
+            self._changed.notify()
+        self.channel.workers.pop(threading.current_thread(), None)
 
 
 class Batches(Generic[T]):
@@ -151,12 +166,12 @@ class Batches(Generic[T]):
 
     def close(self) -> None:
         """Returns what was prefetched. For a queue, it acknowledges the batch in hand."""
-        stream = self._stream
-        if not stream.closed:
-            last = stream.close()
-            if last is not None and stream.channel.link.outbox.online:
-                last.wait(stream.channel.link.pulse.lease if stream.channel.link.stopped is None else 0)
-            if stream.worker.is_alive() and stream.worker is not threading.current_thread():
+        stream, link = self._stream, self._stream.channel.link
+        last = stream.close()
+        if link.stopped is None:
+            if last is not None and link.outbox.online:
+                last.wait(link.pulse.lease)
+            if stream.worker not in (None, threading.current_thread()) and stream.worker:
                 stream.worker.join()
 
     def __enter__(self) -> Self:

@@ -111,7 +111,9 @@ class _Items(Source[Any]):
         self._header = queue._header("get", count=integer("the batch size", batch_size), consumer=consumer)
         self._delivery, self._moves = channel.delivery(device), device is not None
         self._buffers = Buffers(keep=32)
-        self.slow = self._delivery.slow or collate != "list"
+
+    def is_slow(self, call: Call) -> bool:
+        return self._delivery.slow or self._collate != "list"
 
     def advance(self, deadline: float | None) -> None:
         self._queue._attach(deadline)

@@ -11,12 +11,14 @@ from tensorbroker.client.handle import Handle
 from tensorbroker.client.inserter import Inserter
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches, Source
+from tensorbroker.memory.buffers import Buffers
 from tensorbroker.protocol.outbox import Call
 from tensorbroker.protocol.settings import integer, number
 from tensorbroker.wire import leaves
 from tensorbroker.wire.codec import Revive
+from tensorbroker.wire.framing import expand, framing_of
 from tensorbroker.wire.layout import Leaf
-from tensorbroker.wire.schema import SAMPLE_INFO, schema_of, split
+from tensorbroker.wire.schema import SAMPLE_INFO, schema_of
 
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 
@@ -82,6 +84,7 @@ class Replay(Handle):
         return Batches(self._connection, functools.partial(_Samples, self, batch_size, beta, device), prefetch, timeout)
 
     def __len__(self) -> int:
+        self._connection.channel.catch_up(None)
         self._inserter()
         return int(self._call("len", None).result["len"])
 
@@ -103,7 +106,10 @@ class _Samples(Source[Sample]):
         self._header = replay._header("sample", count=integer("the batch size", batch_size))
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = channel.delivery(device)
-        self.slow = self._delivery.slow
+        self._buffers = channel.state(("samples", replay.name), lambda: Buffers(keep=16))
+
+    def is_slow(self, call: Call) -> bool:
+        return self._delivery.slow or "frames" in call.result
 
     def advance(self, deadline: float | None) -> None:
         self._replay._inserter()
@@ -113,14 +119,23 @@ class _Samples(Source[Sample]):
         return Call({**self._header, "beta": number("beta", self._beta()) if callable(self._beta) else self._beta})
 
     def prepare(self, call: Call) -> Staged[Sample]:
-        schema = schema_of(call.result["schema"], self._channel.link.outbox.limits)
-        ids, *columns = split(call.received[0], [*SAMPLE_INFO, *schema.columns], self._header["count"])
+        schema, count = schema_of(call.result["schema"], self._channel.link.outbox.limits), self._header["count"]
+        framing = framing_of(schema, call.result.get("frames"), True)
+        form = [*SAMPLE_INFO, *framing.columns]
+        (ids, weights, chances, *columns), reels = framing.split(
+            call.received[0], form, count, call.result.get("sections")
+        )
+        for frames, reel in zip(reels, framing.reels, strict=True):
+            for field in reel.fields:
+                out = self._buffers.take((count, *schema.columns[field].shape), schema.columns[field].dtype)
+                expand(frames, reel, columns[field].reshape(-1), out)
+                columns[field] = out
         info = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
 
         def build(revive: Revive) -> Sample:
-            weights, probabilities = revive(info, columns[0].copy()), revive(info, columns[1].copy())
-            # Users keep ids for long, and a view would pin the whole batch.
-            own_ids = leaves.to_tensor("<i8", ids.copy()) if leaves.is_tensor(weights) else ids.copy()
-            return Sample(schema.build(columns[2:], revive), own_ids, weights, probabilities)
+            # Copies, because users keep these for long, and a view would pin the whole batch.
+            own_weights, probabilities = revive(info, weights.copy()), revive(info, chances.copy())
+            own_ids = leaves.to_tensor("<i8", ids.copy()) if leaves.is_tensor(own_weights) else ids.copy()
+            return Sample(schema.build(columns, revive), own_ids, own_weights, probabilities)
 
         return self._delivery.stage(build)

@@ -46,7 +46,8 @@ class Store(Handle, MutableMapping[str, Any]):
         return isinstance(key, str) and bool(self._call("keys", None, key=key).result["keys"])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._call("keys", None).result["keys"])
+        keys: list[str] = self._call("keys", None).result["keys"]
+        return iter(keys)
 
     def __len__(self) -> int:
         return int(self._call("len", None).result["len"])

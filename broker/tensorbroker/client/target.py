@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.modules import is_module, plain_key
 from tensorbroker.wire import codec, leaves
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
@@ -41,9 +41,7 @@ def select(tree: Any, only: tuple[str, ...] | None) -> Any:
         return tree
     keys = list(tree) if isinstance(tree, dict) else []
     if missing := [key for key in only if key not in keys]:
-        raise Invalid(
-            f"only= names {_names([(key,) for key in missing])}, but the weights have {_names([(key,) for key in keys])}"
-        )
+        raise Invalid(f"only= names {quote(missing)}, but the weights have the keys {quote(keys)}")
     return {key: tree[key] for key in only}
 
 

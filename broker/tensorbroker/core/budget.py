@@ -20,6 +20,11 @@ class Budget:
     def free(self) -> int:
         return self.limit - self.used
 
+    @property
+    def spare(self) -> int:
+        """What frames and queued items may grow into. They leave a tenth of the limit to weights and stores."""
+        return self.free - self.limit // 10
+
     def require(self, size: int, what: str) -> None:
         if size > self.free:
             raise LimitExceeded(

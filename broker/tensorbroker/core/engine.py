@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from tensorbroker._errors import Error, Timeout, quote
 from tensorbroker.core.lines import Lines
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.resource import Answer, Commons, Resource, Upload, Wait
+from tensorbroker.core.resource import Again, Answer, Commons, Resource, Upload, Wait
 from tensorbroker.protocol.session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
@@ -42,7 +42,7 @@ class Engine:
         self._hold(request, now)
 
     def uploaded(self, request: Request, now: float) -> None:
-        request.uploading = False
+        request.uploading = request.again = False
         self._attempt(request, now)
         self._run(now)
         self._hold(request, now)
@@ -148,12 +148,13 @@ class Engine:
             self._answer(request, outcome)
         else:
             self._unpark(request)
-            if request.size > CHUNK:
+            request.again = isinstance(outcome, Again)
+            if request.size > CHUNK and not request.reserved:
                 self.commons.budget.require(request.size, f"a value for {resource}")
                 self.commons.budget.take(request.size)
                 request.reserved = request.size
             request.uploading = True
-            self.commons.effects.append(Upload(request))
+            self.commons.effects.append(Upload(request, request.again))
         resource.stir()
 
     def _manage(self, namespace: Namespace, request: Request) -> None:

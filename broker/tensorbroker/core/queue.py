@@ -16,8 +16,6 @@ from tensorbroker.wire.value import Value
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace
 
-_HEADROOM = 0.1  # of the memory limit, which a backlog leaves to weights and stores
-
 Consumer = tuple[Session, int | None]
 
 
@@ -112,8 +110,7 @@ class Queue(Resource):
             return "capacity"
         if max_bytes is not None and self._payload + value.size > max_bytes:
             return "max_bytes"
-        headroom = _HEADROOM * budget.limit if self.items else 0
-        return "max_memory" if not reserved and weight(value) > budget.free - headroom else None
+        return "max_memory" if not reserved and weight(value) > (budget.spare if self.items else budget.free) else None
 
     def _note_full(self, lack: str) -> None:
         ours_alone = lack == "max_bytes" or self.bytes > self.commons.budget.limit / 2

@@ -28,7 +28,11 @@ class Pull:
     """The request could be served, but its values have not been sent yet."""
 
 
-Outcome = Reply | Wait | Pull
+class Again:
+    """The request must be sent again, whole: it refers to something that the broker does not hold."""
+
+
+Outcome = Reply | Wait | Pull | Again
 
 
 class Answer(NamedTuple):
@@ -38,6 +42,7 @@ class Answer(NamedTuple):
 
 class Upload(NamedTuple):
     request: Request
+    again: bool
 
 
 class Announce(NamedTuple):

@@ -33,7 +33,7 @@ class Mappings:
 
     def __init__(self, folder: Path, wake: Callable[[], None]) -> None:
         self._folder, self._wake = folder, wake
-        self._kept: dict[str, _posix.Mapping] = {}
+        self._kept: dict[str, memoryview] = {}
         self._roots: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self.released: deque[tuple[str, bool]] = deque()  # each segment, and whether it must be retired
 
@@ -69,7 +69,7 @@ class Mappings:
     def close(self) -> None:
         self._kept.clear()
 
-    def _shared(self, name: str) -> _posix.Mapping:
+    def _shared(self, name: str) -> memoryview:
         mapping = self._kept.pop(name, None)
         if mapping is None:
             self.prune()

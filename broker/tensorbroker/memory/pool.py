@@ -33,7 +33,7 @@ _IDLE_SECONDS = 10.0
 class _Segment:
     path: Path
     size: int
-    mapping: _posix.Mapping | None
+    mapping: memoryview | None
     writer: str | None  # who last filled it, and so has its pages mapped already; None is the broker
     allocated: bool
     retired: bool = False

@@ -49,7 +49,9 @@ OPERATIONS: dict[str, Operation] = {
     **{f"{kind}.open": Operation({"schema": optional(BYTES)}) for kind in KINDS},
     **{f"{kind}.delete": Operation(write=True) for kind in KINDS},
     **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
-    "replay.insert": _write(count=INT, schema=BYTES, prioritized=FLAG),
+    "replay.insert": _write(
+        count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG
+    ),
     "replay.update": Operation({"count": INT}),
     "replay.sample": _read(count=INT, beta=NUMBER),
     "queue.put": _write(version=optional(INT)),

@@ -34,6 +34,7 @@ class Call:
         self.error: Error | None = None
         self.on_done: Callable[[Call], None] | None = None  # runs on the outbox's thread, before any waiter wakes
         self.on_orphan: Callable[[Call], None] | None = None  # runs there if a reply came, but nobody will read it
+        self.make_whole: Callable[[Call], None] | None = None  # puts in what it took the broker to hold already
         self.chunks: deque[list[Frame]] = deque()
         self.arrival: cargo.Arrival | None = None
         self._pending = threading.Lock()
@@ -45,7 +46,7 @@ class Call:
 
     def finish(self, error: Error | None = None) -> None:
         if not self.done:
-            self.error, self.values, self.arrival = error, (), None
+            self.error, self.values, self.arrival, self.make_whole = error, (), None, None
             self.chunks.clear()
             if self.on_done is not None:
                 self.on_done(self)
@@ -131,7 +132,7 @@ class Outbox:
         self._confirm, self.owes_confirmation = [], False
         self._send(data, frames)
 
-    def receive(self, header: Header, frames: Sequence[Frame]) -> None:
+    def receive(self, header: Header, frames: Sequence[Frame], now: float) -> None:
         call = self.calls.get(header["id"])
         if call is None:
             return
@@ -139,6 +140,11 @@ class Outbox:
         if op == "pull":
             for _ in range(min(header["chunks"], len(call.chunks))):
                 self.tell({"op": "chunk", "id": call.id}, call.chunks.popleft())
+            return
+        if op == "again":
+            if call.make_whole is not None:
+                call.make_whole(call)
+                self._transmit(call, now)
             return
         if op is None:
             call.result = header

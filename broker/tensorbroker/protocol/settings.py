@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,18 @@ def _on_full(name: str, value: Any) -> str:
     return str(value)
 
 
+def _frames(name: str, value: Any) -> dict[str, int] | None:
+    if not isinstance(value, Mapping) or not all(isinstance(field, str) for field in value):
+        raise Invalid(f"{name} must map fields to their frames' dimensions, like {{'obs': 2}}, not {quote(value)}")
+    return {field: integer(f"{name}[{quote(field)}]", value[field]) for field in sorted(value)} or None
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise Invalid(f"{name} must be True or False, not {quote(value)}")
+    return bool(value)
+
+
 def _schema(name: str, value: Any) -> bytes:
     if not isinstance(value, bytes):
         raise Invalid(f"{name} must be a schema, not {quote(value)}")
@@ -72,6 +84,8 @@ _KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # each setting's check and 
         "min_size": (integer, 1),
         "samples_per_insert": (_ratio, None),
         "slack": (number, None),
+        "frames": (_frames, None),
+        "compress": (_flag, True),
     },
     "queue": {
         "capacity": (integer, None),

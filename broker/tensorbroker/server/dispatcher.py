@@ -73,7 +73,7 @@ class Dispatcher:
             if isinstance(effect, Answer):
                 self._reply(effect.request.session, effect.request.id, effect.reply, now)
             elif isinstance(effect, Upload):
-                pull = {"op": "pull", "id": effect.request.id, "chunks": _CHUNKS_IN_FLIGHT}
+                pull = {"op": "again" if effect.again else "pull", "id": effect.request.id, "chunks": _CHUNKS_IN_FLIGHT}
                 self.tell(effect.request.session, pull, now)
             else:
                 self._announce(effect.namespace, effect.name)
@@ -136,11 +136,13 @@ class Dispatcher:
         op, request_id = header["op"], header["id"]
         request = session.open.get(request_id)
         if op == "chunk":
-            if request is not None and request.uploading:
+            if request is not None and request.uploading and not request.again:
                 self._take_chunk(request, frames, now)
         elif request is not None:
             if op == "cancel":
                 self.engine.fail(request, Error("cancelled"), now)
+            elif request.again:
+                self._replace(request, header, frames, now)
         elif (reply := session.replies.get(request_id)) is not None:
             self.flush(now)
             if request_id not in session.sent:
@@ -153,19 +155,40 @@ class Dispatcher:
     def _start(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
         limits = self.config.limits
         limits.check("parked_requests", len(session.open) + len(session.replies) + 1, "open requests of one client")
-        request = session.parse(header, limits, now)
+        request = self._parse(session, header, frames, now)
+        if request.kind == "broker":
+            self.tell(session, {**self._answer_at_once(request, now), "id": request.id}, now)
+        else:
+            self.engine.submit(request, now)
+
+    def _parse(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> Request:
+        request = session.parse(header, self.config.limits, now)
         if frames or header.get("values"):
-            arrival = cargo.Arrival(header.get("values") or (), limits, self.roster.holdings[session].attach)
+            arrival = cargo.Arrival(
+                header.get("values") or (), self.config.limits, self.roster.holdings[session].attach
+            )
             arrival.add(frames)
             if not arrival.complete and (frames or not header.get("deferred")):
                 got = sum(map(len, frames))
                 raise Invalid(f"the values declare {arrival.expected:,} bytes, but {len(frames)} frames hold {got:,}")
             request.arrival, request.size = arrival, arrival.expected
             request.values = arrival.unload(bytes) if arrival.complete else None
-        if request.kind == "broker":
-            self.tell(session, {**self._answer_at_once(request, now), "id": request.id}, now)
-        else:
-            self.engine.submit(request, now)
+        return request
+
+    def _replace(self, request: Request, header: Header, frames: Sequence[Frame], now: float) -> None:
+        """Takes a request that was asked for again. It keeps its place in line."""
+        try:
+            whole = self._parse(request.session, {**header, "op": request.args["op"], "whole": True}, frames, now)
+        except Error as error:
+            self.engine.fail(request, error, now)
+            return
+        request.args, request.arrival, request.size, request.values = (
+            whole.args,
+            whole.arrival,
+            whole.size,
+            whole.values,
+        )
+        self.engine.uploaded(request, now)
 
     def _answer_at_once(self, request: Request, now: float) -> Header:
         """Requests to the broker itself. Their replies are not kept, since asking again does no harm."""

@@ -62,6 +62,7 @@ class Schema:
             if leaf.kind not in ("numpy", "torch") or len(leaf.shape) >= MAX_DIMENSIONS - 1:
                 raise Invalid(f"{name_of(path)} is a {leaf.kind} of {leaf}, which a table cannot hold")
         self.columns = [Column(STORAGE[leaf.dtype], leaf.shape, leaf.nbytes) for leaf in self.fields.values()]
+        self.names = [".".join(map(str, path)) for path in self.fields]
         self.item_bytes = sum(column.nbytes for column in self.columns)
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
         self._indices = [found[path] for path in self.fields]
@@ -82,7 +83,8 @@ class Schema:
             by_path = dict(walk(_plain(batch)))
             self._require_paths(by_path)
             found = [by_path[path] for path in self.fields]
-        count, arrays = -1, []
+        count = -1
+        arrays: list[Array] = []
         for (path, field), array in zip(self.fields.items(), found, strict=True):
             dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim else None
             if dtype is None:
@@ -105,7 +107,7 @@ class Schema:
         return self._layout.build(revived)
 
     def describe(self) -> dict[str, str]:
-        return {".".join(map(str, path)): str(leaf) for path, leaf in self.fields.items()}
+        return dict(zip(self.names, map(str, self.fields.values()), strict=True))
 
     def _require_paths(self, given: Mapping[Path, Any]) -> None:
         if given.keys() != self.fields.keys():

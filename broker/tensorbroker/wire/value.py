@@ -78,6 +78,11 @@ def snapshot(arrays: Iterable[Array]) -> list[Frame]:
     return [zmq.Frame(frame, copy=True) if type(frame) is np.ndarray else frame for frame in packed(pieces)]
 
 
+def span(arrays: Iterable[Array]) -> int:
+    """The size of the value that some arrays make."""
+    return place([array.nbytes for array in arrays])[1]
+
+
 def fill(out: Array, arrays: Sequence[Array]) -> None:
     """Copies arrays into the uint8 array `out`, at the offsets that `snapshot` would give them."""
     for offset, array in zip(place(array.nbytes for array in arrays)[0], arrays, strict=True):

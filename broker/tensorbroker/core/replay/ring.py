@@ -30,7 +30,3 @@ class Ring:
         for slots, rows in spans(start, start + len(batch[0]), self.slots):
             for column, source in zip(self.columns, batch, strict=True):
                 column[slots] = source[rows]
-
-    def gather(self, slots: Array, outs: Sequence[Array]) -> None:
-        for column, out in zip(self.columns, outs, strict=True):
-            column.take(slots, axis=0, out=out, mode="clip")  # any other mode goes through a buffer

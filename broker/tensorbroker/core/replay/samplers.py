@@ -1,4 +1,4 @@
-"""How a table picks its items. Items are numbered in the order of their insertion, and item n lies in slot n % slots."""
+"""How a table picks its items. Item n, in the order of insertion, lies in slot n % slots."""
 
 from typing import NamedTuple
 
@@ -13,8 +13,8 @@ _LEAST, _MOST = 1e-280, 1e280  # a positive mass stays positive, and no sum over
 
 class Draw(NamedTuple):
     slots: Array
-    weights: Array | float
-    probabilities: Array | float
+    weights: Array
+    probabilities: Array
 
 
 class Uniform:
@@ -23,50 +23,65 @@ class Uniform:
     def __init__(self, slots: int, rng: np.random.Generator) -> None:
         self._slots, self._rng = slots, rng
 
-    def add(self, start: int, stop: int, priorities: Array | None, highest: float) -> None:
+    def masses(self, priorities: Array | None, count: int) -> Array | None:
+        return None
+
+    def note(self, highest: float) -> None:
+        """The highest of some priorities that a client gave."""
+
+    def add(self, start: int, stop: int, masses: Array | None) -> None:
         pass
 
     def evict(self, start: int, stop: int, end: int) -> None:
-        pass
+        """Items `start` to `stop` are gone, and the table's items will then reach up to `end`."""
 
     def draw(self, count: int, beta: float, first: int, end: int) -> Draw:
-        return Draw(self._rng.integers(first, end, count) % self._slots, 1.0, 1 / (end - first))
+        slots = self._rng.integers(first, end, count) % self._slots
+        return Draw(slots, np.ones(count, np.float32), np.full(count, 1 / (end - first), np.float32))
 
 
 class Prioritized(Uniform):
-    """P(i) is p_i^alpha over their sum, and the importance weight is P(i)^-beta over the batch's largest."""
+    """An item's mass is priority^alpha, and P(i) is its share of the total.
+
+    Its importance weight is P(i)^-beta, over the largest in the batch.
+    """
 
     BYTES_PER_SLOT = SumTree.BYTES_PER_LEAF
 
     def __init__(self, slots: int, rng: np.random.Generator, alpha: float) -> None:
         super().__init__(slots, rng)
-        self._alpha = alpha
+        self.alpha = alpha
         self.tree = SumTree(slots)
-        self._highest = self._highest_before = 0.0  # given in this turnover of the table, and in the one before
-        self._turnover_ends = 0
+        self.highest = self.highest_before = 0.0  # given in this turnover of the table, and in the one before
+        self.turnover_ends = 0
 
-    @property
-    def default_priority(self) -> float:
-        return max(self._highest, self._highest_before) or 1.0
+    def masses(self, priorities: Array | None, count: int) -> Array:
+        if priorities is None:
+            priorities = np.full(count, max(self.highest, self.highest_before) or 1.0)
+        with np.errstate(over="ignore"):
+            masses: Array = priorities**self.alpha
+        np.minimum(masses, _MOST, out=masses)
+        np.maximum(masses, _LEAST, out=masses, where=priorities > 0)
+        return masses
 
-    def add(self, start: int, stop: int, priorities: Array | None, highest: float) -> None:
-        self._highest = max(self._highest, highest)
-        masses = self._masses(np.full(stop - start, self.default_priority) if priorities is None else priorities)
+    def note(self, highest: float) -> None:
+        self.highest = max(self.highest, highest)
+
+    def add(self, start: int, stop: int, masses: Array | None) -> None:
+        assert masses is not None
         for slots, rows in spans(start, stop, self._slots):
             self.tree.set_range(slots.start, slots.stop, masses[rows])
 
-    def update(self, numbers: Array, priorities: Array, highest: float) -> None:
-        self._highest = max(self._highest, highest)
-        self.tree.set(numbers % self._slots, self._masses(priorities))
+    def update(self, numbers: Array, masses: Array) -> None:
+        self.tree.set(numbers % self._slots, masses)
 
     def evict(self, start: int, stop: int, end: int) -> None:
-        """Items `start` to `stop` are gone, and the table's items will then reach up to `end`."""
         for slots, _ in spans(max(start, end - self._slots), stop, self._slots):  # the rest are being overwritten
             self.tree.set_range(slots.start, slots.stop, 0.0)
-        if stop > self._turnover_ends:
-            self._turnover_ends = end
-            if self._highest:
-                self._highest, self._highest_before = 0.0, self._highest
+        if stop > self.turnover_ends:
+            self.turnover_ends = end
+            if self.highest:
+                self.highest, self.highest_before = 0.0, self.highest
 
     def draw(self, count: int, beta: float, first: int, end: int) -> Draw:
         total = self.tree.total()
@@ -74,10 +89,4 @@ class Prioritized(Uniform):
             return super().draw(count, beta, first, end)
         slots = self.tree.draw(count, self._rng)
         masses = self.tree.leaves.take(slots)
-        return Draw(slots, (masses.min() / masses) ** beta, masses / total)
-
-    def _masses(self, priorities: Array) -> Array:
-        with np.errstate(over="ignore"):
-            masses: Array = priorities**self._alpha
-        np.minimum(masses, _MOST, out=masses)
-        return np.maximum(masses, _LEAST, out=masses, where=priorities > 0)
+        return Draw(slots, ((masses.min() / masses) ** beta).astype(np.float32), (masses / total).astype(np.float32))

@@ -1,18 +1,19 @@
-"""A replay table. It holds items `first` to `end`, numbered as they came; an id is the number plus the origin."""
+"""A replay table: its requests, checked and held to the rate limiter. An item's id is its number plus the origin."""
 
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker._errors import Invalid
+from tensorbroker.core.replay.contents import Contents, Rows
+from tensorbroker.core.replay.frame_store import Missing
 from tensorbroker.core.replay.limiter import Limiter
-from tensorbroker.core.replay.ring import Ring
-from tensorbroker.core.replay.samplers import Prioritized, Uniform
-from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
+from tensorbroker.core.replay.samplers import Prioritized
+from tensorbroker.core.resource import Again, Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.protocol.session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, check_priorities, integer, number
-from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, Schema, measure, schema_of, split
+from tensorbroker.wire import framing
+from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, measure, schema_of, split
+from tensorbroker.wire.value import fill, span
 
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace
@@ -23,26 +24,26 @@ class Table(Resource):
 
     def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
         super().__init__(name, settings, home, now)
-        self.first = self.end = 0
         self.limiter = Limiter(settings["min_size"], settings["samples_per_insert"], settings["slack"])
-        self.schema: Schema | None = None  # the ring and the sampler come with it
-        self.ring: Ring
-        self.sampler: Uniform
+        self.contents: Contents | None = None
+        self.sampled = 0
         self._inserts, self._samples, self._updates = Meter(now), Meter(now), Meter(now)
         self._skipped_updates = 0
-        if like := settings.pop("like"):
-            self._require_schema(like)
+        if like := settings.pop("like", None):
+            self.require_schema(like)
 
-    def __len__(self) -> int:
-        return self.end - self.first
+    @property
+    def size(self) -> int:
+        return 0 if self.contents is None else len(self.contents)
 
-    def __bool__(self) -> bool:
-        return True
+    @property
+    def inserted(self) -> int:
+        return 0 if self.contents is None else self.contents.end
 
     def accept(self, passed: Settings) -> None:
         if "like" in passed:
             super().accept({setting: value for setting, value in passed.items() if setting != "like"})
-            self._require_schema(passed["like"])
+            self.require_schema(passed["like"])
         else:
             super().accept(passed)
 
@@ -55,83 +56,80 @@ class Table(Resource):
             case "update":
                 return self._update(request, now)
             case "len":
-                return Reply({"len": len(self)})
+                return Reply({"len": self.size})
         if offered := request.args.get("schema"):
-            self._require_schema(offered)
-        return Reply({"settings": self.settings, "schema": self.schema and self.schema.data})
-
-    def _require_schema(self, data: bytes) -> Schema:
-        """The first schema fixes the table's fields and allocates it. Later ones must agree."""
-        if self.schema is None:
-            schema = schema_of(data, self.commons.limits)
-            self._allocate(schema)
-            self.schema = schema
-        elif data != self.schema.data:
-            self.schema.require(schema_of(data, self.commons.limits))
-        return self.schema
-
-    def _allocate(self, schema: Schema) -> None:
-        capacity, max_bytes, alpha = (self.settings[name] for name in ("capacity", "max_bytes", "alpha"))
-        slots = min(
-            limit for limit in (capacity, max_bytes and max_bytes // max(schema.item_bytes, 1)) if limit is not None
+            self.require_schema(offered)
+        return Reply(
+            {"settings": self.settings, "schema": None if self.contents is None else self.contents.schema.data}
         )
-        if slots < self.limiter.min_size:
-            raise Invalid(
-                f"max_bytes {max_bytes:,} holds {slots:,} items of {schema.item_bytes:,} bytes, fewer than min_size "
-                f"{self.limiter.min_size:,}, so sampling would wait for ever"
-            )
-        slot_bytes = schema.item_bytes + (Prioritized if alpha else Uniform).BYTES_PER_SLOT
-        what = f"{self}, with {slots:,} items of {slot_bytes:,} bytes,"
-        self.commons.budget.require(slots * slot_bytes, what)
-        rng = np.random.default_rng()
-        try:
-            self.ring = Ring(schema.columns, slots)
-            self.sampler = Prioritized(slots, rng, alpha) if alpha else Uniform(slots, rng)
-        except (MemoryError, ValueError):
-            raise LimitExceeded(f"{what} needs {slots * slot_bytes:,} bytes, which the system refused") from None
-        self.charge(slots * slot_bytes)
+
+    def forget(self, session: Session, now: float) -> None:
+        if self.contents is not None:
+            self.contents.frames.writers.pop(session, None)
+
+    def require_schema(self, data: bytes) -> Contents:
+        """The first schema fixes the table's fields and allocates it. Later ones must agree."""
+        if self.contents is None:
+            self.contents = Contents(self, schema_of(data, self.commons.limits))
+        elif data != self.contents.schema.data:
+            self.contents.schema.require(schema_of(data, self.commons.limits))
+        return self.contents
 
     def _insert(self, request: Request, now: float) -> Outcome:
         self.require_running()
-        count, (value,) = integer("the field 'count'", request.args["count"]), declared(request, 1, trees=False)
-        prioritized = request.args.get("prioritized")
+        args, (value,) = request.args, declared(request, 1, trees=False)
+        count, prioritized = integer("the field 'count'", args["count"]), args.get("prioritized")
+        self.commons.limits.check("sample_bytes", 8 * count, "bytes of priorities in one insert")
         if prioritized:
             self._require_prioritized()
-        self.commons.limits.check("value_bytes", 8 * count, "bytes in one insert")
-        schema = self._require_schema(request.args["schema"])
-        if not self.limiter.may_insert(self.end, self._samples.total):
+        contents = self.require_schema(args["schema"])
+        if not self.limiter.may_insert(contents.end, self.sampled):
             return Wait("insert")
         if request.values is None:
             return Pull()
-        columns = split(value, [*schema.columns, FLOAT64] if prioritized else schema.columns, count)
+
+        form = contents.framing
+        columns, reels = form.split(value, form.columns + [FLOAT64] * bool(prioritized), count, args.get("sections"))
         priorities = columns.pop() if prioritized else None
         highest = 0.0 if priorities is None else check_priorities(priorities)
-
-        start, stop = self.end, self.end + count
-        if (first := stop - self.ring.slots) > self.first:
-            self.sampler.evict(self.first, first, stop)
-            self.first = first
-        self.ring.write(start, columns)
-        self.sampler.add(start, stop, priorities, highest)
-        self.end = stop
+        for frames, reel in zip(reels, form.reels, strict=True):
+            framing.check(frames, reel, form.compress)
+        masses = contents.sampler.masses(priorities, count)
+        try:
+            contents.append(Rows(columns, reels), masses, request.session, args.get("floor") or 0)
+        except Missing:
+            if args.get("whole"):
+                raise Invalid("an item refers to a frame that its insert does not carry") from None
+            return Again()
+        contents.sampler.note(highest)
         self._inserts.add(count, now)
         return Reply()
 
     def _sample(self, request: Request, now: float) -> Outcome:
         count, beta = integer("the batch size", request.args["count"]), number("beta", request.args["beta"])
         self.require_running()
-        if self.schema is None or not self.limiter.may_sample(self.end, self._samples.total):
+        contents = self.contents
+        if contents is None or not self.limiter.may_sample(contents.end, self.sampled):
             return Wait("sample")
-        columns = [*SAMPLE_INFO, *self.schema.columns]
-        size = measure(columns, count)
+        whole = [*SAMPLE_INFO, *contents.schema.columns]
+        size = measure(whole, count)
         self.commons.limits.check("sample_bytes", size, f"bytes in a batch of {count:,}")
-        value = self.commons.allocate(request.session, size, now)
-        ids, weights, probabilities, *fields = split(value, columns, count)
-        slots, weights[:], probabilities[:] = self.sampler.draw(count, beta, self.first, self.end)
-        ids[:] = (slots - self.first) % self.ring.slots + (self.first + self.origin)
-        self.ring.gather(slots, fields)
+        slots, *chances = contents.sampler.draw(count, beta, contents.first, contents.end)
+        info = [(slots - contents.first) % contents.ring.slots + (contents.first + self.origin), *chances]
+        result: dict[str, Any] = {"schema": contents.schema.data}
+        if contents.framing.reels and contents.framing.compress:  # the learner expands them
+            columns, reels = contents.rows(slots)
+            arrays = [*info, *columns, *(section for frames in reels for section in frames)]
+            value = self.commons.allocate(request.session, span(arrays), now)
+            fill(value.frames[0], arrays)
+            result |= {"frames": self.settings["frames"], "sections": framing.section_sizes(reels)}
+        else:
+            value = self.commons.allocate(request.session, size, now)
+            fill(value.frames[0], info)
+            contents.gather(slots, split(value, whole, count)[len(info) :])
+        self.sampled += count
         self._samples.add(count, now)
-        return Reply({"schema": self.schema.data}, [value])
+        return Reply(result, [value])
 
     def _update(self, request: Request, now: float) -> Outcome:
         count, (value,) = integer("the field 'count'", request.args["count"]), declared(request, 1, trees=False)
@@ -140,13 +138,14 @@ class Table(Resource):
             return Pull()
         ids, priorities = split(value, [INT64, FLOAT64], count)
         highest = check_priorities(priorities)
-        numbers = ids - self.origin
-        live = (numbers >= self.first) & (numbers < self.end)
+        contents, numbers = self.contents, ids - self.origin
+        live = (numbers >= self.inserted - self.size) & (numbers < self.inserted)
         if not live.all():
             numbers, priorities = numbers[live], priorities[live]
             highest = float(priorities.max(initial=0))
-        if len(numbers) and isinstance(self.sampler, Prioritized):
-            self.sampler.update(numbers, priorities, highest)
+        if len(numbers) and contents is not None and isinstance(sampler := contents.sampler, Prioritized):
+            sampler.update(numbers, sampler.masses(priorities, len(numbers)))
+            sampler.note(highest)
         self._updates.add(len(numbers), now)
         self._skipped_updates += count - len(numbers)
         return Reply()
@@ -157,9 +156,9 @@ class Table(Resource):
 
     def explain(self, request: Request, now: float) -> str:
         limiter, last_insert = self.limiter, ago(self._inserts.last, now, "insert")
-        if self.end < limiter.min_size:
-            return f"{self} holds {len(self):,} of min_size {limiter.min_size:,}; {last_insert}"
-        balance = limiter.balance(self.end, self._samples.total)
+        if self.inserted < limiter.min_size:
+            return f"{self} holds {self.size:,} of min_size {limiter.min_size:,}; {last_insert}"
+        balance = limiter.balance(self.inserted, self.sampled)
         side, last = ("behind", ago(self._samples.last, now, "sample")) if balance > 0 else ("ahead of", last_insert)
         return (
             f"the rate limiter holds {self}: its learners are {abs(balance):,.0f} samples {side} "
@@ -167,16 +166,21 @@ class Table(Resource):
         )
 
     def stats(self, now: float) -> dict[str, Any]:
+        contents = self.contents
+        raw, stored = (0, 0) if contents is None else (self.size * contents.schema.item_bytes, contents.stored_bytes)
         return {
-            "size": len(self),
-            "capacity": self.ring.slots if self.schema else self.settings["capacity"],
+            "size": self.size,
+            "capacity": self.settings["capacity"] if contents is None else contents.ring.slots,
             "max_bytes": self.settings["max_bytes"],
-            "fields": self.schema.describe() if self.schema else {},
-            "inserts": self._inserts.total,
+            "fields": {} if contents is None else contents.schema.describe(),
+            "raw_bytes": raw,
+            "stored_bytes": stored,
+            "compression_ratio": raw / stored if stored else 1.0,
+            "inserts": self.inserted,
             "insert_rate": self._inserts.rate(now),
-            "samples": self._samples.total,
+            "samples": self.sampled,
             "sample_rate": self._samples.rate(now),
             "updates": self._updates.total,
             "skipped_updates": self._skipped_updates,
-            "evictions": self.first,
+            "evictions": self.inserted - self.size,
         }

@@ -1,0 +1,120 @@
+"""What a table holds once its fields are known: items `first` to `end`, numbered as they came."""
+
+import logging
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker.core.replay.frame_store import FrameStore
+from tensorbroker.core.replay.ring import Ring
+from tensorbroker.core.replay.samplers import Prioritized, Uniform
+from tensorbroker.core.resource import Resource
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.framing import Frames, framing_of
+from tensorbroker.wire.schema import Schema
+
+log = logging.getLogger("tensorbroker")
+
+
+class Rows(NamedTuple):
+    """Some items as they travel."""
+
+    columns: list[Array]
+    reels: Sequence[Frames] = ()
+
+
+class Contents:
+    def __init__(self, table: Resource, schema: Schema) -> None:
+        settings, self._table, self._budget = table.settings, table, table.commons.budget
+        self.schema, self.framing = schema, framing_of(schema, settings["frames"], settings["compress"])
+        self.first = self.end = 0
+        self._warned = False
+        row_bytes = sum(column.nbytes for column in self.framing.columns)
+        self.slot_bytes = row_bytes + (Prioritized if settings["alpha"] else Uniform).BYTES_PER_SLOT
+        slots = self._count_slots(row_bytes)
+        size, what = slots * self.slot_bytes, f"{table}, with {slots:,} items of {self.slot_bytes:,} bytes,"
+        self._budget.require(size, what)
+        rng = np.random.default_rng()
+        try:
+            self.ring = Ring(self.framing.columns, slots)
+            self.sampler = Prioritized(slots, rng, settings["alpha"]) if settings["alpha"] else Uniform(slots, rng)
+        except (MemoryError, ValueError):
+            raise LimitExceeded(f"{what} needs {size:,} bytes, which the system refused") from None
+        self.frames = FrameStore(self.framing, slots, min(settings["max_bytes"] or 1 << 62, self._budget.limit) - size)
+        table.charge(size)
+
+    def __len__(self) -> int:
+        return self.end - self.first
+
+    @property
+    def stored_bytes(self) -> int:
+        return len(self) * self.slot_bytes + sum(arena.live_bytes(self.first) for arena in self.frames.arenas)
+
+    def append(self, rows: Rows, masses: Array | None, writer: Hashable = None, floor: int = 0) -> None:
+        """Adds items, evicting the oldest to make room. If it raises, nothing has changed."""
+        columns = list(rows.columns)
+        start, stop = self.end, self.end + len(columns[0])
+        first = max(self.first, stop - self.ring.slots)
+        if rows.reels:
+            first = max(first, self._store_frames(writer, columns, rows.reels, min(first, start), stop, floor))
+        self.evict(first, stop)
+        self.ring.write(start, columns)
+        self.sampler.add(start, stop, masses)
+        self.end = stop
+
+    def evict(self, first: int, end: int) -> None:
+        if first > self.first:
+            self.sampler.evict(self.first, first, end)
+            self.first = first
+
+    def rows(self, slots: Array) -> Rows:
+        """Copies of some items, with their frames still compressed."""
+        columns = [column.take(slots, axis=0) for column in self.ring.columns]
+        return Rows(columns, self.frames.pack(columns))
+
+    def gather(self, slots: Array, outs: Sequence[Array]) -> None:
+        """Writes some items whole into `outs`. Their frames, if any, must be stored raw."""
+        arenas = {field: arena for arena in self.frames.arenas for field in arena.reel.fields}
+        for field, (column, out) in enumerate(zip(self.ring.columns, outs, strict=True)):
+            if field in arenas:
+                arenas[field].gather_raw(column.take(slots, axis=0), out)
+            else:
+                column.take(slots, axis=0, out=out, mode="clip")  # any other mode goes through a buffer
+
+    def _count_slots(self, row_bytes: int) -> int:
+        capacity, max_bytes, min_size = (self._table.settings[name] for name in ("capacity", "max_bytes", "min_size"))
+        if max_bytes is None:
+            return int(capacity)
+        slots = max_bytes // max(row_bytes, 1)
+        if self.framing.reels:  # how well they will compress is unknown, so most of the bytes are left to frames
+            raw = max_bytes // (self.schema.item_bytes + self.slot_bytes)
+            slots = max(raw, max_bytes // (self.slot_bytes * (2 if capacity else 4))) if raw else 0
+        if slots < min_size:
+            raise Invalid(
+                f"max_bytes {max_bytes:,} holds {slots:,} items of {self.schema.item_bytes:,} bytes, fewer than "
+                f"min_size {min_size:,}, so sampling would wait for ever"
+            )
+        return int(min(slots, capacity or slots))
+
+    def _store_frames(
+        self, writer: Hashable, columns: list[Array], reels: Sequence[Frames], first: int, stop: int, floor: int
+    ) -> int:
+        table, max_bytes = self._table, self._table.settings["max_bytes"]
+        own_room = (max_bytes or 1 << 62) - table.bytes
+        room = min(own_room, self._budget.spare)
+        try:
+            try:
+                admission = self.frames.admit(writer, columns, reels, first, room)
+            except LimitExceeded:  # a table that holds next to nothing may use the headroom too
+                admission = self.frames.admit(writer, columns, reels, first, min(own_room, self._budget.free))
+        except LimitExceeded as error:
+            limit = f"max_bytes {max_bytes:,}" if own_room < self._budget.free else f"max_memory {self._budget.limit:,}"
+            raise LimitExceeded(f"{table} has reached {limit}: {error}") from None
+        if admission.first > first and room < own_room and not self._warned:
+            self._warned = True
+            log.warning("%s has reached max_memory at %s items, and now evicts its oldest", table, f"{len(self):,}")
+        self.frames.commit(writer, admission, columns, stop - 1, floor)
+        table.charge(admission.growth)
+        return admission.first

@@ -1,0 +1,111 @@
+"""A table's frames, and what each writer may refer to without sending it again.
+
+A writer numbers its distinct frames as it meets them. Its items hold those numbers; the table's hold addresses.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import LimitExceeded
+from tensorbroker.core.replay.arena import Arena, Placement, take_runs
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.framing import Frames, Framing
+
+_REMEMBERED = 1 << 15  # frames of one writer and reel, at most
+_NONE = np.zeros((3, 0), np.int64)
+
+
+class Missing(Exception):
+    """An insert refers to a frame that is not here, or that is in the way."""
+
+
+class _Plan(NamedTuple):
+    known: Array  # rows of numbers in order, their addresses, and the last items to use them
+    places: list[Array]  # for each field, where its frames are in `known`
+    placement: Placement
+
+
+class Admission(NamedTuple):
+    plans: list[_Plan]
+    growth: int
+    first: int
+
+
+class FrameStore:
+    def __init__(self, framing: Framing, slots: int, limit: int) -> None:
+        self.arenas = [
+            Arena(reel, slots, sum(framing.columns[field].shape[0] for field in reel.fields), limit)
+            for reel in framing.reels
+        ]
+        self.writers: dict[Hashable, list[Array]] = {}
+
+    def admit(
+        self, writer: Hashable, columns: Sequence[Array], reels: Sequence[Frames], first: int, room: int
+    ) -> Admission:
+        """Plans an insert and changes nothing. Items before `first` are evicted anyway; `room` is in bytes."""
+        plans, growth = [], 0
+        histories = self.writers.get(writer) or [_NONE] * len(reels)
+        for arena, frames, history in zip(self.arenas, reels, histories, strict=True):
+            history = history[:, history[2] >= first]  # the others' pages may be in new hands
+            fresh = _fresh(frames, history[0])
+            numbers = np.concatenate([history[0], fresh.numbers])
+            order = numbers.argsort(kind="stable")
+            places = [_find(numbers[order], columns[field]) for field in arena.reel.fields]
+            used = order[np.concatenate([place.reshape(-1) for place in places])]
+            keep = history[1, used[used < history.shape[1]]]
+            placement = arena.place(fresh, keep, first, room - growth)
+            if placement is None and len(keep):
+                raise Missing
+            if placement is None:
+                raise LimitExceeded(f"the {fresh.blocks.nbytes:,} bytes of one insert's frames do not fit")
+            added = np.stack([fresh.numbers, placement.addresses, np.full(len(fresh.numbers), -1)])
+            plans.append(_Plan(np.concatenate([history, added], axis=1)[:, order], places, placement))
+            growth += placement.growth
+        return Admission(plans, growth, max(plan.placement.first for plan in plans))
+
+    def commit(self, writer: Hashable, admission: Admission, columns: list[Array], last_item: int, floor: int) -> None:
+        """Stores the frames, and turns the numbers in `columns` into addresses. The writer is past `floor`."""
+        histories = []
+        for arena, (known, places, placement) in zip(self.arenas, admission.plans, strict=True):
+            for field, place in zip(arena.reel.fields, places, strict=True):
+                columns[field] = known[1].take(place)
+                known[2, place] = last_item
+            arena.commit(placement, known[1, known[2] == last_item], last_item)
+            histories.append(known[:, known[0].searchsorted(floor) :][:, -_REMEMBERED:])
+        if writer is not None:
+            self.writers[writer] = histories
+
+    def pack(self, columns: list[Array]) -> list[Frames]:
+        """The distinct frames that some rows use. Their addresses in `columns` become positions among those."""
+        reels = []
+        for arena in self.arenas:
+            fields = arena.reel.fields
+            distinct, places = np.unique(
+                np.concatenate([columns[field] for field in fields], axis=1), return_inverse=True
+            )
+            places, at = places.reshape(len(columns[fields[0]]), -1), 0
+            for field in fields:
+                width = columns[field].shape[1]
+                columns[field], at = places[:, at : at + width], at + width
+            reels.append(arena.read(distinct))
+        return reels
+
+
+def _fresh(frames: Frames, held: Array) -> Frames:
+    """The frames that are not held already, once each. Usually that is all of them."""
+    numbers = frames.numbers
+    if not len(numbers) or ((numbers[1:] > numbers[:-1]).all() and (not len(held) or numbers[0] > held[-1])):
+        return frames
+    distinct, where = np.unique(numbers, return_index=True)
+    where = where[~np.isin(distinct, held)]
+    lengths = frames.lengths[where]
+    return Frames(numbers[where], lengths, take_runs(frames.blocks, frames.starts()[where], lengths))
+
+
+def _find(numbers: Array, wanted: Array) -> Array:
+    places: Array = numbers.searchsorted(wanted)
+    if not len(numbers) or (numbers.take(places, mode="clip") != wanted).any():
+        raise Missing
+    return places
