@@ -1,6 +1,8 @@
 import contextlib
 import itertools
 import os
+import socket
+import sys
 
 import pytest
 
@@ -30,6 +32,25 @@ def broker():
 def shared_broker():
     with tb.serve() as broker:
         yield broker
+
+
+@pytest.fixture(scope="session")
+def brisk_broker():
+    """A shared broker with a short lease, and so with frequent beacons, pings and reports."""
+    with tb.serve(lease=0.6) as broker:
+        yield broker
+
+
+@pytest.fixture
+def vacant_address():
+    """An address where nothing listens, until the test starts a broker on it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        address = f"tcp://127.0.0.1:{holder.getsockname()[1]}"
+        if sys.platform != "linux":  # only Linux lets a listener share the port that we keep from others
+            holder.close()
+        yield address
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import subprocess
 import sys
 import textwrap
@@ -10,8 +11,13 @@ import time
 import traceback
 from concurrent.futures import Future
 
+import numpy as np
+import pytest
+
 PATIENCE = 60
 """Seconds after which a wait counts as a hang. No passing test waits this long."""
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork or signals")
 
 
 def until(condition, timeout=PATIENCE):
@@ -33,6 +39,22 @@ def stats_of(handle):
 def until_waiting(handle, count=1):
     """Waits until exactly `count` requests are parked on a resource."""
     until(lambda: stats_of(handle).get("waiting") == count)
+
+
+def numbered(start, stop, width=3):
+    """A batch of items that each say which they are: `n`, and an `obs` that is filled with it."""
+    n = np.arange(start, stop)
+    return {"n": n, "obs": np.repeat(n.astype(np.float32)[:, None], width, axis=1)}
+
+
+def contents(replay):
+    """The `n` of each item in a small uniform table of `numbered` items, oldest first."""
+    size, seen = len(replay), {}
+    while len(seen) < size:
+        sample = replay.sample(size)
+        assert (sample.data["obs"] == sample.data["n"][:, None]).all(), "an item is torn"
+        seen.update(zip(sample.ids.tolist(), sample.data["n"].tolist(), strict=True))
+    return [seen[key] for key in sorted(seen)]
 
 
 def in_thread(function, *args, **kwargs):
