@@ -1,0 +1,126 @@
+"""The GPU feed and CUDA sources, on a real GPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.memory.kit import CHUNKED, block, mark_of, without_gc
+from tests.support import PATIENCE, in_thread, run_script
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.fixture
+def client(connect, shm):
+    return connect(shm=shm)
+
+
+@pytest.fixture
+def queue(client):
+    return client.queue("q", capacity=8)
+
+
+def keep_the_stream_busy():
+    square = torch.ones(2048, 2048, device="cuda")
+    for _ in range(8):
+        square = square @ square / 2048
+
+
+def test_get_and_pop_deliver_awkward_tensors_bit_for_bit(queue):
+    sent = [torch.randn(300_000).bfloat16(), torch.tensor(3), torch.empty(0, 2), torch.tensor([True, False])]
+    queue.put(sent)
+    queue.put(sent)
+    with queue.get(device="cuda") as first:
+        for item in first, queue.pop(device="cuda:0"):
+            assert all(got.is_cuda and torch.equal(got.cpu(), own) for got, own in zip(item, sent, strict=True))
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_batches_are_whole_when_the_consumers_kernels_run_late(queue, own_stream):
+    producer = in_thread(lambda: [queue.put(block(mark, CHUNKED)) for mark in range(64)])
+    extremes = []
+    with torch.cuda.stream(torch.cuda.Stream() if own_stream else None), queue.batches(2, device="cuda") as batches:
+        for _ in range(32):
+            batch = next(batches)
+            keep_the_stream_busy()
+            extremes.append(torch.stack(batch.aminmax(dim=1), dim=1))
+            del batch
+        assert torch.cat(extremes).tolist() == [[mark, mark] for mark in range(64)]
+    producer.result(PATIENCE)
+
+
+def test_device_memory_stays_flat(queue):
+    producer = in_thread(lambda: [queue.put(block(mark, CHUNKED)) for mark in range(64)])
+    before = torch.cuda.memory_allocated()
+    with without_gc(), queue.batches(1, device="cuda") as batches:
+        for _ in range(64):
+            next(batches)
+            assert torch.cuda.memory_allocated() - before <= 8 * CHUNKED
+    producer.result(PATIENCE)
+
+
+def test_samples_arrive_on_the_gpu_and_take_priorities_from_it(client):
+    replay = client.replay("r", capacity=2, alpha=1.0)
+    replay.insert({"obs": np.stack([block(0), block(1)])}, torch.ones(2, device="cuda"))
+    with replay.batches(64, device="cuda") as batches:
+        sample = next(batches)
+    assert (sample.data["obs"].is_cuda, sample.weights.is_cuda, sample.ids.is_cuda) == (True, True, False)
+    replay.update_priorities(sample.ids, sample.data["obs"][:, 0].float().requires_grad_())
+    replay.flush()
+    assert mark_of(replay.sample(16, device="cuda").data["obs"].cpu()) == 1
+
+
+def test_every_write_takes_a_cuda_tensor_as_its_pending_kernels_leave_it(client, queue):
+    store, replay, weights = client.store(), client.replay("r", capacity=1), client.weights("w")
+    routes = [
+        (queue.put, queue.pop),
+        (lambda tensor: store.update(k=tensor), lambda: store["k"]),
+        (lambda tensor: store.add("sum", tensor), lambda: store["sum"]),
+        (lambda tensor: replay.insert(tensor[None]), lambda: replay.sample(1).data),
+        (weights.publish, lambda: weights.subscribe().latest().data),
+    ]
+    source = torch.zeros(512, 512, device="cuda").T
+    for write, read in routes:
+        keep_the_stream_busy()
+        write(source.fill_(1))
+        source.fill_(2)
+        result = read()
+        assert (result.device.type, mark_of(result)) == ("cpu", 1)
+
+
+def test_reserve_like_a_cuda_tensor_is_filled_from_the_gpu(queue):
+    source = torch.full((512, 512), 3, device="cuda")
+    with queue.reserve(like=source) as out:
+        out.copy_(source)
+    assert mark_of(queue.pop()) == 3
+
+
+@pytest.mark.parametrize(("learner", "actor"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])
+def test_load_into_fills_a_module_where_it_is(client, learner, actor):
+    source, target = torch.nn.Linear(512, 512, device=learner), torch.nn.Linear(512, 512, device=actor)
+    address, weights = target.weight.data_ptr(), client.weights("w")
+    weights.publish(source)
+    assert weights.subscribe().load_into(target, wait=True) == 1
+    assert target.weight.data_ptr() == address
+    assert torch.equal(target.weight.cpu(), source.weight.cpu())
+
+
+def test_the_feed_works_in_inference_mode_and_with_cuda_as_the_default_device(queue):
+    for mark in range(3):
+        queue.put(block(mark))
+    with torch.inference_mode(), torch.device("cuda"):
+        assert mark_of(queue.pop(device="cuda").cpu()) == 0
+    assert [mark_of(queue.pop(device="cuda").cpu()) for _ in range(2)] == [1, 2]
+
+
+def test_a_producer_creates_no_cuda_context(client, shared_broker, namespace):
+    client.weights("w").publish(torch.nn.Linear(512, 512, device="cuda"))
+    script = """
+        import sys, torch, tensorbroker as tb
+        with tb.connect(sys.argv[1], namespace=sys.argv[2]) as client:
+            policy = torch.nn.Linear(512, 512)
+            client.weights("w").subscribe().load_into(policy, wait=True)
+            client.queue("q", capacity=8).put(policy.weight)
+        print(torch.cuda.is_initialized())
+    """
+    assert run_script(script, shared_broker.address, namespace).stdout == "False\n"
