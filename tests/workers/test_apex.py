@@ -1,5 +1,6 @@
 import contextlib
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,7 +56,7 @@ def test_an_actor_gives_each_transition_its_td_error_under_the_published_weights
     network = QNetwork(env, settings)
     client.weights("policy").publish(network)
     with actor(client, env, settings):
-        sample = open_table(client, settings).sample(256, device="cpu")
+        sample = open_table(client, env, settings).sample(256, device="cpu")
 
     batch = sample.data
     assert set(batch) == {"obs", "action", "reward", "next_obs", "discount"}
@@ -68,12 +69,25 @@ def test_an_actor_gives_each_transition_its_td_error_under_the_published_weights
 def test_an_actor_follows_new_weights(client):
     env = envs.find("CartPole-v1")
     settings = Settings(min_size=256, capacity=256, epsilon=0.0, samples_per_insert=0.0)
-    network, replay = QNetwork(env, settings), open_table(client, settings)
+    network, replay = QNetwork(env, settings), open_table(client, env, settings)
     with actor(client, env, settings):
         for favourite in (0, 1):
             network.advantage.bias.data = 100 * torch.eye(2)[favourite]
             client.weights("policy").publish(network)
             until(lambda: (replay.sample(64).data["action"] == favourite).all())  # noqa: B023
+
+
+@pytest.mark.parametrize(("name", "frame_dims"), [("ALE/MsPacman-v5", 2), ("tests.workers.toys:Camera-v0", 3)])
+def test_screens_reach_the_learner_as_bytes_through_a_table_of_frames_with_rewards_clipped(client, name, frame_dims):
+    env = envs.find(name)
+    settings = replace(ALGORITHM.preset(None, env), num_envs=1, n_step=1, width=4, capacity=1_000, min_size=120)
+    replay = open_table(client, env, settings)
+    client.weights("policy").publish(QNetwork(env, settings))
+    with actor(client, env, settings):
+        batch = replay.sample(200, device="cpu").data
+        assert replay.settings["frames"] == {"obs": frame_dims, "next_obs": frame_dims}
+    assert (batch["obs"].dtype, batch["obs"].shape[1:]) == (torch.uint8, env.observations.shape)
+    assert batch["reward"].max() == 1  # of 10 for a pellet, or 5 for a picture
 
 
 def test_the_preset_follows_the_environment_unless_one_is_named():

@@ -127,6 +127,7 @@ class LearnerRun:
             with self._background, contextlib.suppress(tb.Finished):
                 learn()
             self._board.close()
+            self._tally.update(self._board.totals())
         except (KeyboardInterrupt, tb.Unavailable):
             # The namespace stays open: its actors and its experience wait for another learner.
             if self._started < math.inf:

@@ -15,7 +15,7 @@ from tensorbroker_workers.apex.table import open_table, priorities
 
 
 def act(run: ActorRun, settings: Settings) -> None:
-    replay = open_table(run.client, settings)
+    replay = open_table(run.client, run.env, settings)
     weights = run.client.weights("policy").subscribe()
     network = QNetwork(run.env, settings)
     envs = run.make_envs(settings.num_envs)

@@ -19,7 +19,7 @@ def learn(run: LearnerRun, settings: Settings) -> None:
     optimizer = torch.optim.Adam(network.parameters(), lr=settings.learning_rate, eps=1.5e-4, fused=True)
     run.start(network, optimizer, target=target)
 
-    replay = open_table(run.client, settings)
+    replay = open_table(run.client, run.env, settings)
     weights = run.client.weights("policy")
     weights.publish(network)
 

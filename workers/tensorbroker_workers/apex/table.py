@@ -7,11 +7,12 @@ from numpy.typing import NDArray
 
 import tensorbroker as tb
 from tensorbroker_workers.apex.settings import Settings
+from tensorbroker_workers.envs import Env
 
 MIN_PRIORITY = 1e-4  # the broker never draws a priority of zero
 
 
-def open_table(client: tb.Client, settings: Settings) -> tb.Replay:
+def open_table(client: tb.Client, env: Env, settings: Settings) -> tb.Replay:
     """Every process passes the same settings, so whichever comes first creates the table, after a restart too."""
     return client.replay(
         "experience",
@@ -19,6 +20,7 @@ def open_table(client: tb.Client, settings: Settings) -> tb.Replay:
         min_size=settings.min_size,
         alpha=settings.alpha,
         samples_per_insert=settings.samples_per_insert or None,
+        frames={"obs": env.frame_dims, "next_obs": env.frame_dims} if env.frame_dims else None,
     )
 
 
