@@ -1,0 +1,24 @@
+"""Each example starts its own broker and checks its own result."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+examples = pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
+
+
+@examples
+def test_an_example_runs_cleanly(example, tmp_path):
+    result = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "Traceback" not in result.stderr
+    assert result.stdout
+
+
+@examples
+def test_an_example_is_linked_from_the_docs(example):
+    assert any(f"examples/{example.name})" in page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
