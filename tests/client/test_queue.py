@@ -9,7 +9,7 @@ import torch
 
 import tensorbroker as tb
 from tests.memory.kit import CHUNKED, LARGE, block, drain, forked, mark_of
-from tests.support import PATIENCE, in_thread, stats_of, until_waiting
+from tests.support import PATIENCE, in_thread, stats_of, until, until_waiting
 
 
 @pytest.fixture
@@ -213,3 +213,18 @@ def test_many_producers_and_consumers_pass_each_item_once_and_in_each_producers_
     logs = [consumer.result(PATIENCE) for consumer in consumers]
     assert sorted(entry for log in logs for entry in log) == [(p, step) for p in range(3) for step in range(40)]
     assert all(sorted(log, key=lambda entry: entry[0]) == sorted(log) for log in logs)
+
+
+def test_a_restarted_broker_gets_the_queue_back_with_the_settings_that_it_had(connect):
+    with tb.serve() as first:
+        client = connect(first.address)
+        queue = client.queue("q", capacity=2, on_full="drop_oldest")
+        queue.put(block(1))
+        assert len(client.queue("q", capacity=2)) == 1
+        with pytest.raises(tb.Invalid):
+            len(client.queue("q", capacity=3))
+    with tb.serve(bind=first.address):
+        until(lambda: stats_of(queue))
+        for mark in range(2, 5):
+            queue.put(block(mark))
+        assert [mark_of(item) for item in drain(queue)] == [3, 4]

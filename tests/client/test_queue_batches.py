@@ -7,6 +7,7 @@ import pytest
 
 import tensorbroker as tb
 from tests.memory.kit import LARGE, block, drain, mark_of
+from tests.proxy import REPLIES
 from tests.support import PATIENCE, in_child, in_thread, stats_of, until, until_waiting
 
 
@@ -194,3 +195,29 @@ def test_a_large_put_that_gave_up_does_not_condemn_batches_of_small_items(client
 def test_bad_arguments_are_refused_before_the_first_batch(queue, arguments, named):
     with pytest.raises(tb.Invalid, match=named):
         queue.batches(**{"batch_size": 1, **arguments})
+
+
+def test_an_iterator_misses_no_batch_after_its_client_fell_behind_on_large_replies(connect, proxy):
+    other, behind = connect(), connect(proxy.address)
+    queue, store = other.queue("q", capacity=8), other.store()
+    store["large"] = block(0, 64 << 20)
+    fill(queue, 2)
+    batches = behind.queue("q").batches(1, prefetch=2)
+    next(batches)
+    until_waiting(queue)
+    popped = in_thread(queue.pop)  # stands in line between two requests of the iterator
+    until_waiting(queue, 2)
+    next(batches)
+    until_waiting(queue, 3)
+
+    proxy.stall(REPLIES)
+    read = in_thread(behind.store().get, "large")
+    until(lambda: stats_of(store)["reads"])
+    assert len(queue) == 1
+    proxy.resume()
+    read.result(PATIENCE)
+    behind.stats()
+
+    fill(queue, 2, start=2)
+    other.finish()
+    assert [mark_of(popped.result(PATIENCE)), *map(mark_of, batches)] == [2, 3]

@@ -66,15 +66,16 @@ def test_add_refuses_what_cannot_be_summed_and_changes_nothing(store, stored, am
     assert repr(store["k"]) == repr(stored)
 
 
-def test_eight_processes_that_add_a_thousand_times_each_end_at_8000(store):
+@pytest.mark.parametrize("times", [100, pytest.param(1000, marks=pytest.mark.system)])
+def test_eight_processes_that_add_to_one_key_lose_nothing(store, times):
     def count():
-        for _ in range(1000):
+        for _ in range(times):
             store.add("k", 1)
 
     with contextlib.ExitStack() as children:
         for _ in range(8):
             children.enter_context(forked(count))
-    assert store["k"] == 8000
+    assert store["k"] == 8 * times
 
 
 @pytest.mark.parametrize("amount", [1, block(1)], ids=["number", "array"])

@@ -14,7 +14,7 @@ from tests.memory.kit import block, is_mapped, linux_only, mark_of, pool_of
 from tests.memory.routes import ROUTES, through_pop
 from tests.support import until
 
-pytestmark = [linux_only, pytest.mark.usefixtures("shared_broker")]
+pytestmark = linux_only
 
 WARNING = "shared memory is unavailable"
 

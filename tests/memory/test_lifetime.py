@@ -22,11 +22,6 @@ def root(monkeypatch, tmp_path):
     return tmp_path
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _shared_broker_first(shared_broker):
-    """It must not start with one test's folder."""
-
-
 def segments(root):
     return [path for path in root.glob("*/*") if path.name.isdecimal()]
 

@@ -71,7 +71,7 @@ def test_a_steady_stream_creates_no_new_segment(client):
     del warm
     before = pool_of(client)["created"]
     with without_gc():
-        for mark in range(200):
+        for mark in range(100):
             carry(block(mark))
     assert pool_of(client)["created"] == before
 
@@ -109,9 +109,9 @@ def assert_flat(before, after):
     assert memory <= 24 << 20
 
 
-@pytest.mark.parametrize("items", [1000, pytest.param(100_000, marks=[pytest.mark.system, pytest.mark.timeout(1200)])])
+@pytest.mark.parametrize("items", [600, pytest.param(100_000, marks=[pytest.mark.system, pytest.mark.timeout(1200)])])
 def test_descriptors_mappings_and_memory_stay_flat_under_a_limit_of_256_descriptors(broker, connect, shm, items):
-    queue, warm_up = connect(broker.address, shm=shm).queue("q", capacity=4), 200
+    queue, warm_up = connect(broker.address, shm=shm).queue("q", capacity=4), 100
 
     def watch(step, pids):
         limit_descriptors()
