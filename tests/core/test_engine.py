@@ -1,0 +1,115 @@
+"""Parked requests: their order, their deadlines, and what they cost."""
+
+import pytest
+
+import tensorbroker as tb
+from tensorbroker.core.replay.table import Table
+from tensorbroker.wire.limits import Limits
+from tests.core.rig import Rig, outcome
+
+
+def outcomes(requests):
+    return [outcome(request) for request in requests]
+
+
+@pytest.fixture
+def limited():
+    """A table that takes no insert until it has served a sample, and then one for each."""
+    rig = Rig(capacity=10, samples_per_insert=1, slack=0)
+    rig.insert(2)
+    return rig
+
+
+def test_a_request_expires_at_its_own_deadline():
+    rig = Rig(capacity=10)
+    requests = [rig.request_sample(timeout=timeout) for timeout in (5, 0, None, 2)]
+    assert outcomes(requests) == ["waiting", "Timeout", "waiting", "waiting"]
+    assert rig.engine.next_deadline == rig.now + 2
+    rig.wait(2)
+    assert outcomes(requests) == ["waiting", "Timeout", "waiting", "Timeout"]
+    rig.insert(1)
+    rig.wait(10)
+    assert outcomes(requests) == ["done", "Timeout", "done", "Timeout"]
+
+
+def test_learners_are_served_in_the_order_that_they_asked():
+    rig = Rig(capacity=10, samples_per_insert=1, slack=0)
+    requests = [rig.request_sample(session=rig.join()) for _ in range(3)]
+    for served in 1, 2, 3:
+        rig.insert(1)
+        assert outcomes(requests) == ["done"] * served + ["waiting"] * (3 - served)
+
+
+def test_blocked_writers_take_turns(limited):
+    eager = [limited.insert(1) for _ in range(3)]
+    other = limited.insert(1, session=limited.join())
+    limited.sample(2)
+    assert outcomes([*eager, other]) == ["done", "waiting", "waiting", "done"]
+
+
+def test_a_write_that_expires_or_is_cancelled_is_skipped_and_those_behind_it_go_on(limited):
+    requests = [limited.insert(1), limited.insert(1, timeout=1), limited.insert(1), limited.insert(1)]
+    limited.wait(1)
+    limited.engine.fail(requests[0], tb.Error("cancelled"), limited.now)
+    limited.sample(2)
+    assert outcomes(requests) == ["Error", "Timeout", "done", "done"]
+    assert set(limited.sample(1000)[3]) == {0, 1, 4, 5}
+    assert limited.engine.waiting_bytes == 0
+
+
+def test_the_writes_of_a_lost_connection_are_dropped_unapplied(limited):
+    lost = limited.join()
+    for _ in range(3):
+        limited.insert(1, session=lost, timeout=1)
+    assert limited.engine.waiting_bytes == 24
+    limited.engine.interrupt(lost, limited.now)
+    limited.wait(2)
+    limited.sample(1)
+    assert set(limited.sample(1000)[3]) == {0, 1}
+    assert (limited.engine.waiting_bytes, lost.replies) == (0, {})
+
+
+def test_finish_answers_everyone_who_waits(limited):
+    requests = [limited.insert(1), limited.insert(1), limited.submit("replay.len", name="absent", settings=None)]
+    limited.submit("namespace.finish")
+    assert outcomes(requests) == ["Finished"] * 3
+
+
+def test_reset_gives_back_all_memory_and_leaves_no_trace():
+    rig = Rig(capacity=1000, alpha=0.5)
+    rig.insert(5)
+    assert 8000 < rig.commons.budget.used <= 1000 * (8 + 64)
+    rig.submit("namespace.reset")
+    assert (rig.commons.budget.used, rig.engine.namespaces) == (0, {})
+
+
+def test_a_deleted_resource_frees_its_place_under_the_limit():
+    rig = Rig(Limits(resources=1), capacity=1)
+    steps = [("replay.open", "a"), ("replay.open", "b"), ("replay.delete", "a"), ("replay.open", "b")]
+    assert outcomes([rig.submit(op, name=name) for op, name in steps]) == ["done", "LimitExceeded", "done", "done"]
+
+
+def test_the_work_of_a_request_does_not_grow_with_the_number_who_wait(limited, monkeypatch):
+    waiting = [limited.insert(1, session=limited.join()) for _ in range(1000)]
+    attempts, handle = [], Table.handle
+    monkeypatch.setattr(Table, "handle", lambda *args: attempts.append(args) or handle(*args))
+    limited.sample(1)
+    assert outcomes(waiting).count("done") == 1
+    assert len(attempts) < 10
+
+
+def test_thousands_of_waiters_are_released_by_one_insert():
+    rig = Rig(capacity=1)
+    waiting = [rig.request_sample(session=rig.join(), timeout=60) for _ in range(2000)]
+    rig.insert(1)
+    assert set(outcomes(waiting)) == {"done"}
+
+
+def test_a_fault_in_a_resource_fails_only_that_request(monkeypatch, caplog):
+    rig = Rig(capacity=1)
+    waiting = rig.request_sample(session=rig.join())
+    with monkeypatch.context() as patch:
+        patch.setattr(Table, "handle", lambda *_: 1 / 0)
+        assert outcome(rig.insert(1)) == "Error"
+    assert "ZeroDivisionError" in caplog.text
+    assert outcomes([rig.insert(1), waiting]) == ["done", "done"]
