@@ -4,7 +4,6 @@ The policy's gradients are taken with respect to its probabilities, one for each
 makes the trust region cheap: it is solved step by step, before a single backward pass through the network.
 """
 
-import torch
 from torch import Tensor
 
 from tensorbroker_workers.acer.rollouts import Rollouts

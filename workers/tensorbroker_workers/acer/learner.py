@@ -43,20 +43,13 @@ class Learner:
         self._settings = settings
 
     def update(self, rollouts: Rollouts) -> dict[str, float]:
-        """Takes one step of the optimizer, moves the average policy after it, and returns the metrics."""
-        loss, metrics = self.loss(rollouts)
-        self.optimizer.zero_grad()
-        torch.autograd.backward(loss)
-        for group in self.optimizer.param_groups:
-            nn.utils.clip_grad_norm_(group["params"], self._settings.max_grad_norm, foreach=True)
-        self.optimizer.step()
-        for average, current in zip(self.average.parameters(), self.network.policy.parameters(), strict=True):
-            average.lerp_(current.detach(), 1 - self._settings.average_decay)
-        return metrics
-
-    def loss(self, rollouts: Rollouts) -> tuple[Tensor, dict[str, float]]:
-        """A number whose gradient is ACER's, averaged over the steps that were played, and the metrics."""
+        """Takes one step, averaged over the steps that were played, and returns its metrics."""
         settings, obs = self._settings, rollouts["obs"]
+        shares = rollouts["played"] / rollouts["played"].sum().clamp(min=1)
+
+        def mean(per_step: Tensor) -> Tensor:
+            return (shares * per_step).sum()
+
         probs, q = _over_steps(self.network.policy, obs), _over_steps(self.network.critic, obs)
         targets = retrace(rollouts, probs.detach(), q.detach(), settings.gamma, settings.trace_decay)
         probs, q = probs[:, :-1], q[:, :-1]  # the last observation is only there to bootstrap from
@@ -67,20 +60,27 @@ class Learner:
             gradient += settings.entropy_bonus * entropy_gradient(probs)
             gradient = trust_region(gradient, probs, average, settings.delta)
 
-        def mean(per_step: Tensor) -> Tensor:
-            return (per_step * rollouts["played"]).sum() / rollouts["played"].sum().clamp(min=1)
+        errors = targets - taken(q, rollouts["action"])
+        critic_loss = mean(errors.square() / 2)
+        self._descend(critic_loss - mean((gradient * probs).sum(dim=-1)))
 
-        q_taken = taken(q, rollouts["action"])
-        critic_loss = mean((targets - q_taken).square() / 2)
-        policy_loss = -mean((gradient * probs).sum(dim=-1))
         with torch.no_grad():
-            metrics = {
+            self.network.critic.level += settings.level_rate * mean(errors)
+            for slow, current in zip(self.average.parameters(), self.network.policy.parameters(), strict=True):
+                slow.lerp_(current, 1 - settings.average_decay)
+            return {
                 "loss": critic_loss.item(),
-                "q": mean(q_taken).item(),
+                "q": mean(targets - errors).item(),
                 "entropy": mean(-(probs * log(probs)).sum(dim=-1)).item(),
                 "kl": mean((average * (log(average) - log(probs))).sum(dim=-1)).item(),
             }
-        return critic_loss + policy_loss, metrics
+
+    def _descend(self, loss: Tensor) -> None:
+        self.optimizer.zero_grad()
+        torch.autograd.backward(loss)
+        for group in self.optimizer.param_groups:
+            nn.utils.clip_grad_norm_(group["params"], self._settings.max_grad_norm, foreach=True)
+        self.optimizer.step()
 
 
 def _over_steps(network: nn.Module, obs: Tensor) -> Tensor:

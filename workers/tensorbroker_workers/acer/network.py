@@ -1,5 +1,6 @@
 """The policy and its critic."""
 
+import torch
 from torch import Tensor, nn
 
 from tensorbroker_workers.acer.settings import Settings
@@ -29,15 +30,22 @@ def policy_network(env: Env, settings: Settings) -> nn.Module:
 
 
 class Critic(nn.Module):
-    """Gives each action's value. What they have in common is learnt once, so that of a rare action keeps up."""
+    """Q(s, a) = level + common(s) + own(s, a), so that the value of a rarely taken action keeps up with the others.
+
+    The learner moves `level` directly. Layers that had to climb to a return of, say, -100 for every state would forget
+    how to tell states apart on the way.
+    """
+
+    level: Tensor
 
     def __init__(self, env: Env, settings: Settings) -> None:
         super().__init__()
         self.torso = Torso(env, settings.width, layer_norm=True)
         self.common = nn.Linear(settings.width, 1)
         self.own = nn.Linear(settings.width, env.actions)
+        self.register_buffer("level", torch.zeros(()))
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.torso(obs)
-        q: Tensor = self.common(features) + self.own(features)
+        q: Tensor = self.level + self.common(features) + self.own(features)
         return q

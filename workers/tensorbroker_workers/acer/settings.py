@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_FRACTIONS = ("gamma", "trace_decay", "average_decay")
+_FRACTIONS = ("repeat", "gamma", "trace_decay", "level_rate", "average_decay")
 _MAY_BE_ZERO = ("max_lag", "replay_ratio", "entropy_bonus", "delta")
 
 
@@ -13,13 +13,15 @@ class Settings:
     """Environments in each actor, and so rollouts in one fresh update."""
     rollout_steps: int = 16
     """Steps in a rollout. An actor loads the newest weights before each."""
+    repeat: float = 0.9
+    """The chance that an actor's last environment repeats its action, to explore. It rises from 0 in the first."""
 
     # The queue and the table
     queue_capacity: int = 2
     """Fresh batches that may wait for the learner, the one in its hands included."""
     max_lag: int = 4
     """The queue drops a batch whose weights are more versions behind than this."""
-    capacity: int = 2_000
+    capacity: int = 10_000
     """Rollouts kept for replay."""
     replay_ratio: int = 4
     """Replayed updates after each fresh one."""
@@ -35,7 +37,7 @@ class Settings:
     # The policy's gradient
     truncation: float = 10.0
     """The cap on importance weights, c. The critic stands in for what it cuts off."""
-    entropy_bonus: float = 0.01
+    entropy_bonus: float = 0.001
     """The weight of the policy's entropy in its objective."""
     delta: float = 1.0
     """The trust region: how fast a step's gradient may raise the divergence from the average policy."""
@@ -45,11 +47,13 @@ class Settings:
     # The optimizer
     width: int = 64
     """Units in the hidden layers."""
-    policy_learning_rate: float = 5e-4
+    policy_learning_rate: float = 1e-3
     """Adam's step size for the policy."""
     critic_learning_rate: float = 3e-3
     """Adam's step size for the critic."""
-    max_grad_norm: float = 10.0
+    level_rate: float = 0.5
+    """The share of the critic's mean error that each update adds straight to all its values."""
+    max_grad_norm: float = 100.0
     """The gradients of the policy and of the critic are each clipped to this norm."""
 
     def __post_init__(self) -> None:
