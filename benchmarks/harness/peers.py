@@ -1,0 +1,116 @@
+"""Runs the scripts of `benchmarks.systems`, each in its own environment, where nothing but loopback can be reached."""
+
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.harness.figures import Skipped
+from benchmarks.harness.workloads import ROOT
+
+Run = dict[str, dict[str, float]]
+"""Items a second, by system and then by figure."""
+
+_REQUIREMENTS = {
+    "reverb": ["dm-reverb==0.14.0", "tensorflow-cpu==2.14.*", "numpy<2"],
+    # TorchRL's compiled sum tree loads only beside the torch that it was built for.
+    "torch": ["torch==2.14.1", "torchrl==0.14.1", "ray==2.61.0", "cpprb==11.0.0", "redis==8.2.1", "hiredis"],
+}
+_SYSTEMS = {  # its script, its environment if not ours, and the package whose version counts
+    "tcp": ("ours tcp", None, None),
+    "shm": ("ours shm", None, None),
+    "Reverb": ("reverb", "reverb", "dm-reverb"),
+    "TorchRL": ("torchrl", "torch", "torchrl"),
+    "cpprb": ("cpprb", "torch", "cpprb"),
+    "Ray": ("ray", "torch", "ray"),
+    "torch.multiprocessing": ("torch_queue", "torch", "torch"),
+    "TCPStore": ("tcp_store", "torch", "torch"),
+    "Redis": ("redis", "torch", "redis"),
+    "Manager.dict": ("manager", None, None),
+}
+_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
+_PATIENCE = 300
+
+
+def alternate(systems: Sequence[str], workload: str, seconds: float, runs: int) -> list[Run]:
+    """Runs each system in turn, `runs` times over, so that a slow spell of the machine falls on them all."""
+    _offline()
+    print(f"Peers: {', '.join(filter(None, map(_version, systems)))}. Runs: {runs}, alternating.\n", flush=True)
+    return [{system: _measure(system, workload, seconds) for system in systems} for _ in range(runs)]
+
+
+def ratios(runs: Sequence[Run], figure: str, ours: str, peers: Sequence[str]) -> list[float]:
+    """Our rate over that of the fastest peer, in each run."""
+    return [run[ours][figure] / max(run[peer][figure] for peer in peers) for run in runs]
+
+
+def medians(runs: Sequence[Run], figure: str, systems: Sequence[str]) -> str:
+    return ", ".join(f"{system} {statistics.median(run[system][figure] for run in runs):,.0f}/s" for system in systems)
+
+
+def _measure(system: str, workload: str, seconds: float) -> dict[str, float]:
+    script, environment, _ = _SYSTEMS[system]
+    with tempfile.TemporaryDirectory() as scratch:
+        result, log = Path(scratch, "result.json"), Path(scratch, "log")
+        command = [
+            *_offline(),
+            _python(environment),
+            "-m",
+            *f"benchmarks.systems.{script} {workload} {seconds}".split(),
+        ]
+        variables = {**os.environ, **_SETTINGS, "PYTHONPATH": str(ROOT), "RAY_TMPDIR": scratch}
+        with log.open("w") as out:
+            child = subprocess.Popen([*command, result], stdout=out, stderr=out, env=variables, process_group=0)
+        try:
+            child.wait(_PATIENCE)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # whatever it started and left
+            child.wait()
+        if not result.exists():
+            raise RuntimeError(f"{system} gave no result on {workload}:\n{log.read_text()[-3000:]}")
+        return dict(json.loads(result.read_text()))
+
+
+@functools.cache
+def _offline() -> list[str]:
+    """The prefix that gives a command a network namespace of its own."""
+    if not (shutil.which("unshare") and shutil.which("ip")):
+        raise Skipped("the peers run in a loopback-only network namespace, which needs Linux, unshare and iproute2")
+    as_root = ["--map-root-user"] if os.geteuid() else []
+    prefix = ["unshare", "--net", *as_root, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if (tried := subprocess.run([*prefix, "true"], capture_output=True, text=True)).returncode:
+        raise Skipped(f"the peers run in a loopback-only network namespace, which was refused: {tried.stderr.strip()}")
+    return prefix
+
+
+def _version(system: str) -> str | None:
+    _, environment, package = _SYSTEMS[system]
+    if package is None:
+        return None
+    ask = f"import importlib.metadata as m; print(m.version({package!r}))"
+    return f"{system} ({package} {subprocess.check_output([_python(environment), '-c', ask], text=True).strip()})"
+
+
+def _python(environment: str | None) -> str:
+    """The interpreter of a peers' environment, which is installed on first use."""
+    if environment is None:
+        return sys.executable
+    home = Path(os.environ.get("PEER_VENVS") or ROOT / ".peers").absolute() / environment
+    if not home.exists():
+        print(f"Installing some GB of peers into {home}", file=sys.stderr)
+        try:
+            subprocess.run([sys.executable, "-m", "venv", home], check=True)
+            subprocess.run([home / "bin/pip", "install", "-q", *_REQUIREMENTS[environment]], check=True)
+        except BaseException:
+            shutil.rmtree(home, ignore_errors=True)
+            raise
+    return str(home / "bin/python")

@@ -1,0 +1,59 @@
+"""The work that every compared system is given."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Batch = dict[str, Array]
+
+ROOT = Path(__file__).resolve().parents[2]
+
+ACTORS, INSERT_SIZE, SAMPLE_SIZE = 4, 50, 512
+ALPHA, BETA = 0.6, 0.4
+CAPACITY = {"small": 1_000_000, "atari": 20_000}
+STACK, STEPS = 4, 3
+VIDEO_SHAPE, VIDEO_AHEAD = (25, 224, 224, 3), 4  # float32: 15 MB an item
+
+_BATCHES = 20
+_RECORDED_FRAMES = 5000
+
+
+def batches(workload: str) -> list[Batch]:
+    """An actor's consecutive inserts: control transitions of 165 B, or stacked Pong ones of 56 KB."""
+    rng, count = np.random.default_rng(0), _BATCHES * INSERT_SIZE
+    if workload == "small":
+        widths = {"obs": 17, "next_obs": 17, "action": 6}
+        fields = {name: rng.random((count, width), np.float32) for name, width in widths.items()}
+    else:
+        film, stacks = np.load(recording("pong")), np.arange(count)[:, None] + np.arange(STACK)
+        fields = {"obs": film[stacks], "next_obs": film[stacks + STEPS], "action": rng.integers(6, size=count)}
+    fields |= {"reward": rng.random(count, np.float32), "done": np.zeros(count, bool)}
+    starts = range(0, count, INSERT_SIZE)
+    return [{name: column[start : start + INSERT_SIZE] for name, column in fields.items()} for start in starts]
+
+
+def priorities(count: int) -> Array:
+    return np.random.default_rng(0).uniform(0.01, 1, count).astype(np.float32)
+
+
+def read_every_page(item: Array) -> float:
+    """The least that a consumer of a large item does."""
+    return float(item.reshape(-1)[:: 4096 // item.itemsize].sum())
+
+
+def recording(game: str) -> Path:
+    """A .npy file of real 84x84 frames from random play, recorded on first use."""
+    path = ROOT / "runs" / "frames" / f"{game}.npy"
+    if not path.exists():
+        from ale_py.vector_env import AtariVectorEnv
+
+        env = AtariVectorEnv(game, num_envs=1)
+        env.reset(seed=0)
+        actions = np.random.default_rng(0).integers(env.single_action_space.n, size=(_RECORDED_FRAMES, 1))
+        film = np.stack([env.step(action)[0][0, -1].copy() for action in actions])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        np.save(path, film)
+    return path
