@@ -6,7 +6,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 HAS_SHARED_MEMORY = sys.platform == "linux"
@@ -36,18 +36,38 @@ def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> me
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock on a file or folder until it is closed, or None if another holds it."""
-    if sys.platform == "win32":
-        raise OSError("locking needs POSIX")
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    """A descriptor that holds the lock on a file until it is closed, or None if another holds it."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+        if sys.platform == "win32":
+            import msvcrt
+
+            os.lseek(descriptor, 1 << 30, os.SEEK_SET)  # past the end, so that the file can still be read
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
         os.close(descriptor)
         return None
     return descriptor
+
+
+def write_many(descriptor: int, buffers: Sequence[memoryview]) -> int:
+    """Writes some of the buffers' bytes, and returns how many."""
+    if sys.platform == "win32":
+        return os.write(descriptor, b"".join(buffers))
+    return os.writev(descriptor, buffers)
+
+
+def sync_folder(path: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def raise_descriptor_limit() -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import click
 
 from tensorbroker._errors import Error
+from tensorbroker.cli.bench import bench
+from tensorbroker.cli.keygen import keygen
 from tensorbroker.cli.serve import serve
 from tensorbroker.cli.stats import stats
 
@@ -28,7 +30,9 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=_Commands, commands=[serve, stats], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[serve, stats, keygen, bench], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="tensorbroker")
 def main() -> None:
     """Replay tables, queues, a tensor store and weights, between actors and their learners."""

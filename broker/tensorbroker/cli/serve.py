@@ -15,8 +15,21 @@ from tensorbroker.server.config import DEFAULT_HTTP, Config, configure
 @click.option("--http", metavar="ADDRESS", default=DEFAULT_HTTP, show_default=True, help="Where /stats is served.")
 @click.option("--max-memory", metavar="SIZE", help="The most data to hold, such as 8GB.  [default: 3/4 of memory]")
 @click.option("--lease", metavar="TIME", default="30s", show_default=True, help="Silence after which a client is lost.")
-@click.option("--insecure", is_flag=True, help="Allow addresses that other hosts can reach.")
-def serve(**options: Any) -> None:
+@click.option(
+    "--limit", "limits", metavar="NAME=AMOUNT", multiple=True, help="Change a limit, such as value_bytes=1GB."
+)
+@click.option("--data-dir", metavar="DIR", help="Keep everything here, so that it survives a crash.")
+@click.option(
+    "--fsync",
+    type=click.Choice(["never", "second", "always"]),
+    default="never",
+    show_default=True,
+    help="How often the data is forced to disk, against a power loss.",
+)
+@click.option("--salvage", is_flag=True, help="Start from all that can be read of a damaged --data-dir.")
+@click.option("--keys", metavar="DIR", help="Encrypt, and admit only the clients that `keygen` has allowed.")
+@click.option("--insecure", is_flag=True, help="Allow addresses that other hosts can reach, without keys.")
+def serve(limits: tuple[str, ...], **options: Any) -> None:
     """Run a broker until SIGTERM or Ctrl-C.
 
     Example: tensorbroker serve --max-memory 8GB
@@ -24,7 +37,7 @@ def serve(**options: Any) -> None:
     from tensorbroker.server.loop import Server
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
-    Server(configure(**options)).run(_report)
+    Server(configure(limits=dict(limit.partition("=")[::2] for limit in limits), **options)).run(_report)
 
 
 def _report(config: Config) -> None:

@@ -18,14 +18,15 @@ _RATES = {  # the two rates that say most of each kind
 
 @click.command()
 @options.connect
+@options.key
 @options.timeout
 @options.as_json
-def stats(address: str | None, timeout: float, as_json: bool) -> None:
+def stats(address: str | None, key: str | None, timeout: float, as_json: bool) -> None:
     """Show what a broker holds, and how fast it moves.
 
     Example: tensorbroker stats --connect 127.0.0.1:5555 --json
     """
-    with connect(address, name="tensorbroker stats", timeout=timeout, shm=False) as client:
+    with connect(address, name="tensorbroker stats", key=key, timeout=timeout, shm=False) as client:
         snapshot = client.stats()
     if as_json:
         click.echo(json.dumps(snapshot, indent=2))

@@ -15,6 +15,7 @@ from tensorbroker.client.replay import Replay
 from tensorbroker.client.store import Store
 from tensorbroker.client.weights import Weights
 from tensorbroker.protocol.address import DEFAULT, Address
+from tensorbroker.protocol.keys import ClientKey
 from tensorbroker.protocol.settings import text
 from tensorbroker.wire import header, schema
 from tensorbroker.wire.limits import Limits
@@ -141,6 +142,7 @@ def connect(
     *,
     namespace: str | None = None,
     name: str | None = None,
+    key: str | os.PathLike[str] | None = None,
     timeout: float | None = 60.0,
     shm: bool = True,
     numpy: bool = False,
@@ -150,6 +152,7 @@ def connect(
     address: "tcp://host:port" or "host:port"; else $TENSORBROKER_ADDRESS; else 127.0.0.1:5555.
     namespace: one for each experiment; else $TENSORBROKER_NAMESPACE; else "default".
     name: this client, as the stats show it.
+    key: the path of a client.key, for a broker with keys; else $TENSORBROKER_KEY.
     timeout: how long the broker may be unreachable before calls raise `Unavailable`.
     shm: whether large values may use shared memory on the broker's host.
     numpy: whether tensors come back as NumPy arrays.
@@ -158,11 +161,14 @@ def connect(
         address = os.environ.get("TENSORBROKER_ADDRESS") or DEFAULT
     if namespace is None:
         namespace = os.environ.get("TENSORBROKER_NAMESPACE") or "default"
+    if key is None:
+        key = os.environ.get("TENSORBROKER_KEY") or None
     options = Options(
         token=secrets.token_hex(8),
         address=Address.parse(address).reachable(),
         namespace=text("namespace", namespace),
         name=None if name is None else text("name", name),
+        key=None if key is None else ClientKey.read(key),
         timeout=seconds(timeout),
         shm=shm,
         numpy=numpy,

@@ -139,7 +139,13 @@ class Feeds:
             return
         if self._socket is None:
             self._socket = transport.open_socket(
-                self._link.context, zmq.SUB, ipv6=self._address.is_ipv6, rcvhwm=8, sndhwm=0, reconnect_ivl_max=5000
+                self._link.context,
+                zmq.SUB,
+                ipv6=self._address.is_ipv6,
+                rcvhwm=8,
+                sndhwm=0,
+                reconnect_ivl_max=5000,
+                **self._link.options.security,
             )
             self._socket.connect(self._address.url())
             self._link.poller.register(self._socket, zmq.POLLIN)

@@ -19,8 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from tensorbroker._errors import BY_NAME, Error, Unavailable
+from tensorbroker.client import handshake
 from tensorbroker.client.feed import Feeds
 from tensorbroker.client.options import Options
 from tensorbroker.client.sharing import Sharing
@@ -59,6 +61,7 @@ class Link:
         self._id, self._attempt, self._session = secrets.token_hex(12), 0, None
         self._inbox: deque[Call | Callable[[], None]] = deque()
         self._doorbell, self._rung = Doorbell(), False
+        self._handshakes = handshake.Handshakes(options)
         self._dealer: transport.Socket
         self._monitor: transport.Socket
         self._next_check = self._note_due = self._leave_by = math.inf
@@ -137,8 +140,8 @@ class Link:
         self._read_inbox()
         self.feeds.read(now)
         self._read_replies(now)
-        if self._monitor in ready and not self._monitor.closed:  # it reports only disconnections
-            self._reconnect()
+        if self._monitor in ready:
+            self._read_monitor()
         if now >= self._next_check:
             self._check(now)
         if (idle := self.when_idle) is not None:
@@ -179,6 +182,14 @@ class Link:
             except Error as error:
                 self._refuse(error)
 
+    def _read_monitor(self) -> None:
+        while message := transport.receive(self._monitor):
+            event = parse_monitor_message([frame.bytes for frame in message])["event"]
+            if refusal := self._handshakes.note(event):
+                self._refuse(refusal)
+            if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._reconnect()
+
     def _handle(self, header: Header, frames: Sequence[Frame], now: float) -> None:
         op = header.get("op")
         if op == "welcome":
@@ -198,10 +209,16 @@ class Link:
         """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
         address = self.options.address
         self._dealer = transport.open_socket(
-            self.context, zmq.DEALER, ipv6=address.is_ipv6, sndhwm=0, reconnect_ivl=50, reconnect_ivl_max=250
+            self.context,
+            zmq.DEALER,
+            ipv6=address.is_ipv6,
+            sndhwm=0,
+            reconnect_ivl=50,
+            reconnect_ivl_max=250,
+            **self.options.security,
         )
         self._attempt += 1
-        self._monitor = self._dealer.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{self._attempt}")
+        self._monitor = self._dealer.get_monitor_socket(handshake.EVENTS, f"inproc://monitor-{self._attempt}")
         for source in self._dealer, self._monitor:
             self.poller.register(source, zmq.POLLIN)
         self._dealer.connect(address.url())
@@ -222,8 +239,9 @@ class Link:
 
     def _reconnect(self) -> None:
         if not self.outbox.online:
-            time.sleep(0.05)  # something accepts connections and drops them
+            time.sleep(0.25 if self.refusal else 0.05)  # something accepts connections, and drops them
         self.outbox.online = False
+        self._handshakes.restart()
         self.sharing.end()
         self.feeds.disconnect()
         self._dealer.disable_monitor()

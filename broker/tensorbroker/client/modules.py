@@ -4,6 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from tensorbroker.wire.limits import DEEPEST
+
 # By the name of a class among the module's bases, so that nothing has to be imported to ask.
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
 
@@ -17,9 +19,9 @@ def as_tree(source: Any, depth: int = 0) -> Any:
     """The source with each module replaced by its state. The tensors are still the live ones."""
     if is_module(source):
         return {plain_key(source, key): entry for key, entry in source.state_dict(keep_vars=True).items()}
-    if depth < 200 and isinstance(source, Mapping):
+    if depth < DEEPEST and isinstance(source, Mapping):
         return {key: as_tree(child, depth + 1) for key, child in source.items()}
-    if depth < 200 and isinstance(source, list | tuple):
+    if depth < DEEPEST and isinstance(source, list | tuple):
         children = [as_tree(child, depth + 1) for child in source]
         return children if isinstance(source, list) else tuple(children)
     return source

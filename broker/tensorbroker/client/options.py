@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.protocol.address import Address
+from tensorbroker.protocol.keys import ClientKey
 
 
 @dataclass(frozen=True)
@@ -15,9 +16,14 @@ class Options:
     address: Address
     namespace: str
     name: str | None
+    key: ClientKey | None
     timeout: float
     shm: bool
     numpy: bool
+
+    @property
+    def security(self) -> dict[str, bytes]:
+        return self.key.socket_options() if self.key else {}
 
 
 def seconds(timeout: object) -> float:

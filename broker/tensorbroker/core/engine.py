@@ -9,7 +9,8 @@ from collections.abc import Hashable
 from tensorbroker._errors import Error, Timeout, quote
 from tensorbroker.core.lines import Lines
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.resource import Again, Answer, Commons, Resource, Upload, Wait
+from tensorbroker.core.recorder import Answer, Upload
+from tensorbroker.core.resource import Again, Commons, Resource, Wait
 from tensorbroker.protocol.session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
@@ -140,6 +141,8 @@ class Engine:
             del self.namespaces[namespace.name]
 
     def _serve(self, resource: Resource, request: Request, now: float) -> None:
+        if request.operation.write and request.verb != "remove":
+            self.commons.recorder.require_room(request, now)
         outcome = resource.handle(request, now)
         if isinstance(outcome, Wait):
             self._park(request, resource.lines, outcome.line, resource)
@@ -154,7 +157,7 @@ class Engine:
                 self.commons.budget.take(request.size)
                 request.reserved = request.size
             request.uploading = True
-            self.commons.effects.append(Upload(request, request.again))
+            self.commons.recorder.effects.append(Upload(request, request.again))
         resource.stir()
 
     def _manage(self, namespace: Namespace, request: Request) -> None:
@@ -163,6 +166,7 @@ class Engine:
             resources = [found] if found else []
         else:
             namespace.finished = request.verb == "finish"
+            self.commons.recorder.finished(namespace)
             resources = list(namespace.resources.values())
             self._retry(namespace.absent.everyone())
         for resource in resources:
@@ -210,7 +214,7 @@ class Engine:
         self._release(request)
         if following := request.session.close(request, reply):
             self._ready.append(following)
-        self.commons.effects.append(Answer(request, reply))
+        self.commons.recorder.emit(Answer(request, reply))
 
     def _release(self, request: Request) -> None:
         self._unpark(request)

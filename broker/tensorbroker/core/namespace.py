@@ -49,11 +49,14 @@ class Namespace:
         self.commons.resources += 1
         if isinstance(resource, Queue) and chosen["max_lag"] is not None:
             self._followers.setdefault(chosen["weights"], []).append(resource)
+        if chosen:  # stores and weights need no defining
+            self.commons.recorder.defined(resource)
         return resource
 
     def remove(self, resource: Resource) -> None:
         del self.resources[resource.kind, resource.name]
         self.commons.resources -= 1
+        self.commons.recorder.removed(resource)
         self.commons.starved.pop(resource, None)
         resource.charge(-resource.bytes)
         if isinstance(resource, Queue) and resource.settings["max_lag"] is not None:

@@ -1,11 +1,13 @@
 """A bounded queue whose items are leased to consumers, and delivered again until they are acknowledged."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.budget import weight
+from tensorbroker.core.recorder import Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
@@ -54,6 +56,12 @@ class Queue(Resource):
             case "len":
                 return Reply({"len": len(self.items)})
         return Reply({"settings": self.settings})
+
+    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
+        """Leases do not outlive the broker: every item is ready again."""
+        for item_id, (version, (value,)) in sorted(entries.items()):
+            self._append(Item(int(item_id), value, None if version is None else int(version)))
+        self._next_id = max(self._next_id, self.commons.stamp(now))
 
     def candidates(self) -> list[Request]:
         """The head of each line, except that a consumer with nothing to work on goes before one that prefetches."""
@@ -123,6 +131,7 @@ class Queue(Resource):
         self._next_id = item.id + 1
         self._payload += item.value.size
         self.charge(weight(item.value))
+        self.commons.recorder.stored(self, item.id, Stored(item.version, (item.value,)))
 
     def _get(self, request: Request) -> Outcome:
         count, capacity = integer("the batch size", request.args["count"]), self.settings["capacity"]
@@ -195,6 +204,7 @@ class Queue(Resource):
         self._ready.pop(item.id, None)
         self._payload -= item.value.size
         self.charge(-weight(item.value))
+        self.commons.recorder.dropped(self, [item.id])
 
     def _end_lease(self, item: Item) -> None:
         if item.holder is not None:

@@ -1,14 +1,14 @@
 """What tables, queues, stores and weights have in common, and what they may answer."""
 
 import abc
-from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.lines import Lines
+from tensorbroker.core.recorder import Key, Recorder, Stored
 from tensorbroker.protocol.session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.limits import Limits
@@ -35,24 +35,6 @@ class Again:
 Outcome = Reply | Wait | Pull | Again
 
 
-class Answer(NamedTuple):
-    request: Request
-    reply: Reply
-
-
-class Upload(NamedTuple):
-    request: Request
-    again: bool
-
-
-class Announce(NamedTuple):
-    namespace: str
-    name: str
-
-
-Effect = Answer | Upload | Announce
-
-
 @dataclass
 class Commons:
     """What all the resources of one broker share."""
@@ -61,7 +43,7 @@ class Commons:
     budget: Budget
     allocate: Callable[[Session, int, float], Value]  # a buffer for a reply, in shared memory if the client can map it
     clock_offset: float  # Unix time less the `now` that the core is given
-    effects: deque[Effect] = field(default_factory=deque)
+    recorder: Recorder = field(default_factory=Recorder)
     stirred: dict["Resource", None] = field(default_factory=dict)  # their parked requests may now be served
     starved: dict["Resource", None] = field(default_factory=dict)  # they wait for memory that others hold
     resources: int = 0
@@ -71,6 +53,10 @@ class Commons:
         """Time in 32 ns ticks since 2020. Ids count on from here, more slowly, so no later resource repeats one."""
         self._stamp = max(self._stamp + 1, int((now + self.clock_offset - 1_577_836_800) / 32e-9))
         return self._stamp
+
+    def skip_stamps(self, used: int) -> None:
+        """An earlier run has used the stamps up to this one, whatever the clock says now."""
+        self._stamp = max(self._stamp, used)
 
 
 class Resource(abc.ABC):
@@ -109,6 +95,9 @@ class Resource(abc.ABC):
 
     def forget(self, session: Session, now: float) -> None:  # noqa: B027
         """Takes back whatever a lost client held."""
+
+    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:  # noqa: B027
+        """Takes back the entries that it had given the recorder, in an earlier run."""
 
     def stir(self) -> None:
         if self.lines:

@@ -1,9 +1,11 @@
 """Values by key. Each write gets a new revision, on which clients build their atomic operations."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import weight
+from tensorbroker.core.recorder import Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
@@ -57,6 +59,11 @@ class Store(Resource):
                 return Reply({"len": len(self.entries)})
         return Reply({"settings": self.settings})
 
+    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
+        self._revision = self.commons.stamp(now)
+        self._put({str(key): value for key, (_, (value,)) in entries.items()}, now)
+        self._writes = Meter(now)
+
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
         return [request for key in keys for request in self.lines.line(key)]
@@ -102,6 +109,8 @@ class Store(Resource):
         )
         self.charge(-sum(_weight(key, self.entries.pop(key).value) for key in keys))
         self._writes.add(len(keys), now)
+        if keys:
+            self.commons.recorder.dropped(self, keys)
         return Reply({"applied": bool(keys)})
 
     def _share(self, request: Request, now: float) -> Outcome:
@@ -134,6 +143,8 @@ class Store(Resource):
             growth += _weight(key, value) - (_weight(key, old.value) if old else 0)
             self._revision += 1
             self.entries[key] = Entry(value, self._revision, live)
+            if not live:
+                self.commons.recorder.stored(self, key, Stored(None, (value,)))
         self.charge(growth)
         self._writes.add(len(values), now)
         if self.lines:

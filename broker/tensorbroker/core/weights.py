@@ -1,11 +1,12 @@
 """The newest version of some weights. Older ones live on only while they are being sent."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import weight
-from tensorbroker.core.resource import Announce, Outcome, Pull, Resource, Wait, ago, declared
+from tensorbroker.core.recorder import Announce, Key, Stored
+from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.session import Reply, Request
 from tensorbroker.protocol.settings import Settings, integer
@@ -36,6 +37,15 @@ class Weights(Resource):
     def size(self) -> int:
         return sum(value.size for value in self.values)
 
+    @property
+    def notice(self) -> dict[str, Any]:
+        return {"stamp": self.stamp, "size": self.size}
+
+    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
+        for version, (tree, meta) in entries.values():
+            self.version, self.values = integer("version", version), (tree, meta)
+            self.charge(sum(map(weight, self.values)) - self.bytes)
+
     def handle(self, request: Request, now: float) -> Outcome:
         match request.verb:
             case "publish":
@@ -57,13 +67,14 @@ class Weights(Resource):
         self.version, self.values = version, values
         self.charge(growth)
         self.publishes.add(1, now)
-        self.commons.effects.append(Announce(self.home.name, self.name))
+        self.commons.recorder.stored(self, 0, Stored(version, values))
+        self.commons.recorder.emit(Announce(self.home.name, self.name, self.notice, values))
         self.home.published(self.name)
-        return Reply({"stamp": self.stamp, "size": self.size})
+        return Reply(self.notice)
 
     def _fetch(self, request: Request, now: float) -> Outcome:
         """`have` is what the subscriber's target holds. `held` and `pushed` say that it can get the data elsewhere."""
-        args, notice = request.args, {"stamp": self.stamp, "size": self.size}
+        args, notice = request.args, self.notice
         if self.version < max(args["min_version"], 1) or self.stamp == args.get("have"):
             if not args.get("wait"):
                 return Reply(notice)

@@ -57,6 +57,6 @@ def read_nonce(folder: Path) -> bytes | None:
 def _sweep(root: Path) -> None:
     for path in root.iterdir():
         with contextlib.suppress(OSError):  # another user's, or swept by another broker just now
-            if _NAME.fullmatch(path.name) and (lock := _posix.try_lock(path)) is not None:
+            if _NAME.fullmatch(path.name) and not path.is_symlink() and (lock := _posix.try_lock(path)) is not None:
                 shutil.rmtree(path, ignore_errors=True)
                 os.close(lock)

@@ -41,6 +41,7 @@ class Request:
 class Reply:
     result: Header = field(default_factory=dict)
     values: Sequence[Value] = ()
+    held: bool = False  # until the journal has written what it reveals
 
     @classmethod
     def of(cls, error: Error) -> "Reply":
@@ -52,13 +53,12 @@ class Reply:
 
 
 class Session:
-    def __init__(self, hello: Header, now: float) -> None:
-        self.id: str = hello["client"]
-        self.namespace: str = hello["namespace"]
-        self.name: str = hello["name"]
-        self.host: str = hello["host"]
-        self.pid: int = hello["pid"]
-        self.patience: float = hello["patience"]  # how long it may keep retrying a write
+    def __init__(self, client: str, patience: float, now: float) -> None:
+        self.id = client
+        self.patience = patience  # how long it may keep retrying a write
+        self.namespace = self.name = self.host = ""  # until its first hello
+        self.pid = 0
+        self.key: str | None = None  # the public key that it connected with
         self.token = secrets.token_hex(8)  # tells a returning client whether its requests are remembered
         self.attempt = -1  # which of its connections is the current one
         self.route: bytes | None = None

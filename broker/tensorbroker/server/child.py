@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from tensorbroker import _posix
 from tensorbroker._errors import BY_NAME, Error
@@ -38,7 +39,7 @@ class Broker:
         _running.add(self)
         try:
             with self._process.stdout as output:
-                self._lifeline.write(json.dumps(options, default=str).encode() + b"\n")
+                self._lifeline.write(json.dumps(options, default=_plain).encode() + b"\n")
                 report = json.loads(
                     output.readline() or '{"error": "Error", "message": "the broker died at its start"}'
                 )
@@ -78,10 +79,25 @@ def serve(
     http: str = "127.0.0.1:0",
     max_memory: int | str | None = None,
     lease: float | str = 30.0,
+    limits: Mapping[str, int | str] | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    fsync: Literal["never", "second", "always"] = "never",
+    salvage: bool = False,
+    keys: str | os.PathLike[str] | None = None,
     insecure: bool = False,
 ) -> Broker:
     """Starts a broker in a child process, on free loopback ports. The options are those of `tensorbroker serve`."""
     return Broker(dict(locals()))
+
+
+def _plain(option: Any) -> Any:
+    return (
+        os.fspath(option)
+        if isinstance(option, os.PathLike)
+        else dict(option)
+        if isinstance(option, Mapping)
+        else str(option)
+    )
 
 
 def _disown() -> None:

@@ -5,14 +5,15 @@ import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import psutil
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker.journal.writer import Fsync
 from tensorbroker.protocol.address import DEFAULT, Address
 from tensorbroker.protocol.settings import integer
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.limits import DEEPEST, Limits
 
 DEFAULT_HTTP = "127.0.0.1:5557"
 
@@ -33,6 +34,10 @@ class Config:
     max_memory: int
     lease: float  # seconds of silence after which a client counts as lost
     limits: Limits
+    data_dir: Path | None
+    fsync: Fsync
+    salvage: bool
+    keys: Path | None
 
 
 def configure(
@@ -42,8 +47,19 @@ def configure(
     http: str = DEFAULT_HTTP,
     max_memory: int | str | None = None,
     lease: float | str = 30.0,
+    limits: Mapping[str, int | str] | None = None,
+    data_dir: str | Path | None = None,
+    fsync: Fsync = "never",
+    salvage: bool = False,
+    keys: str | Path | None = None,
     insecure: bool = False,
 ) -> Config:
+    if fsync not in get_args(Fsync):
+        raise Invalid(f"fsync must be one of {', '.join(get_args(Fsync))}, not {quote(fsync)}")
+    if data_dir is None and (salvage or fsync != "never"):
+        raise Invalid(f"--{'salvage' if salvage else 'fsync'} needs --data-dir")
+    if keys is not None and insecure:
+        raise Invalid("--keys and --insecure exclude each other")
     router = Address.parse(bind)
     config = Config(
         bind=router,
@@ -51,16 +67,45 @@ def configure(
         http=Address.parse(http, "http"),
         max_memory=available_memory() * 3 // 4 if max_memory is None else parse_size("max_memory", max_memory),
         lease=_quantity("lease", lease, _SECONDS, "30s"),
-        limits=Limits(),
+        limits=_limits(limits or {}),
+        data_dir=_folder("data_dir", data_dir),
+        fsync=fsync,
+        salvage=salvage,
+        keys=_folder("keys", keys),
     )
-    for option in "bind", "pub", "http":
-        address: Address = getattr(config, option)
-        if not (address.is_loopback or insecure):
+    if not insecure:
+        _require_private(config)
+    return config
+
+
+def _require_private(config: Config) -> None:
+    for option, address in ("bind", config.bind), ("pub", config.pub):
+        if not (address.is_loopback or config.keys):
             raise Invalid(
                 f"--{option} {address.host} is open to other hosts, and anyone who reaches it could read and change "
-                "the data; pass --insecure to allow that"
+                "the data; pass --keys DIR, or --insecure to allow that"
             )
-    return config
+    if not config.http.is_loopback:
+        raise Invalid(
+            f"--http {config.http.host} is open to other hosts, and keys do not cover it; it needs --insecure"
+        )
+
+
+def _limits(given: Mapping[str, int | str]) -> Limits:
+    names = [field.name for field in dataclasses.fields(Limits)]
+    for name in given:
+        if name not in names:
+            raise Invalid(f"there is no limit {quote(name)}; the limits are {', '.join(names)}")
+    limits = Limits(**{name: parse_size(name, amount) for name, amount in given.items()})
+    if limits.tree_depth > DEEPEST or limits.header_bytes < 1024:
+        raise Invalid(f"tree_depth can be {DEEPEST} at most, and header_bytes must be 1024 at least")
+    return limits
+
+
+def _folder(name: str, given: str | Path | None) -> Path | None:
+    if given == "":
+        raise Invalid(f"{name} is empty")
+    return None if given is None else Path(given).expanduser().absolute()
 
 
 def parse_size(name: str, given: int | str) -> int:

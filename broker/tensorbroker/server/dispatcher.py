@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Error, Invalid, Unavailable, quote
+from tensorbroker._errors import Error, Invalid, Unauthorized, Unavailable, quote
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.resource import Answer, Commons, Upload
+from tensorbroker.core.recorder import Announce, Answer, Upload
+from tensorbroker.core.resource import Commons
 from tensorbroker.memory.pool import SHARED, Pool
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
 from tensorbroker.protocol.session import Reply, Request, Session
@@ -35,13 +36,13 @@ Send = Callable[[Sequence[Frame]], bool]
 
 class Dispatcher:
     def __init__(
-        self, config: Config, pool: Pool, send: Send, announce: Callable[[str, str], None], now: float
+        self, config: Config, pool: Pool, send: Send, announce: Callable[[Announce], None], now: float
     ) -> None:
         self.config, self.pool, self.started = config, pool, now
         self.commons = Commons(config.limits, Budget(config.max_memory), self._allocate, time.time() - now)
         self.engine = Engine(self.commons)
         self.roster = Roster(self.engine, pool, config.lease)
-        self.epoch = secrets.token_hex(8)  # changes whenever the data is lost
+        self.epoch = secrets.token_hex(8)  # of this run
         self._send, self._announce = send, announce
 
     def receive(self, route: bytes, head: bytes, frames: Sequence[Frame], now: float) -> None:
@@ -67,7 +68,7 @@ class Dispatcher:
 
     def flush(self, now: float) -> None:
         """Carries out the core's effects."""
-        effects = self.commons.effects
+        effects = self.commons.recorder.effects
         while effects:
             effect = effects.popleft()
             if isinstance(effect, Answer):
@@ -76,7 +77,7 @@ class Dispatcher:
                 pull = {"op": "again" if effect.again else "pull", "id": effect.request.id, "chunks": _CHUNKS_IN_FLIGHT}
                 self.tell(effect.request.session, pull, now)
             else:
-                self._announce(effect.namespace, effect.name)
+                self._announce(effect)
 
     def tell(self, session: Session, header: Header, now: float, frames: Sequence[Frame] = ()) -> None:
         if session.route is not None:
@@ -84,6 +85,9 @@ class Dispatcher:
             session.bytes_out.add(len(head) + sum(map(len, frames)), now)
             if not self._send([session.route, head, *frames]):
                 self.roster.detach(session, now)
+
+    def turn_away(self, route: bytes) -> None:
+        self._refuse(route, {}, Unauthorized("this client's key has been revoked"), op="rejoin")
 
     def stats(self, now: float) -> dict[str, Any]:
         return stats.snapshot(self.engine, self.roster, self.pool, now - self.started, now)
@@ -144,9 +148,7 @@ class Dispatcher:
             elif request.again:
                 self._replace(request, header, frames, now)
         elif (reply := session.replies.get(request_id)) is not None:
-            self.flush(now)
-            if request_id not in session.sent:
-                self._reply(session, request_id, reply, now)
+            self._reply(session, request_id, reply, now)
         elif op == "cancel":
             raise Error("cancelled")
         else:
@@ -218,10 +220,17 @@ class Dispatcher:
             self.tell(request.session, {"op": "pull", "id": request.id, "chunks": 1}, now)
 
     def _reply(self, session: Session, request_id: int, reply: Reply, now: float) -> None:
-        if session.route is not None and request_id in session.replies:
-            session.sent.add(request_id)
+        """Sends a reply once on each connection, if it is still owed."""
+        if (
+            session.route is None
+            or reply.held
+            or session.replies.get(request_id) is not reply
+            or request_id in session.sent
+        ):
+            return
+        session.sent.add(request_id)
         header = {**reply.result, "id": request_id}
-        if not reply.values or session.route is None:
+        if not reply.values:
             self.tell(session, header, now)
             return
         holdings = self.roster.holdings[session]

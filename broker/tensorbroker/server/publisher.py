@@ -6,12 +6,11 @@ fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.engine import Engine
+from tensorbroker.core.recorder import Announce
 from tensorbroker.core.weights import PUSH_LIMIT, Weights
 from tensorbroker.protocol import transport
 from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
 from tensorbroker.wire import cargo, header
-
-HIGH_WATER_MARK = 8  # messages, so a stalled subscriber pins at most four versions
 
 
 class Publisher:
@@ -33,15 +32,17 @@ class Publisher:
             else:
                 self._topics.add(topic)
 
-    def announce(self, namespace: str, name: str, now: float) -> None:
-        data, weights = Topic(self._epoch, DATA, namespace, name), self._weights(namespace, name)
-        if weights and data in self._topics and weights.size <= PUSH_LIMIT:
-            manifest, messages = cargo.load(weights.values, lambda _: False)
-            head = header.pack({"stamp": weights.stamp, "size": weights.size, "values": manifest})
+    def announce(self, version: Announce, now: float) -> None:
+        self.read_subscriptions()
+        namespace, name, notice, values = version
+        data = Topic(self._epoch, DATA, namespace, name)
+        if data in self._topics and notice["size"] <= PUSH_LIMIT and (weights := self._weights(namespace, name)):
+            manifest, messages = cargo.load(values, lambda _: False)
             frames = [frame for message in messages for frame in message]
+            head = header.pack({**notice, "values": manifest})
             transport.send(self._socket, [data.encode(), head, *frames], borrow=True)
             weights.pushes.add(1, now)
-        self._notify(Topic(self._epoch, NOTICE, namespace, name))
+        transport.send(self._socket, [data._replace(channel=NOTICE).encode(), header.pack(notice)])
 
     def beacon(self) -> None:
         for topic in self._topics:
@@ -50,7 +51,7 @@ class Publisher:
 
     def _notify(self, topic: Topic) -> None:
         weights = self._weights(topic.namespace, topic.name)
-        notice = {"stamp": weights.stamp, "size": weights.size} if weights else {"stamp": None, "size": 0}
+        notice = weights.notice if weights else {"stamp": None, "size": 0}
         transport.send(self._socket, [topic.encode(), header.pack(notice)])
 
     def _weights(self, namespace: str, name: str) -> Weights | None:

@@ -10,7 +10,7 @@ from collections import OrderedDict
 
 from tensorbroker.core.engine import Engine
 from tensorbroker.memory.pool import Holdings, Pool
-from tensorbroker.protocol.session import Session
+from tensorbroker.protocol.session import Reply, Session
 from tensorbroker.wire.header import Header
 
 
@@ -25,14 +25,25 @@ class Roster:
         self._ties = itertools.count()
 
     def attach(self, route: bytes, hello: Header, now: float) -> Session:
-        session = self.sessions.get(hello["client"]) or Session(hello, now)
+        session = self.sessions.get(hello["client"]) or Session(hello["client"], hello["patience"], now)
         for previous in {session, self.connected.get(route, session)}:
             self.detach(previous, now)
         self._engine.commons.limits.check("clients", len(self.connected) + 1, "connected clients")
         session.route, session.attempt, session.heard, session.local = route, hello["attempt"], now, False
+        if not session.namespace:
+            session.namespace, session.name, session.host = hello["namespace"], hello["name"], hello["host"]
+            session.pid = hello["pid"]
         self.connected[route] = self.sessions[session.id] = session
         self.holdings[session] = Holdings(self._pool)
         return session
+
+    def remember(self, now: float, client: str, request_id: int, patience: float, result: Header) -> Session:
+        """Keeps the reply to a write that an earlier run applied, should its client retry it."""
+        if client not in self.sessions:
+            self.sessions[client] = Session(client, patience, now)
+            self._await_return(self.sessions[client], now)
+        self.sessions[client].remember(request_id, Reply(result))
+        return self.sessions[client]
 
     def heard_from(self, route: bytes, now: float) -> Session | None:
         session = self.connected.get(route)
@@ -49,6 +60,7 @@ class Roster:
         """The client said goodbye, or can no longer come back."""
         self._disconnect(session, now)
         self._engine.forget(session, now)
+        session.confirm(list(session.replies))
         del self.sessions[session.id]
 
     def forgive(self, now: float) -> None:
@@ -66,7 +78,10 @@ class Roster:
                 self.dismiss(session, now)
             else:
                 self._engine.forget(session, now)
-                self._schedule(now + min(session.patience, 86_400) + 10 * self.lease, session, final=True)
+                self._await_return(session, now)
+
+    def _await_return(self, session: Session, now: float) -> None:
+        self._schedule(now + min(session.patience, 86_400) + 10 * self.lease, session, final=True)
 
     def _disconnect(self, session: Session, now: float) -> bool:
         if session.route is None:

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 
 from tensorbroker.core.engine import Engine
+from tensorbroker.journal.journal import Journal
 from tensorbroker.memory.pool import Pool
 from tensorbroker.protocol.session import Session
 from tensorbroker.server.roster import Roster
@@ -24,7 +25,7 @@ def limits(chosen: Limits) -> dict[str, int]:
 
 
 def snapshot(engine: Engine, roster: Roster, pool: Pool, uptime: float, now: float) -> dict[str, Any]:
-    budget = engine.commons.budget
+    budget, recorder = engine.commons.budget, engine.commons.recorder
     return {
         "broker": {
             "version": _version("tensorbroker"),
@@ -36,6 +37,7 @@ def snapshot(engine: Engine, roster: Roster, pool: Pool, uptime: float, now: flo
             "max_memory": budget.limit,
             "waiting_bytes": engine.waiting_bytes,
             "shm": {"segments": len(pool), "bytes": pool.bytes, "created": pool.created},
+            "journal": recorder.stats() if isinstance(recorder, Journal) else None,
             "limits": limits(engine.commons.limits),
         },
         "namespaces": {name: namespace.stats(now) for name, namespace in engine.namespaces.items()},

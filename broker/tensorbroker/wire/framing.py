@@ -108,14 +108,20 @@ def squeeze(frame: bytes) -> bytes:
     return packed if len(packed) < len(frame) else frame
 
 
-def check(frames: Frames, reel: Reel, compress: bool) -> None:
-    """Raises unless every frame expands to exactly the reel's size, so that no learner ever meets one that won't."""
+def check_lengths(frames: Frames, reel: Reel, compress: bool) -> Array:
+    """Raises unless the frames' lengths account for their blocks. Returns where each starts."""
     size, lengths = reel.frame_bytes, frames.lengths
     if len(lengths) and (lengths.max() > size or lengths.min() < (1 if compress else size)):
         raise Invalid(f"a frame of {size:,} bytes cannot have the lengths {quote(lengths.tolist())}")
     starts = frames.starts()
     if starts[-1] != len(frames.blocks):
         raise Invalid(f"the frames' lengths come to {starts[-1]:,} blocks, but the message has {len(frames.blocks):,}")
+    return starts
+
+
+def check(frames: Frames, reel: Reel, compress: bool) -> None:
+    """Raises unless every frame expands to exactly the reel's size, so that no learner ever meets one that won't."""
+    size, lengths, starts = reel.frame_bytes, frames.lengths, check_lengths(frames, reel, compress)
     data, decompress = frames.blocks.reshape(-1).data, lz4.block.decompress
     for start, length in zip((starts * reel.block).tolist(), lengths.tolist(), strict=False):
         try:

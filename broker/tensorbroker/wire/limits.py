@@ -13,6 +13,9 @@ SMALL = 64 << 10
 CHUNK = 4 << 20
 """The most data in one message. Larger values travel as several, so that no turn of a loop is long."""
 
+DEEPEST = 200
+"""The highest that the limit on a tree's depth can be set, for Python's own limit on recursion."""
+
 
 def aligned(size: int) -> int:
     return (size + ALIGN - 1) & -ALIGN

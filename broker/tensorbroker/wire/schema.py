@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.wire import header, leaves
 from tensorbroker.wire.codec import Flat, Revive, dissect_at
 from tensorbroker.wire.dtypes import NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, Path, name_of, parse, place, walk
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.limits import DEEPEST, Limits
 from tensorbroker.wire.value import Value
 
 
@@ -146,8 +146,8 @@ def infer(tree: Any, limits: Limits, *, batched: bool) -> Schema:
 
 def _plain(tree: Any, leaf: Any = None, depth: int = 0) -> Any:
     """The tree in plain dicts, lists and tuples, with every leaf replaced by `leaf` if one is given."""
-    if depth > 200:
-        raise Invalid("the tree is nested too deeply, or holds itself")
+    if depth > DEEPEST:
+        raise LimitExceeded("the tree holds itself, or is nested deeper than any tree_depth limit")
     if isinstance(tree, Mapping):
         return {key: _plain(child, leaf, depth + 1) for key, child in tree.items()}
     if isinstance(tree, list | tuple):

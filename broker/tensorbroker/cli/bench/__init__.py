@@ -26,6 +26,7 @@ _option = functools.partial(click.option, show_default=True)
 @_option("--batches", metavar="N", type=_OPTIONAL, default=0, help=f"Batches of {BATCH_SIZE} a learner takes a second.")
 @_option("--weights-mb", metavar="N", type=_OPTIONAL, default=0, help=f"MB published every {PUBLISH_SECONDS} s.")
 @options.connect
+@options.key
 @options.timeout
 @options.as_json
 def bench(as_json: bool, **flags: Any) -> None:

@@ -71,6 +71,7 @@ class Table(Resource):
         """The first schema fixes the table's fields and allocates it. Later ones must agree."""
         if self.contents is None:
             self.contents = Contents(self, schema_of(data, self.commons.limits))
+            self.commons.recorder.defined(self)
         elif data != self.contents.schema.data:
             self.contents.schema.require(schema_of(data, self.commons.limits))
         return self.contents
@@ -102,6 +103,7 @@ class Table(Resource):
                 raise Invalid("an item refers to a frame that its insert does not carry") from None
             return Again()
         contents.sampler.note(highest)
+        self.commons.recorder.inserted(self, columns, masses)
         self._inserts.add(count, now)
         return Reply()
 
@@ -144,7 +146,9 @@ class Table(Resource):
             numbers, priorities = numbers[live], priorities[live]
             highest = float(priorities.max(initial=0))
         if len(numbers) and contents is not None and isinstance(sampler := contents.sampler, Prioritized):
-            sampler.update(numbers, sampler.masses(priorities, len(numbers)))
+            masses = sampler.masses(priorities, len(numbers))
+            sampler.update(numbers, masses)
+            self.commons.recorder.reprioritized(self, numbers, masses)
             sampler.note(highest)
         self._updates.add(len(numbers), now)
         self._skipped_updates += count - len(numbers)

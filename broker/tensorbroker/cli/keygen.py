@@ -1,0 +1,29 @@
+"""`tensorbroker keygen`."""
+
+from pathlib import Path
+
+import click
+
+from tensorbroker.server.keyring import Keyring
+
+
+@click.command()
+@click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--add", metavar="NAME", help="Allow one more client, and write its DIR/NAME.key.")
+@click.option("--revoke", metavar="NAME", help="Shut a client out. A running broker drops it within a second.")
+def keygen(folder: Path, add: str | None, revoke: str | None) -> None:
+    """Write a broker's keys, and DIR/client.key for its clients. Nothing is ever overwritten.
+
+    Example: tensorbroker keygen keys && tensorbroker serve --keys keys
+    """
+    keyring = Keyring(folder)
+    try:
+        if add is None and revoke is None:
+            click.echo(f"wrote {keyring.create()}; serve with --keys {folder}, and give clients that one file")
+        if add is not None:
+            click.echo(f"wrote {keyring.add(add)}")
+        if revoke is not None:
+            keyring.revoke(revoke)
+            click.echo(f"revoked {revoke}")
+    except OSError as error:
+        raise click.ClickException(f"cannot write {error.filename}: {error.strerror}") from None

@@ -1,0 +1,52 @@
+"""Why a connection closed before the broker's welcome. ZeroMQ tells of a refused key only on its monitor socket."""
+
+import contextlib
+import socket
+
+import zmq
+
+from tensorbroker._errors import Unauthorized
+from tensorbroker.client.options import Options
+
+EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00"  # the start of ZMTP's; the peer's names its mechanism at byte 12
+_SUSPICIOUS = 3  # failures in a row; one may be a broker that was killed in the middle of the handshake
+
+
+class Handshakes:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self._failures = 0
+        self._shaken = False
+
+    def restart(self) -> None:
+        self._shaken = False
+
+    def note(self, event: int) -> Unauthorized | None:
+        """Takes one monitor event, and says if it shows that the broker will not have this client."""
+        url, has_key = self._options.address.url(), self._options.key is not None
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return Unauthorized(f"the broker at {url} does not allow this client's key")
+        self._shaken |= event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        if self._shaken:
+            self._failures = 0
+            return None
+        mechanism = self._mechanism()
+        if mechanism == b"CURVE" and not has_key:
+            return Unauthorized(f"the broker at {url} needs a key: pass key=, or set $TENSORBROKER_KEY")
+        if mechanism == b"NULL" and has_key:
+            return Unauthorized(
+                f"the broker at {url} runs without keys, so it cannot prove that it is this key's broker"
+            )
+        self._failures = self._failures + 1 if mechanism == b"CURVE" else 0
+        if self._failures >= _SUSPICIOUS:
+            return Unauthorized(f"the broker at {url} is not the one that this client's key was made for")
+        return None
+
+    def _mechanism(self) -> bytes | None:
+        with contextlib.suppress(OSError), socket.create_connection(self._options.address, timeout=0.5) as probe:
+            probe.sendall(_GREETING)
+            with probe.makefile("rb") as greeting:
+                return greeting.read(32)[12:].rstrip(b"\0")
+        return None

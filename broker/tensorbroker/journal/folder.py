@@ -1,0 +1,81 @@
+"""The data folder: its format marker, its lock, and the names of what is in it. No user's text is ever a file name."""
+
+import os
+import re
+from pathlib import Path
+
+from tensorbroker import _posix
+from tensorbroker._errors import Error
+from tensorbroker.journal.records import FORMAT, too_new
+
+MARKER = "FORMAT"
+DAMAGED = "damaged"
+
+_VOLUME = re.compile(r"(broker|replay|queue|store|weights)-([0-9a-f]{16})")
+_FILE = re.compile(r"[0-9]{8,}")
+
+
+def claim(path: Path) -> int:
+    """Creates the folder if need be, and locks it. The lock lasts until the descriptor is closed."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if volumes(path):
+            require_format(path)
+        if not (path / MARKER).exists():
+            (path / MARKER).touch(mode=0o600)
+        lock = _posix.try_lock(path / MARKER)
+        if lock is None:
+            raise Error(f"another broker is using {path}")
+        try:
+            if not (path / MARKER).stat().st_size:
+                with (path / MARKER).open("w") as marker:
+                    marker.write(f"tensorbroker {FORMAT}\n")
+                    marker.flush()
+                    os.fsync(marker.fileno())
+            require_format(path)
+        except BaseException:
+            os.close(lock)
+            raise
+    except OSError as error:
+        raise Error(f"cannot keep data in {path}: {error.strerror}") from None
+    return lock
+
+
+def is_claimed(path: Path) -> bool:
+    lock = _posix.try_lock(path / MARKER)
+    if lock is not None:
+        os.close(lock)
+    return lock is None
+
+
+def require_format(path: Path) -> None:
+    try:
+        found = re.fullmatch(rb"tensorbroker ([0-9]{1,9})\s*", (path / MARKER).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        found = None
+    except OSError as error:
+        raise Error(f"cannot read {path / MARKER}: {error.strerror}") from None
+    if found is None:
+        raise Error(f"{path} is not a data folder: its {MARKER} file should read 'tensorbroker {FORMAT}'")
+    if int(found[1]) > FORMAT:
+        raise too_new(path, int(found[1]))
+
+
+def volume_name(kind: str, origin: int) -> str:
+    return f"{kind}-{origin:016x}"
+
+
+def kind_and_origin(volume: Path) -> tuple[str, int]:
+    kind, origin = volume.name.split("-")
+    return kind, int(origin, 16)
+
+
+def volumes(path: Path) -> list[Path]:
+    """The broker's own volume, then the resources', the newest first."""
+    found = [child for child in path.iterdir() if _VOLUME.fullmatch(child.name) and child.is_dir()]
+    return sorted(found, key=lambda child: (child.name.startswith("broker"), kind_and_origin(child)[1]), reverse=True)
+
+
+def log_files(volume: Path, suffix: str) -> dict[int, Path]:
+    found = {int(path.stem): path for path in volume.glob(f"*{suffix}") if _FILE.fullmatch(path.stem)}
+    return dict(sorted(found.items()))

@@ -1,0 +1,251 @@
+"""The recorder that keeps things: it makes records of the core's changes, and holds replies until they are written."""
+
+import functools
+import logging
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from tensorbroker._errors import LimitExceeded, Unavailable
+from tensorbroker.core.namespace import Namespace
+from tensorbroker.core.recorder import Announce, Answer, Key, Recorder, Stored
+from tensorbroker.core.replay.table import Table
+from tensorbroker.core.resource import Commons, Resource
+from tensorbroker.journal.keyed import KeyedLog
+from tensorbroker.journal.log import Volume, Waiter, receipt
+from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
+from tensorbroker.journal.reopening import Remember, ResourceLog, reopen, volume_for
+from tensorbroker.journal.table import TableLog
+from tensorbroker.journal.writer import Fsync, Writer
+from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.wire.dtypes import Array
+
+log = logging.getLogger("tensorbroker")
+
+_MARGIN = 256 << 10  # of the disk, kept for the records that free space: acknowledgements and deletions
+_NOTHING = Stored(None, ())
+
+
+class Journal(Recorder):
+    def __init__(self, path: Path, fsync: Fsync, wake: Callable[[], None]) -> None:
+        """`wake` is called, on another thread, when there is news for the next `turn`."""
+        super().__init__()
+        self.path = path
+        self._writer = Writer(fsync, wake)
+        self._own: KeyedLog  # which runs are finished, and which volumes are being deleted
+        self._logs: dict[tuple[str, str, str], ResourceLog] = {}
+        self._changed: dict[ResourceLog, None] = {}  # by the request in hand
+        self._announcement: Announce | None = None
+        self._untidy: dict[ResourceLog, None] = {}
+        self._busy: dict[Volume, None] = {}
+        self._failure: OSError | None = None
+        self._ceiling, self._measured = 0, -1.0  # what `submitted_bytes` may reach, and when we last asked the disk
+
+    def resume(self, recovery: Recovery, commons: Commons, remember: Remember, now: float) -> None:
+        self._measure(now)
+        self._own, logs = reopen(recovery, self.path, self._writer, commons, remember, now)
+        self._logs = {_key(resource): found for resource, found in logs.items()}
+        for found in self._own, *logs.values():
+            self._touch(found, hold=True)
+
+    @property
+    def room(self) -> int:
+        return 0 if self._failure else self._ceiling - self._writer.submitted_bytes
+
+    def require_room(self, request: Request, now: float) -> None:
+        if now - self._measured > 0.01:
+            self._measure(now)
+        size = sum(value.size + len(value.layout) for value in request.arrival.values) if request.arrival else 0
+        if self._failure is not None:
+            raise LimitExceeded(f"{self._describe(self._failure)}; nothing is written until it can")
+        if size >= self.room:
+            raise LimitExceeded(
+                f"the disk is full: this write needs {size:,} bytes, and {self.path} has room for {max(self.room, 0):,}"
+            )
+
+    def defined(self, resource: Resource) -> None:
+        if resource.home.resources.get((resource.kind, resource.name)) is resource:  # else it is still being made
+            known = _key(resource) in self._logs
+            found = self._log_of(resource)
+            if known:
+                found.log.begin()
+            self._touch(found, hold=True)
+
+    def removed(self, resource: Resource) -> None:
+        """The broker's own log says that the volume is dead before any of it is deleted."""
+        self._changed[self._own] = None
+        if (dead := self._logs.pop(_key(resource), None)) is None:
+            return
+        own, volume, tombstone = self._own, dead.volume, REMOVED + dead.volume.path.name
+        self._untidy.pop(dead, None)
+        self._changed.pop(dead, None)
+        own.store(tombstone, _NOTHING)
+        own.commit(volume.open_receipts())
+        own.volume.receipts |= volume.receipts
+        own.log.sync()
+
+        def delete() -> None:
+            dead.close()
+            volume.do(functools.partial(shutil.rmtree, volume.path, ignore_errors=True))
+            self._after(volume, forget)
+
+        def forget() -> None:
+            own.drop([tombstone])
+            self._changed[own] = None
+
+        self._after(own.volume, delete)
+
+    def finished(self, namespace: Namespace) -> None:
+        if namespace.finished:
+            self._own.store(FINISHED + namespace.name, _NOTHING)
+        else:
+            self._own.drop([FINISHED + namespace.name])
+        self._changed[self._own] = None
+
+    def stored(self, resource: Resource, key: Key, stored: Stored) -> None:
+        self._keyed(resource).store(key, stored)
+
+    def dropped(self, resource: Resource, keys: Iterable[Key]) -> None:
+        self._keyed(resource).drop(keys)
+
+    def inserted(self, table: Resource, columns: list[Array], masses: Array | None) -> None:
+        found = self._log_of(table)
+        assert isinstance(found, TableLog)
+        found.insert(columns, masses)
+        self._changed[found] = None
+
+    def reprioritized(self, table: Resource, numbers: Array, masses: Array) -> None:
+        found = self._log_of(table)
+        assert isinstance(found, TableLog)
+        found.update(numbers, masses, self.room)
+        self._touch(found, hold=False)
+
+    def emit(self, effect: Answer | Announce) -> None:
+        if isinstance(effect, Announce):  # its record is written with the publisher's answer, which comes next
+            self._announcement = effect
+            return
+        request, reply = effect
+        managing = request.kind == "namespace" or request.verb == "delete"
+        found = self._own if managing else self._logs.get((request.session.namespace, request.kind, request.name))
+        self._commit(found, effect)
+        effects: list[Answer | Announce] = [self._announcement, effect] if self._announcement else [effect]
+        self._announcement = None
+        if found is not None:
+            # The reply to an update waits for its own record, which bounds the backlog, but it holds up no other.
+            volume = found.volume
+            job = volume.lane.submitted if request.verb == "update" else volume.needed
+            if job > volume.lane.done or volume.waiting:
+                reply.held = True
+                volume.waiting += ((job, held) for held in effects)
+                self._busy[volume] = None
+                return
+        self.effects += effects
+
+    def turn(self) -> None:
+        """Ends a turn of the loop."""
+        self._collect()
+        self._commit(None, None)
+        for found in list(self._untidy):
+            if found.volume.lane.submitted - found.volume.lane.done < 1024 and not found.tidy(self.room):
+                del self._untidy[found]
+            self._busy[found.volume] = None
+        self._writer.wake()
+
+    def _collect(self) -> None:
+        """Lets out the effects whose records are written, and fails the writes that a faulty disk holds up."""
+        failure = None
+        for volume in list(self._busy):
+            error, done, waiting = volume.lane.error, volume.lane.done, volume.waiting
+            volume.waiting = []
+            for job, waiter in waiting:
+                if job <= done or (error is not None and not callable(waiter)):
+                    self._release(waiter, None if job <= done else error)
+                else:
+                    volume.waiting.append((job, waiter))
+            failure = failure or error
+            if done == volume.lane.submitted and not error and not volume.waiting:
+                del self._busy[volume]
+        if bool(failure) != bool(self._failure):
+            log.warning("%s", self._describe(failure) if failure else "the journal can write again")
+        self._failure = failure
+
+    def tick(self, now: float) -> None:
+        self._measure(now)
+        for found in self._logs.values():
+            if isinstance(found, TableLog) and self.room > 0 and found.save_state():
+                self._touch(found, hold=False)
+
+    def stats(self) -> dict[str, Any]:
+        return {
+            "path": str(self.path),
+            "fsync": self._writer.fsync,
+            "bytes": sum(found.size for found in (self._own, *self._logs.values())),
+            "pending_bytes": self._writer.submitted_bytes - self._writer.written_bytes,
+            "room_bytes": max(self.room, 0),
+            "error": self._failure and self._describe(self._failure),
+        }
+
+    def close(self) -> None:
+        self._commit(None, None)
+        for found in *self._logs.values(), self._own:
+            found.close()
+        self._writer.close()
+        self._collect()
+
+    def _commit(self, own: ResourceLog | None, answer: Answer | None) -> None:
+        """Writes what has changed. The record of a write carries its result, for a retry to find after a crash."""
+        for found in self._changed:
+            receipts = []
+            if found is own and answer is not None and answer.request.operation.write:
+                found.volume.receipts[answer.request.session, answer.request.id] = result = answer.reply.result
+                receipts.append(receipt(answer.request.session, answer.request.id, result))
+            found.commit(receipts)
+            self._touch(found, hold=True)
+        self._changed.clear()
+
+    def _release(self, waiter: Waiter, error: OSError | None) -> None:
+        if callable(waiter):
+            waiter()
+            return
+        if isinstance(waiter, Answer):
+            waiter.reply.held = False
+            if error is not None and waiter.request.operation.write and "error" not in waiter.reply.result:
+                why = f"{self._describe(error)}; the write is in memory, and lasts only if it can again"
+                waiter.reply.result = Reply.of(Unavailable(why)).result
+        self.effects.append(waiter)
+
+    def _after(self, volume: Volume, action: Callable[[], None]) -> None:
+        volume.waiting.append((volume.lane.submitted, action))
+        self._busy[volume] = None
+
+    def _touch(self, found: ResourceLog, *, hold: bool) -> None:
+        if hold:
+            found.volume.hold_replies()
+        self._untidy[found] = self._busy[found.volume] = None
+
+    def _keyed(self, resource: Resource) -> KeyedLog:
+        found = self._log_of(resource)
+        assert isinstance(found, KeyedLog)
+        self._changed[found] = None
+        return found
+
+    def _log_of(self, resource: Resource) -> ResourceLog:
+        if _key(resource) not in self._logs:
+            volume = volume_for(self.path, self._writer, resource, resource.origin)
+            self._logs[_key(resource)] = TableLog(volume, resource) if isinstance(resource, Table) else KeyedLog(volume)
+        return self._logs[_key(resource)]
+
+    def _measure(self, now: float) -> None:
+        written = self._writer.written_bytes
+        try:
+            self._ceiling, self._measured = written + shutil.disk_usage(self.path).free - _MARGIN, now
+        except OSError:
+            self._ceiling = 0
+
+    def _describe(self, error: OSError) -> str:
+        return f"the journal cannot write to the disk at {self.path}: {error.strerror}"
+
+
+def _key(resource: Resource) -> tuple[str, str, str]:
+    return resource.home.name, resource.kind, resource.name

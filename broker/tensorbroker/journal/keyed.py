@@ -1,0 +1,128 @@
+"""The log of a queue, a store or some weights: changes to entries by key.
+
+Once garbage outweighs half of what lives, the oldest file's entries are copied forward and the file is deleted.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from tensorbroker.core.recorder import Key, Stored
+from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Volume, file_size
+from tensorbroker.journal.records import Record
+from tensorbroker.wire.header import Header
+
+_OVERHEAD = 160  # the most that a record adds to one entry, its key aside
+
+
+class Index:
+    """The live entries, and the file that each was last written to."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Key, _Entry] = {}
+        self.size = 0
+
+    def apply(self, file: File, stored: dict[Key, Stored], dropped: Sequence[Key]) -> None:
+        for key in *dropped, *stored:
+            if old := self.entries.get(key):
+                del old.file.keys[key]
+                self.size -= old.size
+                if key not in stored or key in dropped:
+                    del self.entries[key]
+        for key, entry in stored.items():
+            self.entries[key] = _Entry(entry, file, _size(key, entry))
+            self.size += self.entries[key].size
+            file.keys[key] = None
+        file.records += 1
+        file.changes += len(stored) + len(dropped)
+
+    def replay(self, file: File, record: Record) -> None:
+        values = iter(record.values)
+        stored = {key: Stored(info, [next(values) for _ in range(count)]) for key, info, count in record.header["set"]}
+        self.apply(file, stored, list(dict.fromkeys(key for key in record.header["drop"] if key not in stored)))
+
+    def contents(self) -> dict[Key, Stored]:
+        return {key: entry.stored for key, entry in self.entries.items()}
+
+
+class _Entry(NamedTuple):
+    stored: Stored
+    file: File
+    size: int
+
+
+class KeyedLog:
+    def __init__(self, volume: Volume, index: Index | None = None, files: Sequence[File] = ()) -> None:
+        self.volume, self.index = volume, index or Index()
+        self.log = Log(volume, ".log", files)
+        self._stored: dict[Key, Stored] = {}
+        self._dropped: dict[Key, None] = {}
+
+    @property
+    def size(self) -> int:
+        return self.log.size
+
+    def store(self, key: Key, stored: Stored) -> None:
+        self._dropped.pop(key, None)
+        self._stored[key] = stored
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._stored.pop(key, None)
+            if key in self.index.entries:
+                self._dropped[key] = None
+
+    def commit(self, receipts: list[Any]) -> None:
+        """Writes what one request changed as one record, so that it is recovered whole or not at all."""
+        stored, dropped, self._stored, self._dropped = self._stored, list(self._dropped), {}, {}
+        self._write(stored, dropped, {"receipts": receipts})
+
+    def tidy(self, room: int) -> bool:
+        """Reclaims some disk, and says whether there is more to do."""
+        files, live = self.log.files, self.index.size
+        wasteful = self.log.size - live > live // 2 + 2 * SMALLEST_FILE
+        if len(files) == 1:
+            if wasteful:
+                self.log.roll()
+            return wasteful
+        oldest = files[0]
+        if not oldest.keys:
+            self.log.retire()
+        elif not wasteful:
+            return False
+        elif oldest.records == 1 and oldest.changes == len(oldest.keys):
+            self.log.recycle()
+        elif oldest.size < room:
+            self.write_all({key: self.index.entries[key].stored for key in oldest.keys})
+            self.log.retire()
+        else:
+            return False
+        return True
+
+    def write_all(self, entries: dict[Key, Stored]) -> None:
+        batch: dict[Key, Stored] = {}
+        size = 0
+        for key, entry in entries.items():
+            if batch and size + _size(key, entry) > SMALLEST_FILE:
+                self._write(batch, [], {})
+                batch, size = {}, 0
+            batch[key] = entry
+            size += _size(key, entry)
+        if batch:
+            self._write(batch, [], {})
+
+    def close(self) -> None:
+        self.log.close()
+
+    def _write(self, stored: dict[Key, Stored], dropped: list[Key], extra: Header) -> None:
+        values = [value for entry in stored.values() for value in entry.values]
+        file, target = self.log.newest, file_size(self.index.size)
+        # A large record gets a file to itself, which can then be deleted or moved without copying anything.
+        if file.records and (file.size + sum(value.size for value in values) > target or file.records >= MOST_RECORDS):
+            self.log.roll()
+        entries = [(key, entry.info, len(entry.values)) for key, entry in stored.items()]
+        self.log.append({"type": "change", "set": entries, "drop": dropped, **extra}, values)
+        self.index.apply(self.log.newest, stored, dropped)
+
+
+def _size(key: Key, entry: Stored) -> int:
+    return _OVERHEAD + len(str(key).encode()) + sum(value.size + len(value.layout) for value in entry.values)

@@ -1,0 +1,149 @@
+"""One resource's folder, and a numbered run of files in it.
+
+Every file opens with a `begin` record that says whose it is, and closes with `end`. Files are deleted oldest
+first, each after a `retire` record, so recovery can tell a file that is missing from one that was let go.
+"""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tensorbroker.core.recorder import Announce, Answer, Key
+from tensorbroker.journal.records import FILE_HEADER, Draft
+from tensorbroker.journal.writer import Job, Lane, Sink, Writer, rewrite, step
+from tensorbroker.protocol.session import Session
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.value import Value
+
+SMALLEST_FILE, LARGEST_FILE = 1 << 20, 16 << 20
+MOST_RECORDS = 16_384  # in one file
+
+Waiter = Answer | Announce | Callable[[], None]
+
+
+@dataclass(eq=False)
+class File:
+    number: int
+    size: int = 0
+    records: int = 0  # of data
+    start: int = 0  # of a table's file: its items
+    stop: int = 0
+    keys: dict[Key, None] = field(default_factory=dict)  # of any other: the entries that still live in it
+    changes: int = 0  # and how many keys its records set or drop
+
+
+def file_size(live_bytes: int) -> int:
+    return min(max(live_bytes // 8, SMALLEST_FILE), LARGEST_FILE)
+
+
+class Volume:
+    """A resource's folder, with the lane that writes to it and the replies that wait for that lane."""
+
+    def __init__(self, path: Path, writer: Writer, identity: Callable[[], Header]) -> None:
+        self.path, self.writer, self.identity = path, writer, identity
+        self.lane = Lane()
+        self.needed = 0  # the last job that a reply must not overtake
+        self.waiting: list[tuple[int, Waiter]] = []  # each with the job that it waits for
+        self.receipts: dict[tuple[Session, int], Header] = {}  # the results of writes that a client may yet retry
+
+    def submit(self, job: Callable[[], Job], size: int = 0) -> None:
+        self.writer.submit(self.lane, job, size)
+
+    def do(self, action: Callable[[], object]) -> None:
+        self.submit(functools.partial(step, action))
+
+    def hold_replies(self) -> None:
+        self.needed = self.lane.submitted
+
+    def open_receipts(self) -> list[Any]:
+        self.receipts = {key: result for key, result in self.receipts.items() if key[1] in key[0].replies}
+        return [receipt(*key, result) for key, result in self.receipts.items()]
+
+
+def receipt(session: Session, request_id: int, result: Header) -> tuple[str, int, float, Header]:
+    return session.id, request_id, session.patience, result
+
+
+class Log:
+    def __init__(self, volume: Volume, suffix: str, files: Sequence[File] = ()) -> None:
+        """Goes on from the files that recovery found, cutting the last to its size, or else starts the first."""
+        self.volume, self._suffix = volume, suffix
+        self.files = deque(files or [File(1)])
+        self.size = sum(file.size for file in self.files)
+        self._durable = volume.writer.fsync != "never"
+        self._open()
+
+    @property
+    def newest(self) -> File:
+        return self.files[-1]
+
+    def append(self, header: Header, values: Sequence[Value] = ()) -> int:
+        draft = Draft.of(header, values)
+        self.volume.submit(functools.partial(self._sink.append, draft), draft.size)
+        self.newest.size += draft.size
+        self.size += draft.size
+        return draft.size
+
+    def begin(self) -> None:
+        receipts = self.volume.open_receipts() if self._suffix == ".log" else []
+        self.append({**self._begin(self.newest), "receipts": receipts})
+
+    def roll(self) -> None:
+        self.close()
+        self.files.append(File(self.newest.number + 1))
+        self._open()
+
+    def retire(self) -> None:
+        """Deletes the oldest file, once all that supersedes it is safe."""
+        path = self._path(self.files[0])
+        self.size -= self._forget_oldest().size
+        self.sync()
+        self.volume.do(functools.partial(path.unlink, missing_ok=True))
+
+    def recycle(self) -> None:
+        """Makes the oldest file the newest but one, which copies all its records forward for nothing."""
+        old_path, file = self._path(self.files[0]), self._forget_oldest()
+        self.close()
+        file.number = self.newest.number + 1
+        self.volume.do(functools.partial(old_path.rename, self._path(file)))
+        self.files += file, File(file.number + 1)
+        self._open()
+
+    def replace(self, file: File, records: list[Draft]) -> None:
+        """Puts these records in the place of a closed file's."""
+        drafts = [Draft.of({**self._begin(file), "receipts": []}), *records, Draft.of({"type": "end"})]
+        size = len(FILE_HEADER) + sum(draft.size for draft in drafts)
+        self.sync()
+        self.volume.submit(functools.partial(rewrite, self._path(file), drafts, self._durable), size)
+        self.size, file.size = self.size - file.size + size, size
+
+    def sync(self) -> None:
+        self.volume.do(self._sink.sync)
+
+    def close(self) -> None:
+        self.append({"type": "end"})
+        self.volume.do(self._sink.close)
+        self.volume.do(functools.partial(self.volume.lane.sinks.pop, self._sink))
+
+    def _open(self) -> None:
+        self._sink = sink = Sink(self._path(self.newest), self._durable)
+        self.volume.do(functools.partial(self.volume.lane.sinks.setdefault, sink))
+        self.volume.submit(functools.partial(sink.open, self.newest.size))
+        if not self.newest.size:
+            self.newest.size = len(FILE_HEADER)
+            self.size += len(FILE_HEADER)
+        self.begin()
+
+    def _begin(self, file: File) -> Header:
+        return {"type": "begin", **self.volume.identity(), "file": file.number, "oldest": self.files[0].number}
+
+    def _forget_oldest(self) -> File:
+        file = self.files.popleft()
+        self.append({"type": "retire", "oldest": file.number + 1})
+        return file
+
+    def _path(self, file: File) -> Path:
+        return self.volume.path / f"{file.number:08}{self._suffix}"

@@ -1,0 +1,153 @@
+"""The bytes of a log file: a file header, then records, each a head, a msgpack map, its values and a checksum."""
+
+import mmap
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import xxhash
+
+from tensorbroker._errors import Error, Invalid
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import SMALL, aligned
+from tensorbroker.wire.value import Frame, Value, cut, padding
+
+FORMAT = 1
+FILE_HEADER = b"tensorbroker" + struct.pack("<I", FORMAT)
+
+_MAGIC = b"TBJR"
+_SIZES = struct.Struct("<4sIQ")  # the magic, then the bytes of the map and of the values
+_HEAD = _SIZES.size + 4
+_CHECKSUM = 8
+
+
+class Draft(NamedTuple):
+    """A record to write. Its checksum is left to the writer's thread."""
+
+    meta: bytes
+    pieces: list[Frame]
+    size: int
+
+    @classmethod
+    def of(cls, header: Header, values: Sequence[Value] = ()) -> "Draft":
+        meta = headers.dumps({**header, "values": [(value.layout, value.size) for value in values]})
+        pieces: list[Frame] = []
+        length = 0
+        for piece in (piece for value in values for frame in value.frames for piece in cut(frame)):
+            pieces += padding(length), piece
+            length = aligned(length) + len(piece)
+        return cls(meta, pieces, _HEAD + len(meta) + length + _CHECKSUM)
+
+    def encode(self, offset: int) -> Iterator[Frame]:
+        sizes = _SIZES.pack(_MAGIC, len(self.meta), self.size - _HEAD - len(self.meta) - _CHECKSUM)
+        yield sizes + _head_check(sizes, offset) + self.meta
+        checksum = xxhash.xxh3_64(self.meta)
+        for piece in self.pieces:
+            checksum.update(piece)
+            yield piece
+        yield checksum.digest()
+
+
+class Record(NamedTuple):
+    offset: int
+    size: int
+    header: Header
+    values: list[Value]
+
+
+class Flaw(NamedTuple):
+    offset: int
+    reason: str
+    at_tail: bool  # nothing readable follows it
+
+
+def scan(path: Path) -> Iterator[Record | Flaw]:
+    """A file's records in order. After a flaw it goes on from the next whole one."""
+    with path.open("rb") as file:
+        size, offset = path.stat().st_size, len(FILE_HEADER)
+        start = file.read(offset)
+        if (
+            len(start) == offset
+            and start[:-4] == FILE_HEADER[:-4]
+            and (version := struct.unpack("<I", start[-4:])[0]) > FORMAT
+        ):
+            raise too_new(path, version)
+        if start != FILE_HEADER:
+            offset = _resume(file, 0, size)
+            yield Flaw(0, "its file header is not whole", offset == size)
+        while offset < size:
+            try:
+                record = _read(file, offset, size)
+            except EOFError:
+                yield Flaw(offset, "the record is cut short", True)
+                return
+            except Invalid as error:
+                flawed, offset = offset, _resume(file, offset + 1, size)
+                yield Flaw(flawed, str(error), offset == size)
+            else:
+                offset += record.size
+                yield record
+
+
+def too_new(path: Path, version: int) -> Error:
+    return Error(f"{path} is of format {version}, and this release reads up to {FORMAT}; nothing was changed")
+
+
+def _head_check(sizes: bytes, offset: int) -> bytes:
+    """Seeded with the offset, so that a record inside a user's value is never taken for one of ours."""
+    return xxhash.xxh32_digest(sizes, offset & 0xFFFFFFFF)
+
+
+def _read_head(file: BinaryIO, offset: int) -> tuple[int, int]:
+    file.seek(offset)
+    head = file.read(_HEAD)
+    if len(head) < _HEAD:
+        raise EOFError
+    magic, meta_size, length = _SIZES.unpack_from(head)
+    if magic != _MAGIC or head[_SIZES.size :] != _head_check(head[: _SIZES.size], offset):
+        raise Invalid("the record's head fails its checksum")
+    return meta_size, length
+
+
+def _read(file: BinaryIO, offset: int, file_size: int) -> Record:
+    meta_size, length = _read_head(file, offset)
+    size = _HEAD + meta_size + length + _CHECKSUM
+    if offset + size > file_size:
+        raise EOFError
+    meta, payload = file.read(meta_size), np.empty(length, np.uint8)
+    file.readinto(payload.data)  # type: ignore[attr-defined]
+    checksum = xxhash.xxh3_64(meta)
+    checksum.update(payload.data)
+    if checksum.digest() != file.read(_CHECKSUM):
+        raise Invalid("the record fails its checksum")
+    header, values, at = headers.loads(meta, "the record"), [], 0
+    if not isinstance(header, dict) or not isinstance(header.get("values"), list):
+        raise Invalid("the record lists no values")
+    for entry in header["values"]:
+        match entry:
+            case [bytes(layout), int(nbytes)] if nbytes == 0 or 0 < nbytes <= length - aligned(at):
+                at = aligned(at) if nbytes else at
+                data = payload[at : at + nbytes]
+                whole = nbytes >= max(SMALL, length // 2)  # else a view would pin its neighbours
+                values.append(Value(layout, nbytes, [data if whole else data.tobytes()] if nbytes else []))
+                at += nbytes
+            case _:
+                raise Invalid("the record's values do not fit its bytes")
+    return Record(offset, size, header, values)
+
+
+def _resume(file: BinaryIO, offset: int, size: int) -> int:
+    """Where the next record starts, or the file's size."""
+    if offset >= size:
+        return size
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        while (offset := whole.find(_MAGIC, offset)) >= 0:
+            try:
+                _read_head(file, offset)
+                return offset
+            except (Invalid, EOFError):
+                offset += 1
+    return size

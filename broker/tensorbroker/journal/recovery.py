@@ -1,0 +1,186 @@
+"""Reads a data folder back into the core. It changes nothing on disk: what needs repair is left to the journal."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tensorbroker._errors import Error, Invalid, LimitExceeded, quote
+from tensorbroker.core.engine import Engine
+from tensorbroker.core.replay.table import Table
+from tensorbroker.core.resource import Resource
+from tensorbroker.journal import folder
+from tensorbroker.journal.keyed import Index
+from tensorbroker.journal.log import File
+from tensorbroker.journal.records import Flaw, Record, scan
+from tensorbroker.journal.table_replay import TableReplay
+from tensorbroker.protocol import settings
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.layout import parse
+
+FINISHED, REMOVED = "finished:", "removed:"  # the prefixes of the keys in the broker's own volume
+
+Receipt = tuple[str, int, float, Header]
+
+
+@dataclass
+class Found:
+    """One volume, as it was read."""
+
+    path: Path
+    resource: Resource | None = None  # None for the broker's own
+    index: Index = field(default_factory=Index)
+    files: dict[str, list[File]] = field(default_factory=dict)  # by suffix
+    receipts: list[Receipt] = field(default_factory=list)
+    identified: bool = False
+    damage: list[str] = field(default_factory=list)
+
+
+class _Superseded(Exception):
+    pass
+
+
+class Recovery:
+    def __init__(self, path: Path, engine: Engine, now: float, *, salvage: bool) -> None:
+        """Raises at the first damage, unless it is to salvage."""
+        self.volumes: list[Found] = []
+        self.garbage: list[Path] = []
+        self.torn: list[str] = []
+        self._engine, self._now, self._salvage = engine, now, salvage
+        self._removed: set[str] = set()
+        try:
+            for volume in folder.volumes(path):
+                self._read(Found(volume))
+        except OSError as error:
+            raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def _read(self, found: Found) -> None:
+        kind, origin = folder.kind_and_origin(found.path)
+        self._engine.commons.skip_stamps(origin)
+        try:
+            if found.path.name in self._removed:
+                raise _Superseded
+            if self._salvage:  # the first record, which says whose the volume is, may be among those lost
+                for header in _beginnings(found.path):
+                    with self._blaming(found, found.path, 0):
+                        self._identify(found, header)
+            self._replay(found, ".log")
+            if kind == "replay":
+                self._replay(found, ".pri")
+            if not (found.identified or found.damage):  # the crash came before its first record
+                raise _Superseded
+        except _Superseded:
+            self.garbage.append(found.path)
+            return
+        with self._blaming(found, found.path, 0):
+            self._restore(found)
+        self.volumes.append(found)
+
+    def _replay(self, found: Found, suffix: str) -> None:
+        paths = folder.log_files(found.path, suffix)
+        files, oldest = found.files.setdefault(suffix, []), 0
+        for number, path in paths.items():
+            if files and number != files[-1].number + 1:
+                self._damaged(found, path.with_stem(f"{files[-1].number + 1:08}"), 0, "the file is missing")
+            files.append(File(number))
+            for record in self._records(found, files[-1], path, last=number == next(reversed(paths))):
+                with self._blaming(found, path, record.offset):
+                    oldest = max(oldest, int(record.header.get("oldest", 0)))
+                    self._apply(found, files[-1], record, suffix)
+        if oldest and files[0].number > oldest:
+            self._damaged(found, found.path / f"{oldest:08}{suffix}", 0, "the file is missing")
+
+    def _records(self, found: Found, file: File, path: Path, *, last: bool) -> Iterator[Record]:
+        closed = False
+        for record in scan(path):
+            if not isinstance(record, Flaw):
+                file.size, closed = record.offset + record.size, record.header.get("type") == "end"
+                yield record
+            elif record.at_tail and last:
+                self.torn.append(
+                    f"{path} has a torn tail of {path.stat().st_size - file.size:,} bytes at offset {file.size:,}"
+                )
+            else:
+                closed = True
+                self._damaged(found, path, record.offset, record.reason)
+        if not (closed or last):
+            self._damaged(found, path, file.size, "the file ends early")
+
+    def _apply(self, found: Found, file: File, record: Record, suffix: str) -> None:
+        header = record.header
+        if header["type"] == "begin":
+            self._identify(found, header)
+            if header["file"] != file.number or suffix != ".log":  # an old file, moved forward
+                return
+            found.receipts.clear()  # it lists all that are still open
+        elif header["type"] in ("end", "retire"):
+            return
+        elif not found.identified:
+            raise Invalid("no record says whose data this is")
+        elif isinstance(found.resource, Table):
+            self._table.apply(file, record, may_skip=self._salvage and bool(found.damage))
+        else:
+            for value in record.values:
+                if parse(value.layout, self._engine.commons.limits).size != value.size:
+                    raise Invalid("a value's layout disagrees with its size")
+            found.index.replay(file, record)
+        for client, request_id, patience, result in header.get("receipts", ()):
+            checked = settings.text("client", client), settings.integer("id", request_id, least=-(1 << 62))
+            found.receipts.append((*checked, float(patience), dict(result)))
+
+    def _identify(self, found: Found, begin: Header) -> None:
+        kind, origin = folder.kind_and_origin(found.path)
+        if not found.identified:
+            if begin.get("replaces") and (found.path.parent / Path(begin["replaces"]).name).exists():
+                raise _Superseded  # a salvage that was cut short
+            if kind == "broker" and any(volume.identified for volume in self.volumes):
+                raise _Superseded
+            if kind != "broker":
+                namespace = self._engine.namespace(settings.text("namespace", begin["namespace"]))
+                if (kind, settings.text("name", begin["name"])) in namespace.resources:
+                    raise _Superseded
+                chosen = settings.completed(kind, settings.checked(kind, begin["settings"]))
+                found.resource = namespace.create(kind, begin["name"], chosen, self._now)
+                found.resource.origin = origin
+            if isinstance(found.resource, Table):
+                self._table = TableReplay(found.resource)
+            found.identified = True
+        if isinstance(found.resource, Table) and begin.get("schema"):
+            found.resource.require_schema(begin["schema"])
+
+    def _restore(self, found: Found) -> None:
+        entries = found.index.contents()
+        if found.resource is not None:
+            found.resource.restore(entries, self._now)
+            return
+        for key in map(str, entries):
+            if key.startswith(FINISHED):
+                self._engine.namespace(key.removeprefix(FINISHED)).finished = True
+            else:
+                self._removed.add(key.removeprefix(REMOVED))
+
+    @contextlib.contextmanager
+    def _blaming(self, found: Found, path: Path, offset: int) -> Iterator[None]:
+        """A record that passes its checksum may still make no sense."""
+        try:
+            yield
+        except _Superseded:
+            raise
+        except LimitExceeded as error:
+            raise LimitExceeded(f"the data in {found.path} does not fit this broker: {error}") from None
+        except Exception as error:
+            reason = str(error) if isinstance(error, Error) else quote(error)
+            self._damaged(found, path, offset, f"the record makes no sense ({reason})")
+
+    def _damaged(self, found: Found, path: Path, offset: int, reason: str) -> None:
+        found.damage.append(f"{path} is damaged at offset {offset}: {reason}")
+        if not self._salvage:
+            raise Error(f"{found.damage[-1]}. Nothing was changed; --salvage keeps all that can be read")
+
+
+def _beginnings(volume: Path) -> Iterator[Any]:
+    for path in (path for suffix in (".log", ".pri") for path in folder.log_files(volume, suffix).values()):
+        for record in scan(path):
+            if isinstance(record, Record) and record.header.get("type") == "begin":
+                yield record.header

@@ -1,0 +1,95 @@
+"""The broker's ROUTER and PUB sockets, and which clients' connections have closed."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from tensorbroker._errors import Error
+from tensorbroker.protocol import transport
+from tensorbroker.protocol.address import Address
+from tensorbroker.server.config import Config
+from tensorbroker.wire.limits import CHUNK
+from tensorbroker.wire.value import Frame
+
+_PUB_HIGH_WATER_MARK = 8  # messages, so a stalled subscriber pins at most four versions
+_PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does
+
+
+class Sockets:
+    def __init__(self, context: zmq.Context[Any], config: Config, security: dict[str, Any]) -> None:
+        options = {"backlog": 4096, "maxmsgsize": 2 * max(config.limits.header_bytes, CHUNK), "rcvhwm": 64, **security}
+        # MANDATORY reports a peer that is gone or full. The mark is far above what a client's window allows.
+        self.router = transport.open_socket(
+            context, zmq.ROUTER, ipv6=config.bind.is_ipv6, router_mandatory=1, sndhwm=1 << 16, linger=200, **options
+        )
+        self.pub = transport.open_socket(
+            context, zmq.XPUB, ipv6=config.pub.is_ipv6, sndhwm=_PUB_HIGH_WATER_MARK, **options
+        )
+        self.router_address, self.pub_address = _bind(self.router, config.bind), _bind(self.pub, config.pub)
+        self.monitor = self.router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._routes: dict[int, bytes] = {}  # by descriptor, which is all that the monitor tells of a closed socket
+        self._probes: list[tuple[float, bytes]] = []
+
+    @property
+    def next_probe(self) -> float:
+        return self._probes[0][0] if self._probes else float("inf")
+
+    def send(self, frames: Sequence[Frame]) -> bool:
+        """False if that peer is gone, or has stopped reading."""
+        try:
+            transport.send(self.router, frames, borrow=True)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                raise
+            return False
+        return True
+
+    def watch(self, route: bytes, hello: zmq.Frame) -> None:
+        self._routes[int(hello.get(zmq.SRCFD))] = route
+
+    def read_monitor(self, now: float) -> None:
+        while message := transport.receive(self.monitor):
+            descriptor = parse_monitor_message([frame.bytes for frame in message])["value"]
+            if route := self._routes.get(descriptor):
+                self._probes += ((now + delay, route) for delay in _PROBES)
+        self._probes.sort()
+
+    def suspects(self, now: float) -> Iterator[bytes]:
+        """Routes to send something to. A descriptor may have been reused, so only a failed send proves one gone."""
+        while self.next_probe <= now:
+            yield self._probes.pop(0)[1]
+
+    def drop_subscribers(self) -> None:
+        """ZeroMQ cannot close one peer's connection. Those who may, connect again by themselves."""
+        self.pub.unbind(self.pub.getsockopt_string(zmq.LAST_ENDPOINT))
+        for _ in range(1000):  # ZeroMQ's own thread frees the port, in a moment
+            with contextlib.suppress(Error):
+                _bind(self.pub, self.pub_address)
+                return
+            time.sleep(0.001)
+        _bind(self.pub, self.pub_address)
+
+    def close(self) -> None:
+        self.router.disable_monitor()
+
+
+def _bind(endpoint: transport.Socket, address: Address) -> Address:
+    with binding(address, "tcp"):
+        host = address.host if address.is_ipv6 else socket.gethostbyname(address.host)
+        endpoint.bind(address._replace(host=host).url())
+    return Address.parse(endpoint.getsockopt_string(zmq.LAST_ENDPOINT))
+
+
+@contextlib.contextmanager
+def binding(address: Address, scheme: str) -> Iterator[None]:
+    try:
+        yield
+    except (zmq.ZMQError, OSError) as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise Error(f"cannot listen on {address.url(scheme)}: {reason}") from None
