@@ -2,9 +2,8 @@
 
 import logging
 import math
-import queue
-import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -35,7 +34,7 @@ class Channel:
         self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
         self._on_host = Delivery(self.revive)
         self.pipelines: list[Pipeline] = []
-        self.workers: dict[threading.Thread, queue.SimpleQueue[Any]] = {}  # each ends when its queue yields None
+        self.streams: weakref.WeakSet[Any] = weakref.WeakSet()  # of the iterators
         self._state: dict[Hashable, Any] = {}
 
     def state(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -130,6 +129,19 @@ class Channel:
         for pipeline in self.pipelines:
             if not pipeline.limited:
                 self._reach(pipeline, pipeline.flushed(), deadline)
+
+    def forget(self, kind: str | None, name: str | None) -> None:
+        """A resource is gone from the broker, or with None all are: we neither reopen it nor serve it from a cache."""
+        link, done = self.link, Call({})
+
+        def forget() -> None:
+            link.opened = {key: settings for key, settings in link.opened.items() if kind and key != (kind, name)}
+            if kind in (None, "weights"):
+                link.feeds.clear(name)
+            done.finish()
+
+        link.post(forget)
+        self.wait(done.wait, lambda: None, None)
 
     def encode(self, tree: Any, deadline: float | None, *, tie: bool = False) -> Value:
         flat = codec.Flat(tree, self.connected(deadline), tie=tie)

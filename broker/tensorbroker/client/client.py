@@ -109,7 +109,7 @@ class Client:
         """Empties the namespace, and starts a new run in it."""
         channel = self._connection.channel
         self._call("namespace.reset", timeout)
-        channel.link.opened.clear()
+        channel.forget(None, None)
         for pipeline in channel.pipelines:
             pipeline.forgive_finish()
 

@@ -25,6 +25,8 @@ _HURRIED = 1.0  # seconds of flushing for a process that is being interrupted
 
 _connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
 _unpickled: weakref.WeakValueDictionary[str, "Connection"] = weakref.WeakValueDictionary()
+_open_channels: set[Channel] = set()
+_exit_hook: Any = None
 _inherited: list[Channel] = []  # a parent's sockets, which a child must never touch, even to close them
 
 
@@ -45,7 +47,7 @@ class Connection:
             channel, self._channel, self.closed = self._channel, None, True
         if channel is not None:
             self._on_drop.detach()
-            self._on_exit.cancel()
+            _open_channels.discard(channel)
             _shut(channel, _HURRIED if hurried else timeout)
 
     def _open(self) -> Channel:
@@ -54,9 +56,9 @@ class Connection:
                 raise Error("the client is closed")
             if self._channel is None:
                 channel = Channel(self.options)
-                # multiprocessing runs this at the exit of its children, which skip atexit, and of the main process.
-                self._on_exit = multiprocessing.util.Finalize(None, _shut_quietly, (channel,), exitpriority=100)
-                self._on_drop = weakref.finalize(self, _drop, channel, self._on_exit, os.getpid())
+                _open_channels.add(channel)
+                _arm_exit()
+                self._on_drop = weakref.finalize(self, _drop, channel, os.getpid())
                 self._on_drop.atexit = False
                 self._channel = channel
             return self._channel
@@ -84,12 +86,14 @@ def _shut(channel: Channel, timeout: float | None) -> None:
             except Error as error:
                 failures.append(error)
     finally:
+        streams = list(channel.streams)
+        for stream in streams:
+            stream.close(consumed=False)
         channel.link.post(channel.link.leave)
         channel.link.ring()
         channel.link.thread.join()
-        for worker, work in list(channel.workers.items()):
-            work.put(None)
-            worker.join()
+        for stream in streams:
+            stream.join()
     if failures:
         raise failures[0]
 
@@ -105,16 +109,24 @@ def _drain(channel: Channel, pipeline: Pipeline, deadline: float | None) -> None
                 raise
 
 
-def _shut_quietly(channel: Channel) -> None:
+def _arm_exit(_: object = None) -> None:
+    """multiprocessing runs its finalizers at the exit of the main process and of its children, which skip atexit."""
+    global _exit_hook
+    if _exit_hook is None or not _exit_hook.still_active():
+        _exit_hook = multiprocessing.util.Finalize(None, _shut_all, exitpriority=100)
+
+
+def _shut_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    try:
-        with contextlib.suppress(Finished):
-            _shut(channel, _HURRIED if interrupted else None)
-    except Error as error:
-        log.error("a client that was not closed lost some writes: %s", error)
+    for channel in list(_open_channels):
+        try:
+            with contextlib.suppress(Finished):
+                _shut(channel, _HURRIED if interrupted else None)
+        except Error as error:
+            log.error("a client that was not closed lost some writes: %s", error)
 
 
-def _drop(channel: Channel, on_exit: Any, pid: int) -> None:
+def _drop(channel: Channel, pid: int) -> None:
     """Nobody holds the client any more. This is a finalizer, so it only posts, and the I/O thread ends itself."""
 
     def leave_when_flushed() -> None:
@@ -124,7 +136,7 @@ def _drop(channel: Channel, on_exit: Any, pid: int) -> None:
         for pipeline in channel.pipelines:
             if pipeline.failure is not None and not isinstance(pipeline.failure, Finished):
                 log.error("a client that was not closed lost some writes: %s", pipeline.failure)
-        on_exit.cancel()
+        _open_channels.discard(channel)
         channel.link.leave()
 
     if pid == os.getpid():
@@ -132,11 +144,15 @@ def _drop(channel: Channel, on_exit: Any, pid: int) -> None:
 
 
 def _after_fork() -> None:
+    global _exit_hook
+    for channel in _open_channels:
+        channel.link.stopped = Error("this was opened before a fork; open it again in the child")
+    _inherited.extend(_open_channels)
+    _open_channels.clear()
+    _exit_hook = None
     for connection in _connections:
-        if connection._channel is not None:
-            _inherited.append(connection._channel)
-            connection._channel.link.stopped = Error("this was opened before a fork; open it again in the child")
         connection._channel, connection._lock = None, threading.Lock()
 
 
 _posix.around_fork(in_child=_after_fork)
+multiprocessing.util.register_after_fork(_arm_exit, _arm_exit)  # a forkserver child clears them after its imports

@@ -66,13 +66,15 @@ class StagingPool:
         self._allocate = allocate
         self._free: list[Any] = []
         self._taken: list[Any] = []
+        self._widest = 1  # the most buffers that one batch has taken
         self._busy: deque[tuple[Event, list[Any]]] = deque()
 
     def take(self, size: int) -> Any:
         while self._busy and (len(self._busy) >= _BATCHES_IN_FLIGHT or self._busy[0][0].query()):
             event, buffers = self._busy.popleft()
             event.synchronize()
-            self._free = (self._free + buffers)[-_BATCHES_IN_FLIGHT * max(len(buffers), 1) :]
+            self._widest = max(self._widest, len(buffers))
+            self._free = (self._free + buffers)[-_BATCHES_IN_FLIGHT * self._widest :]
         capacity = 1 << max(size - 1, 0).bit_length()
         index = next((index for index, buffer in enumerate(self._free) if len(buffer) == capacity), None)
         self._taken.append(self._allocate(capacity) if index is None else self._free.pop(index))
@@ -91,7 +93,7 @@ class ToCuda(Delivery):
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch, self._device = torch, device
         self._stream = torch.cuda.Stream(device)
-        self._pool = StagingPool(lambda size: torch.empty(size, dtype=torch.uint8, pin_memory=True))
+        self._pool = StagingPool(lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
         self._lock = threading.Lock()
 
     def stage(self, build: Callable[[Revive], T]) -> Staged[T]:

@@ -59,6 +59,9 @@ class Feed:
     def is_pushed(self) -> bool:
         return self.subscribed and self.echo is None
 
+    def clear(self) -> None:
+        self.held, self.newest, self.announced, self.size = None, NOTHING, NOTHING, 0
+
     def learn(self, notice: Header, values: list[Value]) -> None:
         stamp = stamp_of(notice)
         if stamp > self.newest:
@@ -81,6 +84,8 @@ class Feeds:
     def learn(self, name: str, call: Call) -> None:
         """Takes in what ROUTER said of some weights."""
         if call.error is None and name in self._feeds:
+            if stamp_of(call.result) == NOTHING:
+                self._feeds[name].clear()
             self._feeds[name].learn(call.result, call.received)
             self.review(name)
 
@@ -91,12 +96,18 @@ class Feeds:
             self._subscribe(name, feed)
         self.review(name)
 
+    def clear(self, name: str | None = None) -> None:
+        """Drops what we hold of some weights, or of all, so that the next look asks the broker."""
+        for feed in (feed for feed_name, feed in self._feeds.items() if name in (None, feed_name)):
+            feed.clear()
+            feed.heard = -math.inf
+
     def connect(self, address: Address, epoch: str) -> None:
         same_data = epoch == self._epoch
         self._address, self._epoch = address, epoch
         for name, feed in self._feeds.items():
             if not same_data:
-                feed.held, feed.newest, feed.announced = None, NOTHING, NOTHING
+                feed.clear()
             self._subscribe(name, feed)
             self.review(name)
 
@@ -126,6 +137,8 @@ class Feeds:
             feed = self._feeds[topic.name]
             feed.learn(notice, arrival.unload(bytearray))
             feed.announced, feed.heard = max(feed.announced, stamp_of(notice)), time.monotonic()
+            if stamp_of(notice) == NOTHING != feed.newest:  # deleted, unless this notice is merely late
+                feed.heard = -math.inf
             if topic == feed.echo:
                 self._socket.set(zmq.UNSUBSCRIBE, topic.encode())
                 feed.echo = None

@@ -41,7 +41,7 @@ class Handle:
         channel, deadline = self._connection.channel, deadline_of(timeout)
         channel.catch_up(deadline)
         self._call("delete", deadline)
-        channel.link.opened.pop((self._kind, self.name), None)
+        channel.forget(self._kind, self.name)
 
     def __bool__(self) -> bool:
         return True

@@ -74,8 +74,12 @@ class Link:
 
     def wake(self) -> None:
         if not self._rung:
-            self._rung = True
-            self._doorbell.ring()
+            try:
+                self._rung = True
+                self._doorbell.ring()
+            except BaseException:  # Ctrl-C
+                self._rung = False
+                raise
 
     def ring(self) -> None:
         """Wakes the thread even if an interrupt cut `wake` short."""
@@ -97,9 +101,18 @@ class Link:
 
     def open(self, kind: str, name: str, settings: bytes) -> None:
         """Creates a resource, now or on connecting, and again in any broker that has lost it."""
-        self.opened[kind, name] = settings
+
+        def opened(call: Call) -> None:
+            if call.error is None:
+                self.opened[kind, name] = headers.dumps(call.result["settings"])
+            elif "error" in call.result and self.opened.get((kind, name)) is settings:
+                del self.opened[kind, name]
+
+        self.opened.setdefault((kind, name), settings)
         if self.outbox.online:
-            self.submit(Call({"op": f"{kind}.open", "name": name, "settings": settings}))
+            call = Call({"op": f"{kind}.open", "name": name, "settings": settings})
+            call.on_done = opened
+            self.submit(call)
 
     def leave(self) -> None:
         """Says goodbye, which hands our leases to others at once, and ends the thread."""
@@ -125,6 +138,8 @@ class Link:
                     call.finish(reason)
             self._inbox.clear()
             self.sharing.end()
+            self.outbox.calls.clear()
+            self.feeds.clear()
             self.feeds.disconnect()
             self.context.destroy(linger=0)
             self._doorbell.close()
@@ -162,12 +177,12 @@ class Link:
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
             work = self._inbox.popleft()
-            if isinstance(work, Call):
+            if not isinstance(work, Call):
+                work()
+            elif not (work.id or work.done):  # a caller who may have been interrupted posts it again
                 for drain in list(self.backlog):
                     drain()
                 self.submit(work)
-            else:
-                work()
 
     def _read_replies(self, now: float) -> None:
         for _ in range(64):

@@ -69,8 +69,12 @@ class Pipeline:
             finally:
                 self.taken = end
         if not self._announced:
-            self._announced = True
-            self.nudge()
+            try:
+                self._announced = True
+                self.nudge()
+            except BaseException:  # Ctrl-C
+                self._announced = False
+                raise
 
     def nudge(self) -> None:
         self._link.post(self._announce)

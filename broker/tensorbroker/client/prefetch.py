@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from tensorbroker._errors import Finished
+from tensorbroker._errors import Error, Finished
 from tensorbroker.client.channel import Channel
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
@@ -38,8 +38,14 @@ class Source(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def prepare(self, call: Call) -> Staged[T]: ...
 
-    def consumed(self, call: Call) -> Call | None:
-        """The consumer is done with a batch. This may run in a finalizer, so it only posts, and returns that call."""
+    def consumed(self, call: Call) -> None:
+        """The consumer is done with a batch."""
+
+    def failed(self, call: Call, error: Exception) -> None:
+        """A batch did not reach the consumer."""
+
+    def closed(self, in_hand: Call | None, consumed: bool) -> Call | None:
+        """This may run in a finalizer, so it only posts, and returns the call that it posted."""
         return None
 
 
@@ -54,27 +60,31 @@ class _Stream(Generic[T]):
     def __init__(self, channel: Channel, source: Source[T], prefetch: int) -> None:
         self.channel, self.source = channel, source
         self.lock = threading.Lock()
-        self.closed = False
+        self.closed = self._cut_off = False
         self.worker: threading.Thread | None = None
         self._prefetch = prefetch
         self._ahead: deque[_Slot[T]] = deque()
         self._in_hand: deque[Call] = deque()
         self._changed = Signal()
         self._work: queue.SimpleQueue[_Slot[T] | None] = queue.SimpleQueue()
+        channel.streams.add(self)
 
     def next(self, deadline: float | None) -> T:
         self.source.advance(deadline)
-        self._finish_batch()
+        if self._in_hand:
+            self.source.consumed(self._in_hand.popleft())
         self._top_up(max(self._prefetch, 1))
         slot = self._ahead[0]
         if not slot.ready:
+            if not slot.call.id:  # perhaps Ctrl-C came before it was posted
+                self.channel.link.post(slot.call)
             step = functools.partial(self._changed.wait, lambda: slot.ready or self.closed)
             self.channel.wait(step, lambda: slot.call, deadline)
         if self.closed:
-            raise StopIteration
+            raise self.ending()
         outcome = slot.outcome or self._prepare(slot.call)
         if isinstance(outcome, Exception):
-            self.channel.abandon(self._ahead.popleft().call)
+            self.source.failed(self._ahead.popleft().call, outcome)
             raise outcome
         batch = outcome.claim()
         self._top_up(self._prefetch + 1)
@@ -82,28 +92,33 @@ class _Stream(Generic[T]):
         slot.call.received, slot.outcome = [], None
         return batch
 
-    def close(self) -> Call | None:
-        """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do."""
+    def close(self, consumed: bool = True) -> Call | None:
+        """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do.
+
+        The batch in hand is not `consumed` if it is the client that closes, under an iterator still open.
+        """
         if self.closed:
             return None
-        self.closed = True
+        self.closed, self._cut_off = True, not consumed
         for slot in reversed(list(self._ahead)):  # the last first, so that none is granted what another returns
             self.channel.abandon(slot.call)
         self._work.put(None)
         self._changed.notify()
-        return self._finish_batch()
+        return self.source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
 
-    def _finish_batch(self) -> Call | None:
-        return self.source.consumed(self._in_hand.popleft()) if self._in_hand else None
+    def ending(self) -> Exception:
+        return Error("the client is closed") if self._cut_off else StopIteration()
+
+    def join(self) -> None:
+        if self.worker is not None and self.worker is not threading.current_thread():
+            self.worker.join()
 
     def _top_up(self, depth: int) -> None:
         while len(self._ahead) < depth:
             slot = _Slot[T](self.source.request())
             slot.call.on_done = functools.partial(self._arrived, slot)
-            try:
-                self._ahead.append(slot)
-            finally:  # even under Ctrl-C, or the consumer would wait for a request that was never made
-                self.channel.link.post(slot.call)
+            self._ahead.append(slot)
+            self.channel.link.post(slot.call)
             if self.closed:  # by another thread, just now
                 self.channel.abandon(slot.call)
 
@@ -117,7 +132,6 @@ class _Stream(Generic[T]):
         self._work.put(slot)
         if self.worker is None:
             worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
-            self.channel.workers[worker] = self._work
             worker.start()
             self.worker = worker
 
@@ -134,7 +148,6 @@ class _Stream(Generic[T]):
             slot.ready = True
             del slot
             self._changed.notify()
-        self.channel.workers.pop(threading.current_thread(), None)
 
 
 class Batches(Generic[T]):
@@ -153,7 +166,7 @@ class Batches(Generic[T]):
 
     def __next__(self) -> T:
         if self._stream.closed:
-            raise StopIteration
+            raise self._stream.ending()
         if self._stream.channel is not self._connection.channel:  # this is a forked child
             self._start()
         stream = self._stream
@@ -171,8 +184,7 @@ class Batches(Generic[T]):
         if link.stopped is None:
             if last is not None and link.outbox.online:
                 last.wait(link.pulse.lease)
-            if stream.worker not in (None, threading.current_thread()) and stream.worker:
-                stream.worker.join()
+            stream.join()
 
     def __enter__(self) -> Self:
         return self

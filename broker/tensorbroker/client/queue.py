@@ -54,17 +54,27 @@ class Queue(Handle):
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
-        channel = self._connection.channel
-        data, items = self._take(device, timeout)
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        source = _Items(self, 1, "list", device, None, channel)
+        source.advance(deadline)
+        call = source.request()
+        call.deadline = deadline
+        try:
+            (data,) = source.prepare(channel.run(call)).claim()
+        except BaseException:
+            channel.abandon(call)
+            raise
+        call.received = []
         try:
             yield data
         except BaseException:
-            if channel.link.stopped is None:
-                with contextlib.suppress(Error):
-                    channel.call(_settlement(self.name, fail=items), deadline=deadline_of(0))
+            failure = source.settlement(fail=call.result["items"])
+            failure.deadline = deadline_of(0)
+            with contextlib.suppress(Error):
+                channel.run(failure)
             raise
-        if channel.link.stopped is None:  # the lease is not a forked child's, and `close` has returned it
-            channel.call(_settlement(self.name, ack=items))
+        if channel.link.stopped is None:  # else this is a forked child, or `close` has returned the item
+            channel.run(source.settlement(ack=call.result["items"]))
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""
@@ -90,18 +100,6 @@ class Queue(Handle):
         """The items that are not acknowledged yet, leased or not."""
         return int(self._call("len", None).result["len"])
 
-    def _take(self, device: Any, timeout: float | None) -> tuple[Any, list[int]]:
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        source = _Items(self, 1, "list", device, None, channel)
-        source.advance(deadline)
-        call = source.request()
-        call.deadline = deadline
-        try:
-            return source.prepare(channel.run(call)).claim()[0], call.result["items"]
-        except BaseException:
-            channel.abandon(call)
-            raise
-
 
 class _Items(Source[Any]):
     def __init__(
@@ -119,8 +117,8 @@ class _Items(Source[Any]):
         self._queue._attach(deadline)
 
     def request(self) -> Call:
-        call, link, name = Call(self._header), self._channel.link, self._queue.name
-        call.on_orphan = lambda call: link.submit(Call(_settlement(name, unused=call.result["items"])))
+        call = Call(self._header)
+        call.on_orphan = lambda call: self._channel.link.submit(self.settlement(unused=call.result["items"]))
         return call
 
     def prepare(self, call: Call) -> Staged[Any]:
@@ -132,14 +130,23 @@ class _Items(Source[Any]):
         batch = self._collate([self._channel.decode(value) for value in values])
         return self._delivery.stage(functools.partial(collating.revive_arrays, batch)) if self._moves else Staged(batch)
 
-    def consumed(self, call: Call) -> Call:
-        ack = Call(_settlement(self._queue.name, ack=call.result["items"]))
-        self._channel.link.post(ack)
-        return ack
+    def consumed(self, call: Call) -> None:
+        self._channel.link.post(self.settlement(ack=call.result["items"]))
 
+    def failed(self, call: Call, error: Exception) -> None:
+        """Items that break a user's collate function use up a delivery. Those that we cannot present do not."""
+        if call.error is None:
+            verdict = "unused" if isinstance(error, Error) else "fail"
+            self._channel.link.post(self.settlement(**{verdict: call.result["items"]}))
 
-def _settlement(name: str, **items: list[int]) -> dict[str, Any]:
-    return {"op": "queue.settle", "name": name, **items}
+    def closed(self, in_hand: Call | None, consumed: bool) -> Call:
+        items = {"ack" if consumed else "fail": in_hand.result["items"]} if in_hand else {}
+        last = self.settlement(**items, leave=True)
+        self._channel.link.post(last)
+        return last
+
+    def settlement(self, **verdicts: Any) -> Call:
+        return Call({"op": "queue.settle", "name": self._queue.name, "consumer": self._header["consumer"], **verdicts})
 
 
 def _version(version: int | None) -> int | None:

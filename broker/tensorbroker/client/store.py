@@ -1,6 +1,7 @@
 """The handle of a store. Its atomic operations read a value with its revision, and write only if that still stands."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
 from typing import Any, NamedTuple
@@ -73,7 +74,9 @@ class Store(Handle, MutableMapping[str, Any]):
         amount = amount.item() if isinstance(amount, np.generic) else amount
         if not _is_summable(amount):
             raise Invalid(f"the amount must be a number, an array or a tensor, not {quote(amount)}")
-        on_the_wire = type(amount) is float or (type(amount) is int and abs(amount) < 1 << 63)
+        on_the_wire = (type(amount) is float and not math.isnan(amount)) or (
+            type(amount) is int and abs(amount) < 1 << 63
+        )
         if on_the_wire and (total := self._call("add", deadline, key=_key(key), amount=amount).result.get("sum")):
             return self._connection.channel.decode(Value(total, 0, ()))
         while True:

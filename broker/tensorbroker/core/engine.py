@@ -61,7 +61,7 @@ class Engine:
 
     def decongest(self, session: Session, now: float) -> None:
         if self._congested and not session.congested:
-            self._retry(list(self._congested.line(session)))
+            self._retry(sorted(self._congested.line(session), key=lambda request: request.id))
             self._run(now)
 
     def interrupt(self, session: Session, now: float) -> None:
@@ -121,7 +121,9 @@ class Engine:
                 self._manage(namespace, request)
                 self._answer(request, Reply())
             elif request.operation.bulky and request.session.congested:
-                self._park(request, self._congested, request.session)
+                for read in request.session.open.values():  # all of them, so that they come back in their order
+                    if read is request or (read.operation.bulky and read in self._parked):
+                        self._park(read, self._congested, request.session)
             elif resource := namespace.open(request, now):
                 if namespace.absent:
                     self._retry(list(namespace.absent.line((request.kind, request.name))))

@@ -75,29 +75,46 @@ class Queue(Resource):
     def _put(self, request: Request, now: float) -> Outcome:
         self.require_running()
         (value,) = declared(request, 1)
-        for limit, allowed in ("max_bytes", self.settings["max_bytes"]), ("max_memory", self.commons.budget.limit):
-            if allowed is not None and value.size > allowed:
-                raise LimitExceeded(f"an item of {value.size:,} bytes can never fit {self}: {limit} is {allowed:,}")
-        dropping = self.settings["on_full"] == "drop_oldest"
-        if not dropping and (wait := self._wait_for_room(request, value)):
-            return wait
-        if request.values is None:
-            while dropping and self._ready and value.size > self.commons.budget.free:
-                self._drop(next(iter(self._ready.values())), "full")
-            return Pull()
-        self._puts.add(1, now)
+        limits = (
+            ("max_bytes", self.settings["max_bytes"], _size(value)),
+            ("max_memory", self.commons.budget.limit, weight(value)),
+        )
+        for limit, allowed, size in limits:
+            if allowed is not None and size > allowed:
+                raise LimitExceeded(f"an item of {_size(value):,} bytes can never fit {self}: {limit} is {allowed:,}")
         version = request.args.get("version")
         if self._is_stale(version):
-            self._dropped["stale"] += 1
-            return Reply()
-        while self._ready and (lack := self._lack(value, request.reserved)):
-            self._note_full(lack)
-            self._drop(next(iter(self._ready.values())), "full")
-        if self._lack(value, request.reserved):  # all the rest is leased, so this item is the oldest that can go
-            self._dropped["full"] += 1
-        else:
-            self._append(Item(self._next_id, value, version))
+            return self._discard("stale", now)
+        if self.settings["on_full"] == "block":
+            if wait := self._wait_for_room(request, value):
+                return wait
+        elif not self._make_room(request, value):  # the rest is leased, so this item is the oldest that can go
+            return self._discard("full", now)
+        if request.values is None:
+            return Pull()
+        self._puts.add(1, now)
+        self._append(Item(self._next_id, value, version))
         return Reply()
+
+    def _discard(self, reason: str, now: float) -> Reply:
+        self._puts.add(1, now)
+        self._dropped[reason] += 1
+        return Reply()
+
+    def _make_room(self, request: Request, value: Value) -> bool:
+        """Drops the oldest items, if that is enough. Before a value has arrived, it drops only for its memory."""
+        victims: list[Item] = []
+        ready, payload, memory = iter(self._ready.values()), 0, 0
+        while lack := self._lack(value, request.reserved, len(victims), payload, memory):
+            if (victim := next(ready, None)) is None:
+                return False
+            self._note_full(lack)
+            victims.append(victim)
+            payload, memory = payload + _size(victim.value), memory + weight(victim.value)
+        for victim in victims:
+            if request.values is not None or value.size > self.commons.budget.free:
+                self._drop(victim, "full")
+        return True
 
     def _wait_for_room(self, request: Request, value: Value) -> Wait | None:
         # Puts that hold reserved memory have a line of their own, or they could wait behind one that needs it.
@@ -111,14 +128,15 @@ class Queue(Resource):
             return Wait(line)
         return None
 
-    def _lack(self, value: Value, reserved: int) -> str | None:
-        """The limit that leaves no room for a value, if any."""
+    def _lack(self, value: Value, reserved: int, items: int = 0, payload: int = 0, memory: int = 0) -> str | None:
+        """The limit that leaves no room for a value, if any, were so many items and bytes dropped first."""
         budget, capacity, max_bytes = self.commons.budget, self.settings["capacity"], self.settings["max_bytes"]
-        if capacity is not None and len(self.items) >= capacity:
+        if capacity is not None and len(self.items) - items >= capacity:
             return "capacity"
-        if max_bytes is not None and self._payload + value.size > max_bytes:
+        if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
             return "max_bytes"
-        return "max_memory" if not reserved and weight(value) > (budget.spare if self.items else budget.free) else None
+        room = memory + (budget.spare if len(self.items) > items else budget.free)
+        return "max_memory" if not reserved and weight(value) > room else None
 
     def _note_full(self, lack: str) -> None:
         ours_alone = lack == "max_bytes" or self.bytes > self.commons.budget.limit / 2
@@ -129,7 +147,7 @@ class Queue(Resource):
     def _append(self, item: Item) -> None:
         self.items[item.id] = self._ready[item.id] = item
         self._next_id = item.id + 1
-        self._payload += item.value.size
+        self._payload += _size(item.value)
         self.charge(weight(item.value))
         self.commons.recorder.stored(self, item.id, Stored(item.version, (item.value,)))
 
@@ -140,7 +158,8 @@ class Queue(Resource):
         if not self._ready:
             self.require_running()
         if len(self._ready) < count and not self.home.finished:
-            if self._crammed and self._ready:
+            blocked = self.lines.head("put") or self.lines.head("put reserved")
+            if self._crammed and self._ready and (blocked or self.settings["on_full"] != "block"):
                 raise Invalid(
                     f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
                     "raise max_bytes or max_memory"
@@ -160,8 +179,11 @@ class Queue(Resource):
         for item in filter(None, map(self.items.get, acked)):  # the work is done, whoever holds the lease by now
             self._remove(item)
             self._acks.add(1, now)
+        consumer = _consumer(request)
+        if request.args.get("leave") and consumer in self._holding:  # an iterator has closed on what it prefetched
+            unused = [item.id for item in self.items.values() if item.holder == consumer and item.id not in failed]
         returned = [self.items[item_id] for item_id in {*failed, *unused} & self.items.keys()]
-        self._take_back([item for item in returned if item.holder and item.holder[0] is request.session], set(unused))
+        self._take_back([item for item in returned if item.holder == consumer], set(unused))
         return Reply()
 
     def forget(self, session: Session, now: float) -> None:
@@ -202,7 +224,7 @@ class Queue(Resource):
         self._end_lease(item)
         del self.items[item.id]
         self._ready.pop(item.id, None)
-        self._payload -= item.value.size
+        self._payload -= _size(item.value)
         self.charge(-weight(item.value))
         self.commons.recorder.dropped(self, [item.id])
 
@@ -240,6 +262,11 @@ class Queue(Resource):
             "redeliveries": self._redeliveries,
             "dropped": dict(self._dropped),
         }
+
+
+def _size(value: Value) -> int:
+    """What counts against `max_bytes`: an item's arrays, or its layout where that holds the data, as of a list."""
+    return max(value.size, len(value.layout))
 
 
 def _consumer(request: Request) -> Consumer:

@@ -39,7 +39,7 @@ class Store(Resource):
         self._reads, self._writes = Meter(now), Meter(now)
 
     def handle(self, request: Request, now: float) -> Outcome:
-        if request.verb in ("set", "add"):
+        if request.operation.write:
             self.require_running()
         match request.verb:
             case "get":

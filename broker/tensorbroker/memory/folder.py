@@ -34,7 +34,11 @@ class Folder:
     def create(self, name: str, size: int) -> Path:
         path = self.path / name
         path.touch(mode=0o600, exist_ok=False)
-        os.truncate(path, size)
+        try:
+            os.truncate(path, size)
+        except OSError:
+            path.unlink()
+            raise
         return path
 
     def free_bytes(self) -> int:

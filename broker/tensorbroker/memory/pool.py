@@ -6,9 +6,10 @@ forked, it is retired: its file is unlinked in place of being reused, and the ma
 
 import itertools
 import logging
+import math
 import weakref
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -68,7 +69,6 @@ class Pool:
             segment = self._reuse(capacity, writer) or self._create(capacity, writer)
         except OSError as error:
             self._warn(str(error))
-            self._discard_idle(before=float("inf"))
             return None
         assert segment.mapping is not None
         root = np.frombuffer(segment.mapping, np.uint8)
@@ -101,10 +101,11 @@ class Pool:
     def _create(self, capacity: int, writer: str | None) -> _Segment:
         if self.folder is None:
             raise OSError("there is none")
-        if self.bytes + capacity > self.limit or len(self) >= _MAX_SEGMENTS:
-            raise OSError(f"{len(self):,} segments already hold {self.bytes:,} bytes")
-        if capacity > self.folder.free_bytes():
-            raise OSError(f"{self.folder.path.parent} has no room for {capacity:,} bytes")
+        if self._free and self._shortage(self.folder, capacity):
+            self._discard_idle(before=math.inf)
+            wait([self._janitor.submit(bool)], timeout=0.01)  # for their room, if that is quick
+        if shortage := self._shortage(self.folder, capacity):
+            raise OSError(shortage)
         path = self.folder.create(str(next(self._names)), capacity)
         try:
             mapping = _posix.map_file(path, allocate=writer is None)
@@ -115,6 +116,11 @@ class Pool:
         self.bytes += capacity
         self.created += 1
         return segment
+
+    def _shortage(self, folder: Folder, capacity: int) -> str | None:
+        if self.bytes + capacity > self.limit or len(self) >= _MAX_SEGMENTS:
+            return f"{len(self):,} segments already hold {self.bytes:,} bytes"
+        return f"{folder.path.parent} has no room for {capacity:,} bytes" if capacity > folder.free_bytes() else None
 
     def _collect(self, now: float) -> None:
         while self._returned:

@@ -56,7 +56,15 @@ OPERATIONS: dict[str, Operation] = {
     "replay.sample": _read(count=INT, beta=NUMBER),
     "queue.put": _write(version=optional(INT)),
     "queue.get": _read(count=INT, consumer=optional(INT)),
-    "queue.settle": Operation({"ack": optional(LIST), "fail": optional(LIST), "unused": optional(LIST)}),
+    "queue.settle": Operation(
+        {
+            "ack": optional(LIST),
+            "fail": optional(LIST),
+            "unused": optional(LIST),
+            "consumer": optional(INT),
+            "leave": FLAG,
+        }
+    ),
     "store.set": _write(keys=LIST, revision=optional(INT)),
     "store.add": _write(key=TEXT, amount=NUMBER),
     "store.remove": _write(key=optional(TEXT), revision=optional(INT)),
