@@ -4,6 +4,7 @@ Other threads reach it only by appending to its inbox. So Ctrl-C cannot leave ha
 outbox half changed, and finalizers can post from anywhere.
 """
 
+import contextlib
 import logging
 import math
 import os
@@ -312,7 +313,8 @@ class Link:
         self._next_check = min(due, max(deadline, now) + _OVERDUE)
 
     def _send(self, head: bytes, frames: Sequence[Frame]) -> None:
-        transport.send(self._dealer, [head, *frames])
+        with contextlib.suppress(zmq.Again):  # a failed handshake has ended this socket, as its monitor will tell
+            transport.send(self._dealer, [head, *frames])
         self.pulse.sent(time.monotonic())
 
 
