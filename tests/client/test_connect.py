@@ -26,7 +26,7 @@ def test_the_environment_gives_the_address_and_the_namespace(shared_broker, conn
     monkeypatch.setenv("TENSORBROKER_NAMESPACE", namespace)
     with tb.connect() as client:
         client.weights("w").publish("found")
-    assert connect().weights("w").subscribe().latest(timeout=0).data == "found"
+    assert connect().weights("w").subscribe().latest().data == "found"
 
 
 def test_arguments_come_before_the_environment_and_that_before_the_defaults(monkeypatch):

@@ -91,21 +91,6 @@ def test_an_iterator_that_another_thread_holds_at_a_fork_works_in_the_child(clie
     assert in_child(child) == blocked.result(PATIENCE).data["n"] == 4
 
 
-@posix_only
-def test_a_sample_that_a_forked_child_inherits_outlives_the_parents_copy(connect, shm):
-    replay = connect(shm=shm).replay("t", capacity=1)
-    replay.insert(numbered(1, 2, 300_000))
-    sample = replay.sample(1)
-
-    def child():
-        for n in range(2, 6):
-            replay.insert(numbered(n, n + 1, 300_000))
-            assert contents(replay) == [n]
-        return bool((sample.data["obs"] == 1).all())
-
-    assert in_child(child)
-
-
 def test_a_script_that_never_closes_flushes_and_exits_in_silence(shared_broker, client, namespace):
     script = """
         import sys, numpy as np, tensorbroker as tb

@@ -85,7 +85,7 @@ def test_clients_reopen_what_they_had_opened_and_nothing_else(connect, site):
 
 def test_an_actor_keeps_acting_on_its_weights_while_the_broker_is_down(connect, site):
     weights, target = connect(site.address).weights("w"), np.zeros(1)
-    subscriber = weights.subscribe()
+    subscriber = weights.subscribe(push=True)
     weights.publish(np.ones(1))
     assert subscriber.load_into(target) == 1
     site.kill()

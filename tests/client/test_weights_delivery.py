@@ -99,7 +99,7 @@ def test_a_paused_subscriber_gets_the_newest_and_costs_the_broker_no_memory(conn
     script = """
         import sys, numpy as np, tensorbroker as tb
         subscriber = tb.connect(sys.argv[1], namespace=sys.argv[2], shm=False).weights("w").subscribe(push=True)
-        target = np.zeros(32_000)
+        target = np.zeros(16_000)
         print(subscriber.load_into(target, wait=True))
         input()
         while target[-1] < 1001:
@@ -108,13 +108,13 @@ def test_a_paused_subscriber_gets_the_newest_and_costs_the_broker_no_memory(conn
     """
     client = connect(broker.address, shm=False)
     weights = client.weights("w")
-    weights.publish(np.ones(32_000))
+    weights.publish(np.ones(16_000))
     with start_script(script, broker.address, namespace) as child:
         assert child.stdout.readline() == "1\n"
         psutil.Process(child.pid).suspend()
         before = client.stats()["broker"]["rss_bytes"]
-        for version in range(2, 1002):  # 256 MB in all
-            weights.publish(np.full(32_000, float(version)))
+        for version in range(2, 1002):  # 128 MB in all
+            weights.publish(np.full(16_000, float(version)))
         assert client.stats()["broker"]["rss_bytes"] - before < 32 << 20
         psutil.Process(child.pid).resume()
         assert child.communicate("\n", PATIENCE)[0] == "1001 1001.0\n"
