@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.memory.kit import block, mark_of
+from tests.memory.kit import block, mark_of, one_transport
 from tests.support import stats_of
 
 
@@ -60,6 +60,7 @@ def test_a_queues_arrays_and_tensors_become_tensors_on_the_device(queue, take, d
     assert device != "cpu" or mark_of(item["array"]) == 3
 
 
+@one_transport
 def test_numbers_stay_numbers_in_an_item_and_are_moved_once_stacked(queue):
     for _ in range(2):
         queue.put((1, np.float32(2)))
@@ -68,6 +69,7 @@ def test_numbers_stay_numbers_in_an_item_and_are_moved_once_stacked(queue):
     assert [(tensor.is_meta, tensor.dtype) for tensor in stacked] == [(True, torch.int64), (True, torch.float32)]
 
 
+@one_transport
 def test_device_wins_over_a_numpy_client(connect, shm):
     queue = connect(shm=shm, numpy=True).queue("q", capacity=1)
     queue.put(np.arange(3, dtype=">i4"))
@@ -86,6 +88,7 @@ Pair = collections.namedtuple("Pair", "obs other")
     ],
     ids=["named tuple", "ordered dict", "reversed view"],
 )
+@one_transport
 def test_what_a_collate_function_returns_is_moved(queue, collate, pick):
     queue.put(np.arange(4))
     assert pick(by_batches(collate)(queue, "meta")).is_meta
@@ -105,6 +108,7 @@ def test_a_sample_is_moved_and_its_ids_stay_on_the_cpu(client, device, prefetche
 
 @takes
 @pytest.mark.parametrize("device", ["gpu", "cuda:99", 1.5])
+@one_transport
 def test_a_device_that_cannot_be_used_is_refused_before_an_item_is_taken(queue, take, device):
     queue.put(1)
     with pytest.raises(tb.Invalid, match="device="):

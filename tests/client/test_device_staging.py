@@ -153,8 +153,8 @@ def cuda(monkeypatch):
 
 
 @pytest.fixture
-def queue(connect, shm):
-    return connect(shm=shm).queue("q", capacity=32)
+def queue(client):
+    return client.queue("q", capacity=32)
 
 
 @pytest.mark.parametrize("collate", ["stack", "list", np.stack], ids=["stack", "list", "function"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.memory.kit import CHUNKED, LARGE, block, drain, forked, mark_of
+from tests.memory.kit import CHUNKED, LARGE, block, drain, forked, mark_of, one_transport
 from tests.support import PATIENCE, in_thread, stats_of, until, until_waiting
 
 
@@ -30,6 +30,7 @@ def test_items_of_every_size_come_out_in_the_order_they_went_in(queue):
 
 
 @pytest.mark.parametrize("item", [None, 0, 1.5, "", b"\xff", [], {}, {"a": (1, [None])}], ids=repr)
+@one_transport
 def test_an_item_needs_no_array(queue, item):
     queue.put(item)
     assert repr(queue.pop()) == repr(item)
@@ -83,6 +84,7 @@ def test_pop_waits_for_an_item(queue):
     assert mark_of(popped.result(PATIENCE)) == 7
 
 
+@one_transport
 def test_waiting_consumers_are_served_in_turn(queue, connect, shm):
     popped = []
     for waiting in range(1, 4):
@@ -94,6 +96,7 @@ def test_waiting_consumers_are_served_in_turn(queue, connect, shm):
 
 
 @pytest.mark.parametrize("timeout", [0, 0.02])
+@one_transport
 def test_a_pop_that_times_out_says_why_and_takes_no_later_item(queue, timeout):
     assert len(queue) == 0
     with pytest.raises(tb.Timeout, match=r"'q' has 0 of the 1 items.*no put yet"):
@@ -102,11 +105,13 @@ def test_a_pop_that_times_out_says_why_and_takes_no_later_item(queue, timeout):
     assert queue.pop(timeout=0) == 1
 
 
+@one_transport
 def test_settings_have_their_defaults(queue):
     defaults = {"max_bytes": None, "on_full": "block", "weights": None, "max_lag": None, "max_deliveries": 5}
     assert queue.settings == {"capacity": 8, **defaults}
 
 
+@one_transport
 def test_an_empty_queue_is_truthy(queue):
     assert (len(queue), bool(queue)) == (0, True)
 
@@ -120,6 +125,7 @@ def test_a_handle_with_the_name_alone_waits_for_the_creator(client, connect, shm
     put.result(PATIENCE)
 
 
+@one_transport
 def test_only_the_settings_passed_are_compared_and_a_conflict_shows_both(client):
     client.queue("q", capacity=8, on_full="drop_oldest").put(1)
     assert len(client.queue("q", capacity=8)) == 1
@@ -172,6 +178,7 @@ def test_finish_ends_the_waits_of_producers_and_consumers(client):
     assert [type(wait.exception(PATIENCE)) for wait in waits] == [tb.Finished] * 2
 
 
+@one_transport
 def test_reset_empties_a_finished_queue_and_its_handle_carries_on(client, queue):
     queue.put(1)
     client.finish()

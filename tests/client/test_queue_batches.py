@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import tensorbroker as tb
-from tests.memory.kit import LARGE, block, drain, mark_of
+from tests.memory.kit import LARGE, block, drain, mark_of, one_transport
 from tests.proxy import REPLIES
 from tests.support import PATIENCE, in_child, in_thread, stats_of, until, until_waiting
 
@@ -70,6 +70,7 @@ def test_a_batch_is_acknowledged_when_the_next_is_asked_for(queue, collate):
 
 
 @pytest.mark.parametrize("prefetch", [0, 1, 3])
+@one_transport
 def test_prefetch_leases_that_many_batches_beyond_the_one_in_hand(queue, collate, prefetch):
     fill(queue, 12)
     with queue.batches(2, prefetch=prefetch, collate=collate) as batches:
@@ -97,6 +98,7 @@ def test_leaving_a_loop_closes_its_iterator(queue, collate):
     until(lambda: set(threading.enumerate()) <= threads)
 
 
+@one_transport
 def test_one_batch_from_each_of_many_iterators_keeps_the_order(client, collate):
     queue = client.queue("q", capacity=40)
     fill(queue, 40)
@@ -117,6 +119,7 @@ def test_a_consumer_that_leaves_its_loop_and_closes_uses_up_no_delivery_of_the_p
     assert (len(queue), stats_of(queue)["dropped"]["max_deliveries"]) == (8, 0)
 
 
+@one_transport
 def test_closing_from_another_thread_ends_a_wait(queue, collate):
     batches = queue.batches(2, prefetch=0, collate=collate)
     waiting = in_thread(next, batches, "stopped")
@@ -162,6 +165,7 @@ def test_two_consumers_never_each_hold_half_a_batch(client, connect, shm, bound)
     assert batches == [list(range(start, start + 4)) for start in range(0, 60, 4)]
 
 
+@one_transport
 def test_a_batch_larger_than_capacity_is_refused_with_the_reason(queue, collate):
     with pytest.raises(tb.Invalid, match=r"batch of 17 can never fill.*capacity 16"):
         next(queue.batches(17, collate=collate))
@@ -192,6 +196,7 @@ def test_a_large_put_that_gave_up_does_not_condemn_batches_of_small_items(client
     ("arguments", "named"),
     [({"batch_size": 0}, "batch size"), ({"prefetch": -1}, "prefetch"), ({"collate": "cat"}, "collate")],
 )
+@one_transport
 def test_bad_arguments_are_refused_before_the_first_batch(queue, arguments, named):
     with pytest.raises(tb.Invalid, match=named):
         queue.batches(**{"batch_size": 1, **arguments})

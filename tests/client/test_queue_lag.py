@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import tensorbroker as tb
-from tests.memory.kit import block, drain, mark_of
+from tests.memory.kit import block, drain, mark_of, one_transport
 from tests.support import PATIENCE, in_thread, stats_of, until_waiting
 
 
@@ -92,6 +92,7 @@ def test_dropping_stale_items_lets_a_blocked_producer_in(client, queue):
 
 
 @pytest.mark.parametrize("version", [-1, 1.5, "1", True])
+@one_transport
 def test_a_version_must_be_a_whole_number(queue, version):
     with pytest.raises(tb.Invalid, match="version"):
         queue.put(1, version=version)

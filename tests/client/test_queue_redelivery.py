@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import tensorbroker as tb
-from tests.memory.kit import block, die, drain, forked, linux_only, mark_of, run_until_killed
+from tests.memory.kit import block, die, drain, forked, linux_only, mark_of, one_transport, run_until_killed
 from tests.support import PATIENCE, in_thread, stats_of, until, until_waiting
 
 
@@ -87,6 +87,7 @@ def test_an_item_that_kills_every_consumer_is_dropped_and_counted(client):
     assert stats_of(queue)["dropped"]["max_deliveries"] == 1
 
 
+@one_transport
 def test_a_consumer_killed_with_batches_returns_the_one_in_hand_and_those_prefetched(queue):
     def consume():
         batches = queue.batches(2, prefetch=2)
@@ -162,7 +163,7 @@ def test_training_on_a_batch_for_longer_than_a_lease_loses_none(connect, lease, 
 
 
 @linux_only
-@pytest.mark.parametrize("seconds", [2, pytest.param(10, marks=pytest.mark.system)])
-def test_a_consumer_that_holds_the_gil_loses_no_lease(connect, seconds):
+@pytest.mark.parametrize(("lease", "seconds"), [(4, 1), pytest.param(30, 10, marks=pytest.mark.system)])
+def test_a_consumer_that_holds_the_gil_loses_no_lease(connect, lease, seconds):
     sleep_with_the_gil = ctypes.PyDLL(None).sleep
-    assert hold_leases(connect, lambda _: sleep_with_the_gil(seconds), lease=3 * seconds) == 0
+    assert hold_leases(connect, lambda _: sleep_with_the_gil(seconds), lease=lease) == 0

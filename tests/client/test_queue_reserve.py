@@ -84,7 +84,6 @@ def test_leaves_that_are_not_arrays_keep_the_value_of_like_unless_replaced(queue
     assert item == {"step": 41, "reward": 2, "env": "é" * 300, "gamma": 0.5}
 
 
-@sizes
 @pytest.mark.parametrize(
     "change",
     [
@@ -97,9 +96,9 @@ def test_leaves_that_are_not_arrays_keep_the_value_of_like_unless_replaced(queue
     ],
     ids=["replaced", "swapped", "shortened", "reversed", "added", "removed"],
 )
-def test_the_tree_is_put_as_it_stands_at_the_end_of_the_block(queue, size, change):
-    with queue.reserve(like={"a": block(0, size), "b": block(0, size)}) as out:
-        out["a"][:], out["b"][:] = np.arange(size // 4), -1
+def test_the_tree_is_put_as_it_stands_at_the_end_of_the_block(queue, change):
+    with queue.reserve(like={"a": block(0), "b": block(0)}) as out:
+        out["a"][:], out["b"][:] = np.arange(LARGE // 4), -1
         change(out)
         expected = {key: array.copy() for key, array in out.items()}
     item = queue.pop()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.memory.kit import CHUNKED, LARGE, block, mark_of
+from tests.memory.kit import CHUNKED, LARGE, block, mark_of, one_transport
 from tests.support import PATIENCE, in_thread, stats_of, until_waiting
 
 
@@ -53,6 +53,7 @@ def test_a_tree_comes_back_with_its_kinds(store):
     ],
     ids=["views", "in", "get", "pop", "popitem", "setdefault", "update", "set and del", "==", "clear"],
 )
+@one_transport
 def test_it_does_what_a_dict_does(store, use):
     model = {"a": 1, "": 0, "none": None}
     store.update(model)
@@ -60,17 +61,20 @@ def test_it_does_what_a_dict_does(store, use):
     assert list(store.items()) == list(model.items())
 
 
+@one_transport
 def test_it_is_a_mutable_mapping_that_is_truthy_when_empty(store):
     assert (isinstance(store, MutableMapping), len(store), bool(store), store.settings) == (True, 0, True, {})
 
 
 @pytest.mark.parametrize("method", ["__getitem__", "__delitem__", "pop"])
+@one_transport
 def test_an_absent_key_is_a_key_error(store, method):
     store["other"] = 1
     with pytest.raises(KeyError, match="absent"):
         getattr(store, method)("absent")
 
 
+@one_transport
 def test_popitem_of_an_empty_store_is_a_key_error(store):
     with pytest.raises(KeyError):
         store.popitem()
@@ -87,6 +91,7 @@ def test_a_bad_key_is_refused_with_the_rest_of_its_write(store, key, error):
     assert len(store) == 0
 
 
+@one_transport
 def test_stores_are_apart_by_name_and_by_namespace(client, connect, namespace):
     client.store()["k"] = 1
     stranger = connect(namespace=f"{namespace}-other")
@@ -103,6 +108,7 @@ def test_set_many_and_get_many_carry_values_of_every_size_together(store):
     assert all(mark_of(value) == value.nbytes == sizes[key] for key, value in values.items())
 
 
+@one_transport
 def test_set_many_and_get_many_take_nothing_and_thousands(store):
     store.set_many({})
     assert store.get_many([]) == {}
@@ -110,6 +116,7 @@ def test_set_many_and_get_many_take_nothing_and_thousands(store):
     assert [mark_of(value) for value in store.get_many(map(str, range(5000))).values()] == list(range(5000))
 
 
+@one_transport
 def test_get_many_names_an_absent_key_and_refuses_a_lone_string(store):
     store["a"] = 1
     with pytest.raises(KeyError, match="absent"):
@@ -118,6 +125,7 @@ def test_get_many_names_an_absent_key_and_refuses_a_lone_string(store):
         store.get_many("a")
 
 
+@one_transport
 def test_wait_returns_a_value_that_is_set_already(store):
     store["k"] = None
     assert store.wait("k", timeout=0) is None
@@ -133,12 +141,14 @@ def test_a_write_wakes_all_who_wait_for_its_key_and_nobody_else(store, connect, 
     assert waits[2].result(PATIENCE) == 2
 
 
+@one_transport
 def test_wait_times_out_naming_its_key(store):
     assert len(store) == 0
     with pytest.raises(tb.Timeout, match="nobody has set key 'k'"):
         store.wait("k", timeout=0.01)
 
 
+@one_transport
 def test_a_wait_outlasts_a_reset(client, store):
     wait = in_thread(store.wait, "k")
     until_waiting(store)
@@ -175,6 +185,7 @@ def test_finish_ends_the_waits_for_absent_keys_and_leaves_the_rest_readable(clie
     ],
     ids=["set", "set_many", "add", "compare_set", "pop", "clear"],
 )
+@one_transport
 def test_writes_are_refused_after_finish(client, store, write):
     store["k"] = 1
     client.finish()

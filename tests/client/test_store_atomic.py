@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.memory.kit import LARGE, block, forked, mark_of
+from tests.memory.kit import LARGE, block, forked, mark_of, one_transport
 from tests.support import PATIENCE, in_thread
 
 
@@ -29,12 +29,14 @@ def race(connect, shm):
     return race
 
 
+@one_transport
 def test_add_starts_at_zero_and_returns_the_sum(store):
     sums = [store.add("k", amount) for amount in (0, 2, np.int64(-3), 1 << 70, -(1 << 70), 0.5)]
     assert repr(sums) == repr([0, 2, -1, (1 << 70) - 1, -1, -0.5])
     assert store["k"] == -0.5
 
 
+@one_transport
 def test_add_takes_every_float(store):
     assert store.add("k", math.inf) == math.inf
     assert math.isnan(store.add("k", math.nan))
@@ -48,6 +50,7 @@ def test_add_sums_arrays_and_tensors_in_the_kind_and_dtype_that_is_stored(store)
     assert all(value.dtype == torch.float32 and mark_of(value) == 3 for value in (total, store["k"]))
 
 
+@one_transport
 def test_add_by_a_numpy_client_leaves_a_tensor_a_tensor(store, connect, shm):
     store["k"] = torch.ones(2)
     assert type(connect(shm=shm, numpy=True).store().add("k", np.ones(2, np.float32))) is np.ndarray
@@ -59,6 +62,7 @@ def test_add_by_a_numpy_client_leaves_a_tensor_a_tensor(store, connect, shm):
     [("text", 1), (None, 1), ({"a": np.ones(1)}, 1), (1, "1"), (1, True), (1, [1]), (np.ones(2), np.ones(3))],
     ids=repr,
 )
+@one_transport
 def test_add_refuses_what_cannot_be_summed_and_changes_nothing(store, stored, amount):
     store["k"] = stored
     with pytest.raises(tb.Invalid):
@@ -84,6 +88,7 @@ def test_racing_adds_each_see_a_sum_of_their_own(race, amount):
     assert sorted(total for own in sums for total in own) == list(range(1, 41))
 
 
+@one_transport
 def test_compare_set_writes_only_over_the_expected_value(store):
     assert store.compare_set("k", 0, "wrong") is False
     assert store.compare_set("k", None, 1) is True
@@ -101,6 +106,7 @@ def test_compare_set_compares_trees_and_arrays_by_dtype_shape_and_bits(store):
     assert store.compare_set("k", stored | {"a": torch.from_numpy(stored["a"])}, "right")
 
 
+@one_transport
 def test_racing_compare_set_loops_lose_no_update(store, race):
     def append(store, index):
         for _ in range(10):
@@ -112,11 +118,13 @@ def test_racing_compare_set_loops_lose_no_update(store, race):
     assert sorted(store["k"]) == sorted([0, 1, 2, 3] * 10)
 
 
+@one_transport
 def test_racing_setdefaults_agree(race):
     first, *others = race(lambda store, index: [store.setdefault(str(key), index) for key in range(30)])
     assert others == [first] * 3
 
 
+@one_transport
 def test_racing_pops_get_each_value_once(store, race):
     store.set_many({str(key): key for key in range(30)})
     popped = race(lambda store, _: [store.pop(str(key), None) for key in range(30)])

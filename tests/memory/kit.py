@@ -21,6 +21,9 @@ CHUNKED = 5 << 20
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
+one_transport = pytest.mark.parametrize("shm", [True], ids=["shm"])
+"""For a test to which the transport can make no difference."""
+
 
 def block(mark, size=LARGE):
     return np.full(size // 4, mark, np.int32)

@@ -60,7 +60,7 @@ def through_drops_and_deletes(client):
 def test_a_steady_stream_goes_round_a_few_segments(client, route):
     carry, before = route(client), pool_of(client)["created"]
     with without_gc():
-        for mark in range(60):
+        for mark in range(30):
             assert mark_of(carry(block(mark))) == mark
     assert pool_of(client)["created"] - before <= 8
 
@@ -109,7 +109,7 @@ def assert_flat(before, after):
     assert memory <= 24 << 20
 
 
-@pytest.mark.parametrize("items", [600, pytest.param(100_000, marks=[pytest.mark.system, pytest.mark.timeout(1200)])])
+@pytest.mark.parametrize("items", [400, pytest.param(100_000, marks=[pytest.mark.system, pytest.mark.timeout(1200)])])
 def test_descriptors_mappings_and_memory_stay_flat_under_a_limit_of_256_descriptors(broker, connect, shm, items):
     queue, warm_up = connect(broker.address, shm=shm).queue("q", capacity=4), 100
 

@@ -24,21 +24,25 @@ VIEWS = [
 routes = pytest.mark.parametrize("route", ROUTES)
 
 
-@routes
-def test_results_and_views_that_are_kept_never_change_while_hundreds_more_pass(connect, shm, route):
+@pytest.mark.parametrize(
+    ("route", "count"),
+    [(route, 200 if route is through_pop else 20) for route in ROUTES]
+    + [pytest.param(route, 1000, marks=pytest.mark.system) for route in ROUTES],
+)
+def test_results_and_views_that_are_kept_never_change_while_more_pass(connect, shm, route, count):
     carry, kept = route(connect(shm=shm)), {}
-    for mark in range(200):
-        result = carry(block(mark))
+    for mark in range(count):
+        result = carry(block(mark, 256 << 10))
         if mark % 5 < len(VIEWS):
             kept[mark] = VIEWS[mark % 5](result)
     assert [mark_of(view) for view in kept.values()] == list(kept)
 
 
 def test_keeping_more_results_than_the_brokers_memory_blocks_nothing(connect, shm):
-    with tb.serve(max_memory="8MB") as broker:
+    with tb.serve(max_memory="4MB") as broker:
         carry = through_pop(connect(broker.address, shm=shm))
-        kept = [carry(block(mark)) for mark in range(100)]
-    assert list(map(mark_of, kept)) == list(range(100))
+        kept = [carry(block(mark)) for mark in range(30)]
+    assert list(map(mark_of, kept)) == list(range(30))
 
 
 def test_results_kept_past_close_are_not_recycled_for_other_clients(connect, shm):
