@@ -50,7 +50,7 @@ def stream_rates(receive: Callable[[], Array], seconds: float) -> Rates:
 
 def store_rates(store: Store, seconds: float) -> Rates:
     return {
-        f"{size} {operation}": loop.warm().rate(seconds)
+        f"{size} {operation}": loop.warm(2).rate(seconds)
         for size, nbytes in _VALUE_BYTES.items()
         for operation, loop in _store_loops(store, np.ones(nbytes // 4, np.float32)).items()
     }

@@ -1,7 +1,9 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+from subprocess import PIPE
 
 import numpy as np
 import psutil
@@ -15,12 +17,17 @@ from tests.support import until
 
 
 @pytest.fixture
+def client(connect, broker):
+    return connect(broker.address)
+
+
+@pytest.fixture
 def bench(broker):
     started = []
 
     def start(flags, *more):
         command = [sys.executable, "-m", "tensorbroker", "bench", "--connect", broker.address, *flags.split(), *more]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        started.append(subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True, start_new_session=True))
         return started[-1]
 
     yield start
@@ -57,12 +64,12 @@ def test_plays_recorded_frames_and_reports_as_text(bench, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
 def test_an_interrupt_leaves_no_data_and_no_process(bench, client, stop):
     run = bench("--connections 2 --rate 1000 --seconds 600 --data frames --batches 1 --weights-mb 0.1")
     until(lambda: any(table["inserts"] for table in tables(client)))
     workers = {peer["pid"] for peer in client.stats()["clients"] if peer["name"].startswith("bench ")}
-    run.send_signal(stop)
+    (os.killpg if stop == signal.SIGINT else os.kill)(run.pid, stop)  # a terminal signals the whole group
     assert "Traceback" not in run.communicate()[1]
     assert workers and not any(map(psutil.pid_exists, workers))
     assert not tables(client) and client.stats()["broker"]["bytes"] == 0
