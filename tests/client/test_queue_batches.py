@@ -89,6 +89,16 @@ def test_closing_acknowledges_the_batch_in_hand_and_returns_the_prefetched_uncou
     assert next(batches, None) is None
 
 
+def test_closing_the_client_under_an_iterator_returns_the_batch_in_hand(queue, connect, shm):
+    fill(queue, 4)
+    with connect(shm=shm) as consumer:
+        batches = consumer.queue("q").batches(2)
+        next(batches)
+    assert sorted(marks(drain(queue))) == [0, 1, 2, 3]
+    with pytest.raises(tb.Error, match="closed"):
+        next(batches)
+
+
 def test_leaving_a_loop_closes_its_iterator(queue, collate):
     fill(queue, 8)
     threads = set(threading.enumerate())

@@ -29,10 +29,10 @@ class Model:
 
     def put(self, item):
         """Whether the call returns, rather than waits."""
-        if self.on_full == "block" and not self.fits(item, self.ready + self.leased):
-            return False
         if self.is_stale(item):
             self.dropped["stale"] += 1
+        elif self.on_full == "block" and not self.fits(item, self.ready + self.leased):
+            return False
         elif not self.fits(item, self.leased):
             self.dropped["full"] += 1
         else:

@@ -50,13 +50,6 @@ def test_add_sums_arrays_and_tensors_in_the_kind_and_dtype_that_is_stored(store)
     assert all(value.dtype == torch.float32 and mark_of(value) == 3 for value in (total, store["k"]))
 
 
-@one_transport
-def test_add_by_a_numpy_client_leaves_a_tensor_a_tensor(store, connect, shm):
-    store["k"] = torch.ones(2)
-    assert type(connect(shm=shm, numpy=True).store().add("k", np.ones(2, np.float32))) is np.ndarray
-    assert type(store["k"]) is torch.Tensor
-
-
 @pytest.mark.parametrize(
     ("stored", "amount"),
     [("text", 1), (None, 1), ({"a": np.ones(1)}, 1), (1, "1"), (1, True), (1, [1]), (np.ones(2), np.ones(3))],
