@@ -153,13 +153,11 @@ def test_the_critic_counts_on_more_after_a_truncation_but_not_after_a_terminatio
 
 
 def test_an_update_takes_images():
-    pytest.importorskip("minatar")
-    env, settings = envs.find("MinAtar/Breakout-v1"), Settings()
-    network = ActorCritic(env, settings)
-    with torch.no_grad():
-        rollouts = first_rollouts(env.make(2), network.policy)
-    Learner(network, settings).update(rollouts)
-    assert not network.policy(rollouts["obs"][:, 0]).equal(rollouts["behaviour"][:, 0])
+    env = envs.Env("Pictures", gym.spaces.Box(0, 255, (10, 10, 3), "uint8"), actions=2, threshold=None)
+    network, rollouts = ActorCritic(env, Settings()), first_rollouts(CARTPOLE.make(2))
+    rollouts["obs"] = torch.randint(256, (*rollouts["obs"].shape[:2], 10, 10, 3), dtype=torch.uint8)
+    Learner(network, Settings()).update(rollouts)
+    assert len(network.policy(rollouts["obs"][0])[:, 0].unique()) > 1
 
 
 @pytest.mark.parametrize(

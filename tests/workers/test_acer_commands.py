@@ -4,10 +4,15 @@ import contextlib
 
 import psutil
 import pytest
+import torch
 
 import tensorbroker as tb
+from tensorbroker_workers import envs
+from tensorbroker_workers.acer.network import policy_network
 from tensorbroker_workers.acer.rollouts import WEIGHTS
+from tensorbroker_workers.acer.settings import Settings
 from tests.workers.commands import CORRIDOR, command, result
+from tests.workers.toys import Corridor
 
 
 def role(name, broker, *arguments):
@@ -20,9 +25,15 @@ def wait_for_rounds(learner, client):
 
     def published():
         with contextlib.suppress(tb.Timeout):
-            return subscriber.latest(min_version=100, timeout=0.2)
+            return subscriber.latest(min_version=5, timeout=0.2)
 
     learner.wait_until(published)
+
+
+def wait_for_the_way_out(learner, client):
+    policy, subscriber = policy_network(envs.find(CORRIDOR), Settings()), client.weights(WEIGHTS).subscribe()
+    rooms, doors = torch.eye(6)[:5], torch.tensor(Corridor.DOORS) + 1
+    learner.wait_until(lambda: subscriber.load_into(policy) and (policy(rooms)[range(5), doors] > 0.8).all())
 
 
 def test_an_early_actor_and_its_learner_learn_across_a_broker_restart(tmp_path):
@@ -36,10 +47,11 @@ def test_an_early_actor_and_its_learner_learn_across_a_broker_restart(tmp_path):
 
             with tb.serve(bind=broker.address), tb.connect(broker.address) as client:
                 wait_for_rounds(learner, client)
+                wait_for_the_way_out(learner, client)
                 client.finish()
                 assert learner.wait() == 0, learner.output
                 assert actor.wait() == 0, actor.output
-    assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("finished", 1)
+    assert result(tmp_path)["stopped"] == "finished"
 
 
 @pytest.mark.system
