@@ -7,6 +7,7 @@ import click
 
 from tensorbroker._errors import Error
 from tensorbroker.cli.bench import bench
+from tensorbroker.cli.inspect import inspect
 from tensorbroker.cli.keygen import keygen
 from tensorbroker.cli.serve import serve
 from tensorbroker.cli.stats import stats
@@ -31,7 +32,9 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[serve, stats, keygen, bench], context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    commands=[serve, stats, inspect, keygen, bench],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensorbroker")
 def main() -> None:

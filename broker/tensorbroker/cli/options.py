@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""What several commands share."""
 
 import click
 
@@ -10,3 +10,8 @@ timeout = click.option(
     "--timeout", metavar="SECONDS", default=5.0, show_default=True, help="How long the broker may be unreachable."
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+
+
+def printable(text: str) -> str:
+    """Users' text, escaped if a terminal would act on it."""
+    return text if text.isprintable() else repr(text)

@@ -47,7 +47,7 @@ def _print_table(snapshot: dict[str, Any]) -> None:
             for name, figures in kinds[kind].items():
                 size = f"v{figures['version']}" if kind == "weights" else f"{figures['size']:,}"
                 speeds = (f"{figures[rate]:,.1f}" if rate else "" for rate in rates)
-                names = map(_printable, (namespace, kind, name))
+                names = map(options.printable, (namespace, kind, name))
                 table.add_row(*names, size, decimal(figures["bytes"]), *speeds, str(figures["waiting"]))
     broker, console = snapshot["broker"], Console(markup=False, emoji=False, highlight=False)
     console.print(
@@ -56,7 +56,3 @@ def _print_table(snapshot: dict[str, Any]) -> None:
     )
     if table.rows:
         console.print(table)
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)

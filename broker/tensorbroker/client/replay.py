@@ -16,7 +16,7 @@ from tensorbroker.protocol.outbox import Call
 from tensorbroker.protocol.settings import integer, number
 from tensorbroker.wire import leaves
 from tensorbroker.wire.codec import Revive
-from tensorbroker.wire.framing import expand, framing_of
+from tensorbroker.wire.framing import framing_of
 from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.schema import SAMPLE_INFO, schema_of
 
@@ -125,11 +125,7 @@ class _Samples(Source[Sample]):
         (ids, weights, chances, *columns), reels = framing.split(
             call.received[0], form, count, call.result.get("sections")
         )
-        for frames, reel in zip(reels, framing.reels, strict=True):
-            for field in reel.fields:
-                out = self._buffers.take((count, *schema.columns[field].shape), schema.columns[field].dtype)
-                expand(frames, reel, columns[field].reshape(-1), out)
-                columns[field] = out
+        columns = framing.expanded(columns, reels, self._buffers.take)
         info = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
 
         def build(revive: Revive) -> Sample:

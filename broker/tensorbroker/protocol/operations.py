@@ -43,6 +43,8 @@ KINDS = ("replay", "queue", "store", "weights")
 OPERATIONS: dict[str, Operation] = {
     "broker.stats": Operation(),
     "broker.explain": Operation({"request": INT}),
+    "broker.survey": Operation(),
+    "broker.peek": _read(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT),
     "broker.lease": Operation({"size": INT}),
     "namespace.finish": Operation(),
     "namespace.reset": Operation(write=True),

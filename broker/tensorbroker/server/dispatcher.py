@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Error, Invalid, Unauthorized, Unavailable, quote
+from tensorbroker._errors import Error, Invalid, LimitExceeded, Unauthorized, Unavailable, quote
+from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.recorder import Announce, Answer, Upload
@@ -158,7 +159,13 @@ class Dispatcher:
         limits = self.config.limits
         limits.check("parked_requests", len(session.open) + len(session.replies) + 1, "open requests of one client")
         request = self._parse(session, header, frames, now)
-        if request.kind == "broker":
+        if request.verb == "peek":
+            if session.congested:
+                raise LimitExceeded("this client has yet to confirm the replies that it was sent")
+            reply = inspection.peek(self.engine, request.args)
+            session.remember(request.id, reply)
+            self._reply(session, request.id, reply, now)
+        elif request.kind == "broker":
             self.tell(session, {**self._answer_at_once(request, now), "id": request.id}, now)
         else:
             self.engine.submit(request, now)
@@ -197,6 +204,8 @@ class Dispatcher:
         session = request.session
         if request.verb == "stats":
             return {"stats": self.stats(now)}
+        if request.verb == "survey":
+            return inspection.survey(self.engine, now).result
         if request.verb == "explain":
             parked = session.open.get(request.args["request"])
             return {"why": parked and self.engine.explain(parked, now)}

@@ -7,7 +7,7 @@ frames' numbers, their lengths and their blocks.
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import lz4.block
@@ -22,6 +22,8 @@ from tensorbroker.wire.value import Value
 MAX_FRAME = 64 << 20
 _BLOCK = 32
 _BYTE = np.dtype(np.uint8)
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 
 class Reel(NamedTuple):
@@ -89,6 +91,16 @@ class Framing:
         arrays = [value.array(offset, *part) for offset, part in zip(offsets, parts, strict=True)]
         return arrays[: len(columns)], [Frames(*arrays[at : at + 3]) for at in range(len(columns), len(arrays), 3)]
 
+    def expanded(self, columns: Sequence[Array], reels: Sequence[Frames], allocate: Allocate) -> list[Array]:
+        """The schema's columns, from those in which each frame is a position among its reel's frames."""
+        whole = list(columns)
+        for frames, reel in zip(reels, self.reels, strict=True):
+            for field in reel.fields:
+                dtype, shape, _ = self.schema.columns[field]
+                whole[field] = allocate((len(columns[field]), *shape), dtype)
+                _expand(frames, reel, columns[field].reshape(-1), whole[field])
+        return whole
+
 
 def framing_of(schema: Schema, frames: Mapping[str, int] | None, compress: bool) -> Framing:
     return _framing_of(schema, tuple((frames or {}).items()), compress)
@@ -132,7 +144,7 @@ def check(frames: Frames, reel: Reel, compress: bool) -> None:
             raise Invalid(f"a compressed frame is corrupt, or does not expand to its {size:,} bytes")
 
 
-def expand(frames: Frames, reel: Reel, places: Array, out: Array) -> None:
+def _expand(frames: Frames, reel: Reel, places: Array, out: Array) -> None:
     """Fills `out` with the frames at these positions of `frames`, one after another."""
     size, data, target = reel.frame_bytes, frames.blocks.reshape(-1).data, out.reshape(-1).view(np.uint8).data
     starts = frames.starts()[places] * reel.block

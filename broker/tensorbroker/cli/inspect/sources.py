@@ -1,0 +1,164 @@
+"""What there is to inspect: a running broker, or a stopped one's folder, read into memory as a broker would."""
+
+import abc
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Error, Invalid
+from tensorbroker.client.client import connect
+from tensorbroker.core import inspection
+from tensorbroker.core.budget import Budget
+from tensorbroker.core.engine import Engine
+from tensorbroker.core.resource import Commons
+from tensorbroker.journal import folder, records
+from tensorbroker.journal.recovery import Recovery
+from tensorbroker.server.config import available_memory
+from tensorbroker.wire import codec, framing
+from tensorbroker.wire.dtypes import EXOTIC, Array
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.layout import Leaf, walk
+from tensorbroker.wire.limits import DEEPEST, Limits
+from tensorbroker.wire.schema import FLOAT64, INT64, schema_of
+from tensorbroker.wire.value import Value
+
+Resource = dict[str, Any]
+
+_ANY = Limits(value_bytes=1 << 60, tree_depth=DEEPEST, leaves=1 << 30, resources=1 << 30)
+
+
+class Field(NamedTuple):
+    """A leaf of an entry, or a page of a table's column."""
+
+    path: tuple[str, ...]
+    data: Any
+
+
+class _Raw:
+    """A leaf as it lies, so that no dtype needs torch."""
+
+    def __init__(self, leaf: Leaf, array: Array) -> None:
+        self.suffix = _suffix(leaf)
+        self.data = codec.as_numpy(leaf, array) if leaf.kind in ("str", "bytes") else array
+
+
+class Source(abc.ABC):
+    @abc.abstractmethod
+    def survey(self) -> list[Resource]: ...
+
+    @abc.abstractmethod
+    def check(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
+    def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]: ...
+
+    def pages(self, resource: Resource, count: int) -> Iterator[list[Field]]:
+        """Its first `count` items or entries."""
+        args = {"namespace": resource["namespace"], "kind": resource["kind"], "resource": resource["name"], "start": 0}
+        while count > 0:
+            page, values = self._peek({**args, "count": count})
+            if not page["count"]:
+                return
+            yield _columns(page, values[0]) if "schema" in page else _leaves(page, values)
+            args["start"], count = page["next"], count - page["count"]
+
+
+class Running(Source):
+    def __init__(self, address: str | None, key: str | None, timeout: float) -> None:
+        self._client = connect(address, name="tensorbroker inspect", key=key, timeout=timeout, shm=False)
+        self._channel = self._client._connection.channel
+
+    def survey(self) -> list[Resource]:
+        return list(self._channel.call({"op": "broker.survey"}).result["resources"])
+
+    def check(self) -> dict[str, Any]:
+        journal = self._client.stats()["broker"]["journal"]
+        if journal is None:
+            raise Invalid("this broker has no --data-dir, so there are no checksums to check")
+        path = Path(journal["path"])
+        if not (path / folder.MARKER).exists():
+            raise Invalid(f"--check reads {path}, so it must run on the broker's host, as the broker's user")
+        damage = []
+        for volume in folder.volumes(path):
+            for files in folder.log_files(volume, ".log"), folder.log_files(volume, ".pri"):
+                for number, file in files.items():
+                    # The broker goes on writing: a flaw counts only if it is still there at a second look.
+                    if _flaws(file, number == max(files)):
+                        damage += _flaws(file, number == max(files))
+        return {"damage": damage, "torn": []}
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]:
+        call = self._channel.call({"op": "broker.peek", **args})
+        return call.result, call.received
+
+
+class Stopped(Source):
+    def __init__(self, path: Path) -> None:
+        folder.require_format(path)
+        if folder.is_claimed(path):
+            raise Error(f"a broker is using {path}; inspect it with --connect, and its files with --check")
+        self._engine = Engine(Commons(_ANY, Budget(available_memory()), _never, time.time()))
+        self._recovery = Recovery(path, self._engine, 0.0, salvage=True)
+
+    def survey(self) -> list[Resource]:
+        return list(inspection.survey(self._engine, 0.0).result["resources"])
+
+    def check(self) -> dict[str, Any]:
+        return {
+            "damage": [flaw for found in self._recovery.volumes for flaw in found.damage],
+            "torn": self._recovery.torn,
+        }
+
+    def close(self) -> None:
+        self._engine.namespaces.clear()
+
+    def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]:
+        reply = inspection.peek(self._engine, args)
+        return reply.result, [codec.copied(value) for value in reply.values]
+
+
+def _never(*_: object) -> Value:
+    raise AssertionError("inspection draws no samples")
+
+
+def _flaws(path: Path, is_newest: bool) -> list[str]:
+    with contextlib.suppress(FileNotFoundError):
+        flaws = (flaw for flaw in records.scan(path) if isinstance(flaw, records.Flaw))
+        return [f"{path} is damaged at offset {at}: {why}" for at, why, at_tail in flaws if not (at_tail and is_newest)]
+    return []
+
+
+def _columns(page: Header, value: Value) -> list[Field]:
+    schema, settings = schema_of(page["schema"], _ANY), page["settings"]
+    form = framing.framing_of(schema, settings["frames"], settings["compress"])
+    info = {"ids": INT64, "priorities": FLOAT64} if settings["alpha"] else {"ids": INT64}
+    arrays, reels = form.split(value, [*info.values(), *form.columns], page["count"], page["sections"])
+    columns = form.expanded(arrays[len(info) :], reels, np.empty)
+    fields = [Field((name,), array) for name, array in zip(info, arrays, strict=False)]
+    for (path, leaf), column in zip(schema.fields.items(), columns, strict=True):
+        fields.append(Field(("data", *map(str, path), *_suffix(leaf)), column))
+    return fields
+
+
+def _leaves(page: Header, values: Sequence[Value]) -> list[Field]:
+    fields = []
+    for label, value in zip(page["labels"], values, strict=True):
+        for path, found in walk(codec.decode(value, _ANY, _Raw)):
+            suffix, data = (found.suffix, found.data) if isinstance(found, _Raw) else ((), found)
+            fields.append(Field((label, *map(str, path), *suffix), data))
+    return fields
+
+
+def _suffix(leaf: Leaf) -> tuple[str, ...]:
+    """A dtype that NumPy lacks is given as its bits, under a name that says so."""
+    return (f"{leaf.dtype}_bits",) if leaf.dtype in EXOTIC else ()
