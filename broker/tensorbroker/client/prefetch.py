@@ -101,6 +101,7 @@ class _Stream(Generic[T]):
             return None
         self.closed, self._cut_off = True, not consumed
         for slot in reversed(list(self._ahead)):  # the last first, so that none is granted what another returns
+            slot.call.on_orphan = None  # the source returns them all at once, in their order
             self.channel.abandon(slot.call)
         self._work.put(None)
         self._changed.notify()

@@ -36,7 +36,7 @@ def survey(engine: Engine, now: float) -> Reply:
 def peek(engine: Engine, args: Header) -> Reply:
     """A page of one resource, from the cursor `start`, with the cursor of the next."""
     namespace = engine.namespaces.get(args["namespace"])
-    resource = namespace and namespace.resources.get((args["kind"], args["resource"]))
+    resource = namespace.resources.get((args["kind"], args["resource"])) if namespace else None
     if resource is None:
         raise Invalid(f"namespace {quote(args['namespace'])} has no {quote(args['kind'])} {quote(args['resource'])}")
     start, count = integer("start", args["start"], least=0), integer("count", args["count"])

@@ -59,6 +59,8 @@ class Namespace:
         self.commons.recorder.removed(resource)
         self.commons.starved.pop(resource, None)
         resource.charge(-resource.bytes)
+        if isinstance(resource, Table):  # one that filled faster than the clock ticks
+            self.commons.skip_stamps(resource.origin + resource.inserted)
         if isinstance(resource, Queue) and resource.settings["max_lag"] is not None:
             self._followers[resource.settings["weights"]].remove(resource)
 

@@ -5,7 +5,6 @@ One thread owns an outbox. Other threads only make a `Call`, hand it over, and w
 
 import itertools
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -35,7 +34,7 @@ class Call:
         self.on_done: Callable[[Call], None] | None = None  # runs on the outbox's thread, before any waiter wakes
         self.on_orphan: Callable[[Call], None] | None = None  # runs there if a reply came, but nobody will read it
         self.make_whole: Callable[[Call], None] | None = None  # puts in what it took the broker to hold already
-        self.chunks: deque[list[Frame]] = deque()
+        self.chunks: Sequence[Sequence[Frame]] = ()  # kept to the end: a full broker drops them, and pulls them later
         self.arrival: cargo.Arrival | None = None
         self._pending = threading.Lock()
         self._pending.acquire()
@@ -47,7 +46,7 @@ class Call:
     def finish(self, error: Error | None = None) -> None:
         if not self.done:
             self.error, self.values, self.arrival, self.make_whole = error, (), None, None
-            self.chunks.clear()
+            self.chunks = ()
             if self.on_done is not None:
                 self.on_done(self)
             self.done = True
@@ -138,8 +137,8 @@ class Outbox:
             return
         op = header.get("op")
         if op == "pull":
-            for _ in range(min(header["chunks"], len(call.chunks))):
-                self.tell({"op": "chunk", "id": call.id}, call.chunks.popleft())
+            for chunk in call.chunks[header["start"] : header["stop"]]:
+                self.tell({"op": "chunk", "id": call.id}, chunk)
             return
         if op == "again":
             if call.make_whole is not None:
@@ -181,10 +180,9 @@ class Outbox:
             header["timeout"] = max(call.deadline - now, 0.0)
         frames: Sequence[Frame] = ()
         if call.values:
-            header["values"], messages = cargo.load(call.values, self._segments.is_leased)
-            call.chunks = deque(messages)  # kept even if it goes at once: a full broker drops it, and pulls it later
-            if len(messages) == 1:
-                frames = messages[0]
+            header["values"], call.chunks = cargo.load(call.values, self._segments.is_leased)
+            if len(call.chunks) == 1:
+                frames = call.chunks[0]
             else:
                 header["deferred"] = True
         try:

@@ -32,6 +32,7 @@ class Request:
     values: Sequence[Value] | None = ()  # None until they have all arrived
     arrival: Arrival | None = None
     uploading: bool = False  # the broker has asked for its values
+    pulled: int = 0  # how many chunks of them
     again: bool = False  # it has asked for the whole request anew
     reserved: int = 0  # bytes of the memory limit that are set aside for them
     waiting_bytes: int = 0  # bytes that it holds while it is parked

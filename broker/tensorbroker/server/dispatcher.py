@@ -74,9 +74,10 @@ class Dispatcher:
             effect = effects.popleft()
             if isinstance(effect, Answer):
                 self._reply(effect.request.session, effect.request.id, effect.reply, now)
+            elif isinstance(effect, Upload) and effect.again:
+                self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
             elif isinstance(effect, Upload):
-                pull = {"op": "again" if effect.again else "pull", "id": effect.request.id, "chunks": _CHUNKS_IN_FLIGHT}
-                self.tell(effect.request.session, pull, now)
+                self._pull(effect.request, 0, _CHUNKS_IN_FLIGHT, now)
             else:
                 self._announce(effect)
 
@@ -226,7 +227,11 @@ class Dispatcher:
             request.values = request.arrival.unload(bytes)
             self.engine.uploaded(request, now)
         else:
-            self.tell(request.session, {"op": "pull", "id": request.id, "chunks": 1}, now)
+            self._pull(request, request.pulled, request.pulled + 1, now)
+
+    def _pull(self, request: Request, start: int, stop: int, now: float) -> None:
+        request.pulled = stop
+        self.tell(request.session, {"op": "pull", "id": request.id, "start": start, "stop": stop}, now)
 
     def _reply(self, session: Session, request_id: int, reply: Reply, now: float) -> None:
         """Sends a reply once on each connection, if it is still owed."""
