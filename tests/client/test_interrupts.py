@@ -94,7 +94,7 @@ def test_an_interrupted_wait_for_weights_goes_on(client):
     assert subscriber.load_into(target, wait=True) == 1
 
 
-@pytest.mark.parametrize("width", [3, 70_000])
+@pytest.mark.parametrize(("shm", "width"), [(True, 3), (False, 70_000), (True, 70_000)])
 def test_an_insert_interrupted_anywhere_is_applied_whole_or_not_at_all(connect, shm, width):
     replay = connect(shm=shm).replay("t", capacity=2)
     batch = numbered(0, 2, width)

@@ -30,8 +30,9 @@ class Rig:
         self.session = self.join()
 
     def join(self):
-        hello = {"client": f"c{next(self._ids)}", "namespace": "n", "name": "", "host": "", "pid": 1, "patience": 1}
-        return Session(hello, self.now)
+        session = Session(f"client-{next(self._ids)}", 60, self.now)
+        session.namespace = "n"
+        return session
 
     def submit(self, op, *arrays, session=None, **fields):
         fields = {"op": op, "id": next(self._ids), "name": "t", "settings": self._settings, **fields}
@@ -42,7 +43,7 @@ class Rig:
             request.arrival.add([data])
             request.size, request.values = len(data), request.arrival.unload(bytes)
         self.engine.submit(request, self.now)
-        self.commons.effects.clear()
+        self.commons.recorder.effects.clear()
         return request
 
     def insert(self, count, priorities=None, **fields):

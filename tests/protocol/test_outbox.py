@@ -100,10 +100,12 @@ def test_a_reply_that_crosses_a_cancel_is_handed_back(wire):
 def test_a_large_value_is_sent_only_as_fast_as_it_is_pulled(wire):
     call = wire.submit(WRITE, 2 * CHUNK + 5)
     assert [(sent.deferred, sent.size) for sent in wire.take()] == [(True, 0)]
-    wire.reply(call, op="pull", chunks=2)
+    wire.reply(call, op="pull", start=0, stop=2)
     assert [sent.size for sent in wire.take()] == [CHUNK, CHUNK]
-    wire.reply(call, op="pull", chunks=2)
+    wire.reply(call, op="pull", start=2, stop=4)
     assert [sent.size for sent in wire.take()] == [5]
+    wire.reply(call, op="pull", start=0, stop=4)  # a crowded broker dropped them
+    assert [sent.size for sent in wire.take()] == [CHUNK, CHUNK, 5]
 
 
 def test_a_header_above_the_brokers_limit_fails_its_call_and_is_never_sent(wire):
