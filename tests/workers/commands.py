@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support import until
 
@@ -39,16 +40,22 @@ class Command:
 
     def wait_until(self, condition):
         def met():
-            exited = self.process.poll() is not None
-            result = condition()
-            assert result or not exited, self.output
-            return result
+            if condition():
+                return True
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.05)
+                pytest.fail(f"the command exited early:\n{self.output}")
+            return False
 
         until(met, timeout=90)
 
     def wait(self):
-        until(lambda: self.descendants() is not None and self.process.poll() is not None, timeout=110)
-        until(lambda: not self.survivors())
+        """The exit code, once this process and every one below it have gone."""
+        while self.process.returncode is None:
+            self.descendants()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(0.25)
+        until(lambda: not any(map(_running, self._seen)))
         return self.process.returncode
 
 

@@ -76,6 +76,18 @@ def test_a_crashed_run_resumes_from_its_periodic_save(conduct, monkeypatch):
     assert conduct(carry_on, resume=True)["updates"] == 2
 
 
+def test_an_interrupted_run_leaves_its_results_and_an_open_namespace(conduct, client, tmp_path):
+    def loop(run, network):
+        run.step(loss=1.0)
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        conduct(loop)
+    assert (result(tmp_path)["stopped"], result(tmp_path)["updates"]) == ("interrupted", 1)
+    assert {path.name for path in tmp_path.iterdir()} == {"checkpoint.npz", "resume.npz", "result.json", "curve.png"}
+    client.store()["still"] = "open"
+
+
 def test_a_directory_that_cannot_be_written_fails_before_training(conduct, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Mistake, match="can't write to"):

@@ -2,8 +2,10 @@
 
 import psutil
 import pytest
+from click.testing import CliRunner
 
 import tensorbroker as tb
+from tensorbroker_workers import cli
 from tensorbroker_workers.board import Board, Plan
 from tensorbroker_workers.errors import Mistake
 from tests.workers.commands import CORRIDOR, command, result
@@ -46,8 +48,9 @@ def test_an_early_actor_and_its_learner_carry_on_when_the_broker_restarts(tmp_pa
 
 
 def test_a_learner_without_actors_still_stops_on_time(broker, tmp_path):
-    with role("learner", broker.address, "--seconds", 0.1, "--out", tmp_path) as learner:
-        assert learner.wait() == 0, learner.output
+    arguments = ["apex", "--connect", broker.address, "--env", CORRIDOR, "--seconds", "0.1", "--out", str(tmp_path)]
+    outcome = CliRunner().invoke(cli.learner, arguments)
+    assert outcome.exit_code == 0, outcome.output
     summary = result(tmp_path)
     assert (summary["stopped"], summary["updates"], summary["env_steps"]) == ("seconds", 0, 0)
     assert summary["eval_return"] is not None

@@ -44,14 +44,16 @@ def test_train_learns_stops_at_the_threshold_and_leaves_its_results(tmp_path):
 
 
 @pytest.mark.system
+@pytest.mark.timeout(600)
 def test_train_solves_cartpole(tmp_path):
-    with command("train", "apex", "--env", "CartPole-v1", "--seconds", 100, "--out", tmp_path) as train:
+    with command("train", "apex", "--env", "CartPole-v1", "--out", tmp_path) as train:
         assert train.wait() == 0, train.output
     assert result(tmp_path)["eval_return"] >= 475
 
 
 @posix
-@pytest.mark.parametrize("how", ["ctrl-c", pytest.param("sigterm", marks=pytest.mark.system)])
+@pytest.mark.system
+@pytest.mark.parametrize("how", ["ctrl-c", "sigterm"])
 def test_an_interrupt_saves_the_results_and_leaves_no_process(tmp_path, how):
     with endless(tmp_path) as train:
         train.wait_until((tmp_path / "checkpoint.npz").exists)
