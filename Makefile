@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: test test-system lint demo bench clean
+.PHONY: test test-system lint demo bench chaos fuzz clean
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2
@@ -21,6 +21,13 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos --kills 200
+
+fuzz: $(READY)
+	$(BIN)/pip install -q atheris
+	$(BIN)/python -m tests.fuzz
 
 clean:
 	rm -rf .venv .peers runs
