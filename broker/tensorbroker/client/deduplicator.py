@@ -50,8 +50,9 @@ class Deduplicator:
         self._previous: dict[int, _Frame] = {}
         self._inserts = self._bytes = 0
 
-    def encode(self, framing: Framing, columns: Sequence[Array]) -> Encoded:
-        """`columns` are the table's, perhaps with priorities after them."""
+    def encode(self, framing: Framing, columns: Sequence[Array], *, continued: bool = False) -> Encoded:
+        """`columns` are the table's, perhaps with priorities after them. `continued`: more rows of the last insert."""
+        self._inserts += not continued
         self._age()
         numbers: dict[int, bytes] = {}
         used: list[list[_Frame]] = []
@@ -87,7 +88,6 @@ class Deduplicator:
         return found
 
     def _age(self) -> None:
-        self._inserts += 1
         frames = self._next - self._generation_start
         if (self._inserts > _INSERTS and frames >= _FRAMES) or self._bytes >= _MOST_BYTES or frames >= _MOST_FRAMES:
             for frame in self._previous.values():

@@ -43,6 +43,7 @@ class Inserter:
         channel.pipelines += self.inserts, self.updates
         self.table: _Table | None = None  # as last seen
         self._channel, self._name = channel, name
+        self._failures = 0
         self._insert, self._update = insert, update
         self._numbering = channel.state(("numbering", name), threading.Lock)
 
@@ -52,6 +53,8 @@ class Inserter:
             self.updates.raise_failure()
 
     def insert(self, opener: Opener, batch: Any, priorities: Any, deadline: float | None) -> None:
+        if self._failures != self.inserts.failures:  # perhaps because the table has been made anew
+            self._failures, self.table = self.inserts.failures, None
         try:
             table = self.table or self._learn(opener(deadline))
             count, columns = self._columns(table, batch, priorities)
@@ -117,10 +120,10 @@ class Inserter:
     def _writes(self, header: Header, count: int, columns: Sequence[Array]) -> list[Write]:
         """Snapshots of the columns: small ones to be joined with their neighbours, large ones cut into chunks."""
         size = sum([column.nbytes for column in columns])
-        if size < 2 * SMALL:
+        if size < min(2 * SMALL, self.inserts.message_bytes // 2):
             return [Write(header, count, [column.tobytes() for column in columns], size)] if count else []
         writes = []
-        for rows in _blocks(columns, CHUNK - ALIGN * len(columns)):
+        for rows in _blocks(columns, self.inserts.message_bytes - ALIGN * len(columns)):
             value = self._channel.snapshot(b"", span(rows), rows)
             writes.append(Write(header, len(rows[0]), value, value.size))
         return writes
@@ -132,8 +135,10 @@ class Inserter:
         # Were none of its frames to repeat or compress, a message must still be small beside the table.
         max_bytes, writes = table.settings["max_bytes"], []
         alone = max_bytes is not None and max_bytes < 4 * CHUNK
-        for rows in _blocks(columns, min(CHUNK, (max_bytes or 8 * CHUNK) // 8)) if count else ():
-            encoded = deduplicator.encode(framing, rows)
+        for rows in (
+            _blocks(columns, min(self.inserts.message_bytes * 7 // 8, (max_bytes or 8 * CHUNK) // 8)) if count else ()
+        ):
+            encoded = deduplicator.encode(framing, rows, continued=bool(writes))
             writes.append(Write({**header} if alone else header, len(rows[0]), encoded, encoded.bytes_held))
         return writes
 

@@ -39,6 +39,7 @@ class Pipeline:
     def __init__(self, link: "Link") -> None:
         self.taken = self.settled = 0  # credit, counted from the start
         self.failure: Error | None = None
+        self.failures = 0
         self.limited = False  # a rate limiter may hold its writes for as long as it likes
         self.progress = Signal()
         self.in_flight: deque[Call] = deque()
@@ -48,6 +49,10 @@ class Pipeline:
         self._adding = threading.Lock()
         self._announced = False
         self._excused: tuple[type[Error] | None, int] = None, 0
+
+    @property
+    def message_bytes(self) -> int:
+        return min(CHUNK, self._link.outbox.limits.value_bytes)
 
     def has_credit(self) -> bool:
         return self.taken - self.settled < WINDOW or self.failure is not None
@@ -122,9 +127,10 @@ class Pipeline:
         if isinstance(data, Value):
             return Call({**header, "count": count}, [data]), end
         batches: list[Any] = [data]
+        most = self.message_bytes // 2
         while self._queue:
             write = self._queue[0][0]
-            if write.header is not header or isinstance(write.data, Value) or size + write.credit > CHUNK // 2:
+            if write.header is not header or isinstance(write.data, Value) or size + write.credit > most:
                 break
             batches.append(write.data)
             count, size, end = count + write.rows, size + write.credit, self._queue.popleft()[1]
@@ -149,6 +155,7 @@ class Pipeline:
             self._pump(_IN_FLIGHT)
 
     def _fail(self, error: Error, end: int) -> None:
+        self.failures += 1
         if self.failure is None and not (type(error) is self._excused[0] and end <= self._excused[1]):
             self.failure = error
         if isinstance(error, ConnectionError):  # or each message behind it would wait out the timeout in turn

@@ -4,6 +4,7 @@ While PUB is heard, asking whether there is a new version costs nothing: the I/O
 ROUTER to wait, to fetch data that was not pushed, and whenever it may have missed a notice.
 """
 
+import contextlib
 import functools
 import math
 import threading
@@ -12,7 +13,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorbroker._errors import Invalid, Unavailable
+from tensorbroker._errors import Invalid, Timeout, Unavailable
 from tensorbroker.client import target as targets
 from tensorbroker.client.channel import Channel
 from tensorbroker.client.connection import Connection
@@ -129,7 +130,11 @@ class Subscriber:
                 if link.pulse.silence(now) > link.pulse.patience:
                     raise Unavailable(link.describe_silence())
                 return None
-        return self._fetch(local, have, 1, wait, deadline)
+        if wait or link.epoch is None:
+            return self._fetch(local, have, 1, wait, deadline)
+        with contextlib.suppress(Timeout):  # the broker has just gone silent: an actor goes on with what it has
+            return self._fetch(local, have, 1, False, now)
+        return None
 
     def _fetch(
         self, local: _Local, have: Stamp, min_version: int, wait: bool, deadline: float | None
