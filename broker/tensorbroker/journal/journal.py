@@ -1,6 +1,5 @@
 """The recorder that keeps things: it makes records of the core's changes, and holds replies until they are written."""
 
-import functools
 import logging
 import shutil
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ from tensorbroker.core.recorder import Announce, Answer, Key, Recorder, Stored
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Commons, Resource
 from tensorbroker.journal.keyed import KeyedLog
-from tensorbroker.journal.log import Volume, Waiter, receipt
+from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
 from tensorbroker.journal.reopening import Remember, ResourceLog, reopen, volume_for
 from tensorbroker.journal.table import TableLog
@@ -36,6 +35,7 @@ class Journal(Recorder):
         self._own: KeyedLog  # which runs are finished, and which volumes are being deleted
         self._logs: dict[tuple[str, str, str], ResourceLog] = {}
         self._changed: dict[ResourceLog, None] = {}  # by the request in hand
+        self._removed: list[Volume] = []  # likewise
         self._announcement: Announce | None = None
         self._untidy: dict[ResourceLog, None] = {}
         self._busy: dict[Volume, None] = {}
@@ -73,28 +73,11 @@ class Journal(Recorder):
             self._touch(found, hold=True)
 
     def removed(self, resource: Resource) -> None:
-        """The broker's own log says that the volume is dead before any of it is deleted."""
-        self._changed[self._own] = None
-        if (dead := self._logs.pop(_key(resource), None)) is None:
-            return
-        own, volume, tombstone = self._own, dead.volume, REMOVED + dead.volume.path.name
-        self._untidy.pop(dead, None)
-        self._changed.pop(dead, None)
-        own.store(tombstone, _NOTHING)
-        own.commit(volume.open_receipts())
-        own.volume.receipts |= volume.receipts
-        own.log.sync()
-
-        def delete() -> None:
-            dead.close()
-            volume.do(functools.partial(shutil.rmtree, volume.path, ignore_errors=True))
-            self._after(volume, forget)
-
-        def forget() -> None:
-            own.drop([tombstone])
-            self._changed[own] = None
-
-        self._after(own.volume, delete)
+        if (dead := self._logs.pop(_key(resource), None)) is not None:
+            self._untidy.pop(dead, None)
+            self._changed.pop(dead, None)
+            self._own.store(REMOVED + dead.volume.path.name, _NOTHING)
+            self._removed.append(dead.volume)
 
     def finished(self, namespace: Namespace) -> None:
         if namespace.finished:
@@ -127,20 +110,22 @@ class Journal(Recorder):
             return
         request, reply = effect
         managing = request.kind == "namespace" or request.verb == "delete"
-        found = self._own if managing else self._logs.get((request.session.namespace, request.kind, request.name))
+        if managing:  # even one that found nothing to remove needs its receipt: by a retry there may be something
+            self._changed[self._own] = None
+        key = request.session.namespace, request.kind, request.name
+        found = self._own if managing else self._logs.get(key, self._own)
         self._commit(found, effect)
         effects: list[Answer | Announce] = [self._announcement, effect] if self._announcement else [effect]
         self._announcement = None
-        if found is not None:
-            # The reply to an update waits for its own record, which bounds the backlog, but it holds up no other.
-            volume = found.volume
-            job = volume.lane.submitted if request.verb == "update" else volume.needed
-            if job > volume.lane.done or volume.waiting:
-                reply.held = True
-                volume.waiting += ((job, held) for held in effects)
-                self._busy[volume] = None
-                return
-        self.effects += effects
+        # The reply to an update waits for its own record, which bounds the backlog, but it holds up no other.
+        volume = found.volume
+        job = volume.lane.submitted if request.verb == "update" else volume.needed
+        if job > volume.lane.done or volume.waiting:
+            reply.held = True
+            volume.waiting += ((job, held) for held in effects)
+            self._busy[volume] = None
+        else:
+            self.effects += effects
 
     def turn(self) -> None:
         """Ends a turn of the loop."""
@@ -193,16 +178,33 @@ class Journal(Recorder):
         self._writer.close()
         self._collect()
 
-    def _commit(self, own: ResourceLog | None, answer: Answer | None) -> None:
+    def _commit(self, target: ResourceLog | None, answer: Answer | None) -> None:
         """Writes what has changed. The record of a write carries its result, for a retry to find after a crash."""
         for found in self._changed:
-            receipts = []
-            if found is own and answer is not None and answer.request.operation.write:
-                found.volume.receipts[answer.request.session, answer.request.id] = result = answer.reply.result
-                receipts.append(receipt(answer.request.session, answer.request.id, result))
+            receipts: Receipts = {}
+            if found is target and answer is not None and answer.request.operation.write:
+                receipts[answer.request.session, answer.request.id] = answer.reply.result
+            if found is self._own:
+                receipts |= (receipt for volume in self._removed for receipt in volume.open_receipts().items())
             found.commit(receipts)
             self._touch(found, hold=True)
         self._changed.clear()
+        while self._removed:
+            self._bury(self._removed.pop())
+
+    def _bury(self, volume: Volume) -> None:
+        """The broker's own log says that the volume is dead from before any of it is deleted until all of it is."""
+
+        def delete() -> None:
+            volume.destroy()
+            self._after(volume, forget)
+
+        def forget() -> None:
+            self._own.drop([REMOVED + volume.path.name])
+            self._changed[self._own] = None
+
+        self._own.log.sync()
+        self._after(self._own.volume, delete)
 
     def _release(self, waiter: Waiter, error: OSError | None) -> None:
         if callable(waiter):

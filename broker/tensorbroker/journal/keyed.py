@@ -3,15 +3,16 @@
 Once garbage outweighs half of what lives, the oldest file's entries are copied forward and the file is deleted.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorbroker.core.recorder import Key, Stored
-from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Volume, file_size
+from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record
-from tensorbroker.wire.header import Header
 
 _OVERHEAD = 160  # the most that a record adds to one entry, its key aside
+_COPY_STEP = 2048  # entries in one turn of the loop
 
 
 class Index:
@@ -71,31 +72,28 @@ class KeyedLog:
             if key in self.index.entries:
                 self._dropped[key] = None
 
-    def commit(self, receipts: list[Any]) -> None:
+    def commit(self, receipts: Receipts) -> None:
         """Writes what one request changed as one record, so that it is recovered whole or not at all."""
         stored, dropped, self._stored, self._dropped = self._stored, list(self._dropped), {}, {}
-        self._write(stored, dropped, {"receipts": receipts})
+        self._write(stored, dropped, receipts)
 
     def tidy(self, room: int) -> bool:
         """Reclaims some disk, and says whether there is more to do."""
         files, live = self.log.files, self.index.size
-        wasteful = self.log.size - live > live // 2 + 2 * SMALLEST_FILE
-        if len(files) == 1:
-            if wasteful:
-                self.log.roll()
-            return wasteful
-        oldest = files[0]
-        if not oldest.keys:
+        while len(files) > 1 and not files[0].keys:
             self.log.retire()
-        elif not wasteful:
+        if self.log.size - live <= live // 2 + 2 * SMALLEST_FILE:
             return False
+        oldest = files[0]
+        if len(files) == 1:
+            self.log.roll()
         elif oldest.records == 1 and oldest.changes == len(oldest.keys):
             self.log.recycle()
-        elif oldest.size < room:
-            self.write_all({key: self.index.entries[key].stored for key in oldest.keys})
-            self.log.retire()
         else:
-            return False
+            entries = {key: self.index.entries[key] for key in itertools.islice(oldest.keys, _COPY_STEP)}
+            if sum(entry.size for entry in entries.values()) > room:
+                return False
+            self.write_all({key: entry.stored for key, entry in entries.items()})
         return True
 
     def write_all(self, entries: dict[Key, Stored]) -> None:
@@ -113,14 +111,14 @@ class KeyedLog:
     def close(self) -> None:
         self.log.close()
 
-    def _write(self, stored: dict[Key, Stored], dropped: list[Key], extra: Header) -> None:
+    def _write(self, stored: dict[Key, Stored], dropped: list[Key], receipts: Receipts) -> None:
         values = [value for entry in stored.values() for value in entry.values]
         file, target = self.log.newest, file_size(self.index.size)
         # A large record gets a file to itself, which can then be deleted or moved without copying anything.
         if file.records and (file.size + sum(value.size for value in values) > target or file.records >= MOST_RECORDS):
             self.log.roll()
         entries = [(key, entry.info, len(entry.values)) for key, entry in stored.items()]
-        self.log.append({"type": "change", "set": entries, "drop": dropped, **extra}, values)
+        self.log.append({"type": "change", "set": entries, "drop": dropped}, values, receipts)
         self.index.apply(self.log.newest, stored, dropped)
 
 

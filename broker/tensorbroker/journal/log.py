@@ -1,16 +1,18 @@
 """One resource's folder, and a numbered run of files in it.
 
-Every file opens with a `begin` record that says whose it is, and closes with `end`. Files are deleted oldest
-first, each after a `retire` record, so recovery can tell a file that is missing from one that was let go.
+Every file opens with a `begin` record that says whose it is, and closes with `end`, which is written again once the
+next file exists. Files are deleted oldest first, each after a `retire` record. So recovery can tell a file that is
+missing from one that was let go, or not yet made.
 """
 
 import functools
+import shutil
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from tensorbroker import _posix
 from tensorbroker.core.recorder import Announce, Answer, Key
 from tensorbroker.journal.records import FILE_HEADER, Draft
 from tensorbroker.journal.writer import Job, Lane, Sink, Writer, rewrite, step
@@ -22,6 +24,8 @@ SMALLEST_FILE, LARGEST_FILE = 1 << 20, 16 << 20
 MOST_RECORDS = 16_384  # in one file
 
 Waiter = Answer | Announce | Callable[[], None]
+Receipts = dict[tuple[Session, int], Header]
+"""The results of writes, by client and request."""
 
 
 @dataclass(eq=False)
@@ -47,7 +51,7 @@ class Volume:
         self.lane = Lane()
         self.needed = 0  # the last job that a reply must not overtake
         self.waiting: list[tuple[int, Waiter]] = []  # each with the job that it waits for
-        self.receipts: dict[tuple[Session, int], Header] = {}  # the results of writes that a client may yet retry
+        self.receipts: Receipts = {}  # of the writes in its log that a client may yet retry
 
     def submit(self, job: Callable[[], Job], size: int = 0) -> None:
         self.writer.submit(self.lane, job, size)
@@ -58,13 +62,24 @@ class Volume:
     def hold_replies(self) -> None:
         self.needed = self.lane.submitted
 
-    def open_receipts(self) -> list[Any]:
+    def open_receipts(self) -> Receipts:
         self.receipts = {key: result for key, result in self.receipts.items() if key[1] in key[0].replies}
-        return [receipt(*key, result) for key, result in self.receipts.items()]
+        return self.receipts
 
+    def settle(self, folder: Path) -> None:
+        """Makes what was renamed or deleted in a folder as safe as what is written."""
+        if self.writer.durable:
+            self.do(functools.partial(_posix.sync_folder, folder))
 
-def receipt(session: Session, request_id: int, result: Header) -> tuple[str, int, float, Header]:
-    return session.id, request_id, session.patience, result
+    def erase(self, volume: Path) -> None:
+        self.do(lambda: volume.exists() and shutil.rmtree(volume))
+        self.settle(volume.parent)
+
+    def destroy(self) -> None:
+        """Gives up what is yet to be written, which may be waiting for the very room that this frees."""
+        self.lane.abandoned = self.lane.submitted
+        self.do(self.lane.drop_sinks)
+        self.erase(self.path)
 
 
 class Log:
@@ -73,28 +88,25 @@ class Log:
         self.volume, self._suffix = volume, suffix
         self.files = deque(files or [File(1)])
         self.size = sum(file.size for file in self.files)
-        self._durable = volume.writer.fsync != "never"
         self._open()
+        self.begin()
 
     @property
     def newest(self) -> File:
         return self.files[-1]
 
-    def append(self, header: Header, values: Sequence[Value] = ()) -> int:
-        draft = Draft.of(header, values)
-        self.volume.submit(functools.partial(self._sink.append, draft), draft.size)
-        self.newest.size += draft.size
-        self.size += draft.size
-        return draft.size
+    def append(self, header: Header, values: Sequence[Value] = (), receipts: Receipts | None = None) -> None:
+        if receipts:  # noted only now, or a `begin` could vouch for a write whose record was still to come
+            self.volume.receipts |= receipts
+            listed = [(session.id, number, session.patience, result) for (session, number), result in receipts.items()]
+            header = {**header, "receipts": listed}
+        self._append(self.newest, self._sink, Draft.of(header, values))
 
     def begin(self) -> None:
-        receipts = self.volume.open_receipts() if self._suffix == ".log" else []
-        self.append({**self._begin(self.newest), "receipts": receipts})
+        self.append(self._begin(self.newest), receipts=self.volume.open_receipts() if self._suffix == ".log" else {})
 
     def roll(self) -> None:
-        self.close()
-        self.files.append(File(self.newest.number + 1))
-        self._open()
+        self._go_on(self._end())
 
     def retire(self) -> None:
         """Deletes the oldest file, once all that supersedes it is safe."""
@@ -102,40 +114,66 @@ class Log:
         self.size -= self._forget_oldest().size
         self.sync()
         self.volume.do(functools.partial(path.unlink, missing_ok=True))
+        self.volume.settle(self.volume.path)
 
     def recycle(self) -> None:
         """Makes the oldest file the newest but one, which copies all its records forward for nothing."""
         old_path, file = self._path(self.files[0]), self._forget_oldest()
-        self.close()
-        file.number = self.newest.number + 1
+        ended = self._end()
+        file.number = ended.number + 1
         self.volume.do(functools.partial(old_path.rename, self._path(file)))
-        self.files += file, File(file.number + 1)
-        self._open()
+        self.volume.settle(self.volume.path)
+        self.files.append(file)
+        self._go_on(ended)
 
     def replace(self, file: File, records: list[Draft]) -> None:
         """Puts these records in the place of a closed file's."""
-        drafts = [Draft.of({**self._begin(file), "receipts": []}), *records, Draft.of({"type": "end"})]
+        drafts = [Draft.of(self._begin(file)), *records, self._successor()]
         size = len(FILE_HEADER) + sum(draft.size for draft in drafts)
         self.sync()
-        self.volume.submit(functools.partial(rewrite, self._path(file), drafts, self._durable), size)
+        self.volume.submit(functools.partial(rewrite, self._path(file), drafts, self.volume.writer.durable), size)
         self.size, file.size = self.size - file.size + size, size
 
     def sync(self) -> None:
         self.volume.do(self._sink.sync)
 
     def close(self) -> None:
+        """The last record tells damage to those before it from a torn tail."""
+        self.append({"type": "stop"})
+        self._close(self._sink)
+
+    def _append(self, file: File, sink: Sink, draft: Draft) -> None:
+        self.volume.submit(functools.partial(sink.append, draft), draft.size)
+        file.size += draft.size
+        self.size += draft.size
+
+    def _end(self) -> File:
         self.append({"type": "end"})
-        self.volume.do(self._sink.close)
-        self.volume.do(functools.partial(self.volume.lane.sinks.pop, self._sink))
+        self.sync()
+        return self.newest
+
+    def _go_on(self, ended: File) -> None:
+        sink = self._sink
+        self.files.append(File(self.newest.number + 1))
+        self._open()
+        self._append(ended, sink, self._successor())
+        self._close(sink)
+        self.begin()
+
+    def _successor(self) -> Draft:
+        return Draft.of({"type": "end", "newest": self.newest.number})
+
+    def _close(self, sink: Sink) -> None:
+        self.volume.do(sink.close)
+        self.volume.do(functools.partial(self.volume.lane.sinks.pop, sink))
 
     def _open(self) -> None:
-        self._sink = sink = Sink(self._path(self.newest), self._durable)
+        self._sink = sink = Sink(self._path(self.newest), self.volume.writer.durable)
         self.volume.do(functools.partial(self.volume.lane.sinks.setdefault, sink))
         self.volume.submit(functools.partial(sink.open, self.newest.size))
         if not self.newest.size:
             self.newest.size = len(FILE_HEADER)
             self.size += len(FILE_HEADER)
-        self.begin()
 
     def _begin(self, file: File) -> Header:
         return {"type": "begin", **self.volume.identity(), "file": file.number, "oldest": self.files[0].number}

@@ -61,7 +61,7 @@ class Record(NamedTuple):
 class Flaw(NamedTuple):
     offset: int
     reason: str
-    at_tail: bool  # nothing readable follows it
+    at_tail: bool  # nothing readable follows it, so a crash may be the cause
 
 
 def scan(path: Path) -> Iterator[Record | Flaw]:
@@ -77,7 +77,8 @@ def scan(path: Path) -> Iterator[Record | Flaw]:
             raise too_new(path, version)
         if start != FILE_HEADER:
             offset = _resume(file, 0, size)
-            yield Flaw(0, "its file header is not whole", offset == size)
+            unwritten = FILE_HEADER.startswith(start.rstrip(b"\0"))  # as a crash leaves it
+            yield Flaw(0, "its file header is not whole", unwritten and offset == size)
         while offset < size:
             try:
                 record = _read(file, offset, size)

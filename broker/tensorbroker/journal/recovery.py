@@ -68,6 +68,7 @@ class Recovery:
             self._replay(found, ".log")
             if kind == "replay":
                 self._replay(found, ".pri")
+                self._require_both_logs(found)
             if not (found.identified or found.damage):  # the crash came before its first record
                 raise _Superseded
         except _Superseded:
@@ -79,17 +80,28 @@ class Recovery:
 
     def _replay(self, found: Found, suffix: str) -> None:
         paths = folder.log_files(found.path, suffix)
-        files, oldest = found.files.setdefault(suffix, []), 0
+        files, oldest, newest = found.files.setdefault(suffix, []), 0, 0
         for number, path in paths.items():
             if files and number != files[-1].number + 1:
-                self._damaged(found, path.with_stem(f"{files[-1].number + 1:08}"), 0, "the file is missing")
+                self._missing(found, files[-1].number + 1, suffix)
             files.append(File(number))
             for record in self._records(found, files[-1], path, last=number == next(reversed(paths))):
                 with self._blaming(found, path, record.offset):
                     oldest = max(oldest, int(record.header.get("oldest", 0)))
+                    newest = max(newest, int(record.header.get("newest", 0)))
                     self._apply(found, files[-1], record, suffix)
         if oldest and files[0].number > oldest:
-            self._damaged(found, found.path / f"{oldest:08}{suffix}", 0, "the file is missing")
+            self._missing(found, oldest, suffix)
+        if newest and files[-1].number < newest:
+            self._missing(found, files[-1].number + 1, suffix)
+
+    def _require_both_logs(self, found: Found) -> None:
+        """A table's logs are made one after the other, and both before its first row."""
+        rows, priorities = found.files[".log"], found.files[".pri"]
+        if priorities and not rows:
+            self._damaged(found, found.path / "*.log", 0, "the file is missing")
+        if not priorities and any(file.records for file in rows):
+            self._damaged(found, found.path / "*.pri", 0, "the file is missing")
 
     def _records(self, found: Found, file: File, path: Path, *, last: bool) -> Iterator[Record]:
         closed = False
@@ -98,10 +110,9 @@ class Recovery:
                 file.size, closed = record.offset + record.size, record.header.get("type") == "end"
                 yield record
             elif record.at_tail and last:
-                self.torn.append(
-                    f"{path} has a torn tail of {path.stat().st_size - file.size:,} bytes at offset {file.size:,}"
-                )
-            else:
+                size = path.stat().st_size - record.offset
+                self.torn.append(f"{path} has a torn tail of {size:,} bytes at offset {record.offset}")
+            elif not (record.at_tail and closed):  # else only the second `end` is torn, and it holds no data
                 closed = True
                 self._damaged(found, path, record.offset, record.reason)
         if not (closed or last):
@@ -114,7 +125,7 @@ class Recovery:
             if header["file"] != file.number or suffix != ".log":  # an old file, moved forward
                 return
             found.receipts.clear()  # it lists all that are still open
-        elif header["type"] in ("end", "retire"):
+        elif header["type"] in ("end", "retire", "stop"):
             return
         elif not found.identified:
             raise Invalid("no record says whose data this is")
@@ -172,6 +183,9 @@ class Recovery:
         except Exception as error:
             reason = str(error) if isinstance(error, Error) else quote(error)
             self._damaged(found, path, offset, f"the record makes no sense ({reason})")
+
+    def _missing(self, found: Found, number: int, suffix: str) -> None:
+        self._damaged(found, found.path / f"{number:08}{suffix}", 0, "the file is missing")
 
     def _damaged(self, found: Found, path: Path, offset: int, reason: str) -> None:
         found.damage.append(f"{path} is damaged at offset {offset}: {reason}")

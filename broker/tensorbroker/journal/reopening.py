@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -40,11 +39,11 @@ def reopen(
     assert isinstance(own, KeyedLog)
     for found in recovery.volumes:
         if not found.identified:
-            own.volume.do(functools.partial(_set_aside, found.path))
+            _set_aside(found.path, own.volume)
     for garbage in recovery.garbage:
-        own.volume.do(functools.partial(shutil.rmtree, garbage, ignore_errors=True))
+        own.volume.erase(garbage)
     own.drop([key for key in own.index.entries if str(key).startswith(REMOVED)])
-    own.commit([])
+    own.commit({})
     for report in recovery.torn:
         log.warning("%s, which was cut", report)
     for report in (report for found in recovery.volumes for report in found.damage):
@@ -87,10 +86,12 @@ def _salvage(found: Found, volume: Volume, origin: int) -> ResourceLog:
         fresh = KeyedLog(volume)
         fresh.write_all(found.index.contents())
     fresh.log.sync()
-    volume.do(functools.partial(_set_aside, found.path))
+    _set_aside(found.path, volume)
     return fresh
 
 
-def _set_aside(volume: Path) -> None:
-    (volume.parent / folder.DAMAGED).mkdir(mode=0o700, exist_ok=True)
-    volume.rename(volume.parent / folder.DAMAGED / volume.name)
+def _set_aside(damaged: Path, volume: Volume) -> None:
+    aside = damaged.parent / folder.DAMAGED
+    volume.do(functools.partial(aside.mkdir, mode=0o700, exist_ok=True))
+    volume.do(functools.partial(damaged.rename, aside / damaged.name))
+    volume.settle(damaged.parent)

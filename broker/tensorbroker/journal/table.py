@@ -6,14 +6,13 @@ Priorities and the limiter have a log of their own, which a sweep over all the m
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from tensorbroker.core.replay.contents import Contents, Rows
 from tensorbroker.core.replay.samplers import Prioritized
 from tensorbroker.core.replay.table import Table
-from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Volume, file_size
+from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Draft
 from tensorbroker.wire import framing
 from tensorbroker.wire.dtypes import Array
@@ -21,7 +20,7 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Value, flat_bytes, span
 
-_WORTH_KEEPING = 16 << 10  # the mean size of a file's records, below which it is rewritten
+_WASTEFUL = 1.25  # a file is rewritten if it is this much larger than its items are in memory
 _SWEEP_STEP = 1 << 19  # masses in one turn of the loop
 
 
@@ -35,7 +34,8 @@ class TableLog:
         self._state: Header = {}
         self._sweep: int | None = None  # the next item whose mass is to be written
         self._sweep_file = 0  # the first that the sweep wrote to
-        self._behind = False  # updates went unlogged, for lack of room
+        # Updates went unlogged, for lack of room. Or the log is an old one, which may speak of items that were cut.
+        self._behind = bool(priorities and table.settings["alpha"])
 
     @property
     def size(self) -> int:
@@ -44,15 +44,17 @@ class TableLog:
     def insert(self, columns: list[Array], masses: Array | None) -> None:
         contents = self._contents
         start = contents.end - len(columns[0])
-        if contents.framing.reels:  # the message's own frames are not enough to rebuild it from
+        if contents.framing.reels or start < contents.first:  # the message holds too little, or too much
             self._staged = self._export(max(start, contents.first), contents.end)
         else:
             self._staged = self._rows(start, Rows(columns), masses)
 
-    def commit(self, receipts: list[Any]) -> None:
+    def commit(self, receipts: Receipts) -> None:
         assert self._staged is not None
         (header, values), self._staged = self._staged, None
-        self._append({**header, "receipts": receipts}, values)
+        self._append(header, values, receipts)
+        if self._highest != self._state.get("highest"):  # it came with the insert, so it is as safe as the insert
+            self.save_state()
 
     def update(self, numbers: Array, masses: Array, room: int) -> None:
         if room > numbers.nbytes + masses.nbytes:
@@ -76,8 +78,8 @@ class TableLog:
     def save_state(self) -> bool:
         """Writes the limiter's count and the default priority, if they have changed, and says whether it did."""
         state: Header = {"type": "state", "sampled": self._table.sampled}
-        if self._table.contents is not None and isinstance(sampler := self._contents.sampler, Prioritized):
-            state |= {"highest": (sampler.highest, sampler.highest_before), "turnover": sampler.turnover_ends}
+        if self._sampler is not None:
+            state |= {"highest": self._highest, "turnover": self._sampler.turnover_ends}
         changed, self._state = state != self._state, state
         if changed:
             self._priorities.append(state)
@@ -86,7 +88,8 @@ class TableLog:
     def write_all(self) -> None:
         if self._table.contents is not None:
             for header, values in self._export_all(self._contents.first, self._contents.end):
-                self._append(header, values)
+                self._append(header, values, {})
+        self.save_state()
 
     def close(self) -> None:
         self.save_state()
@@ -98,15 +101,25 @@ class TableLog:
         assert self._table.contents is not None
         return self._table.contents
 
-    def _append(self, header: Header, values: list[Value]) -> None:
+    @property
+    def _sampler(self) -> Prioritized | None:
+        contents = self._table.contents
+        return contents.sampler if contents is not None and isinstance(contents.sampler, Prioritized) else None
+
+    @property
+    def _highest(self) -> tuple[float, float] | None:
+        sampler = self._sampler
+        return None if sampler is None else (sampler.highest, sampler.highest_before)
+
+    def _append(self, header: Header, values: list[Value], receipts: Receipts) -> None:
         file, contents = self.log.newest, self._contents
-        self.log.append(header, values)
+        self.log.append(header, values, receipts)
         file.start, file.stop = file.start if file.records else header["start"], header["start"] + header["count"]
         file.records += 1
         if file.size >= file_size(self._table.bytes) or file.records >= MOST_RECORDS:
             self.log.roll()
-            wasteful = file.records > 8 and (contents.framing.reels or file.size < file.records * _WORTH_KEEPING)
-            if wasteful and file.stop > contents.first:
+            needed = (file.stop - file.start) * contents.stored_bytes / len(contents)
+            if file.records > 1 and file.size > _WASTEFUL * needed:
                 records = self._export_all(max(file.start, contents.first), file.stop)
                 self.log.replace(file, [Draft.of(*record) for record in records])
 
@@ -136,9 +149,8 @@ class TableLog:
         return self._rows(start, rows, self._masses(start, stop) if self._table.settings["alpha"] else None)
 
     def _masses(self, start: int, stop: int) -> Array:
-        sampler = self._contents.sampler
-        assert isinstance(sampler, Prioritized)
-        return sampler.tree.leaves.take(np.arange(start, stop) % self._contents.ring.slots)
+        assert self._sampler is not None
+        return self._sampler.tree.leaves.take(np.arange(start, stop) % self._contents.ring.slots)
 
     def _rows(self, start: int, rows: Rows, masses: Array | None) -> tuple[Header, list[Value]]:
         sections = [section for frames in rows.reels for section in frames]

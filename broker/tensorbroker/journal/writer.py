@@ -132,16 +132,20 @@ def rewrite(path: Path, drafts: list[Draft], durable: bool) -> Job:
 class Lane:
     def __init__(self) -> None:
         self.jobs: deque[tuple[Callable[[], Job], int]] = deque()  # each with the bytes that it will add
-        self.submitted = 0  # counted by the loop; the rest is the thread's to change
+        self.submitted = self.abandoned = 0  # counted by the loop; the rest is the thread's to change
         self.finished = self.done = 0
         self.error: OSError | None = None
         self.sinks: dict[Sink, None] = {}  # those that are open
         self.job: Job | None = None
 
+    def drop_sinks(self) -> None:
+        while self.sinks:
+            self.sinks.popitem()[0].drop()
+
 
 class Writer:
     def __init__(self, fsync: Fsync, progressed: Callable[[], None]) -> None:
-        self.fsync = fsync
+        self.fsync, self.durable = fsync, fsync != "never"
         self.submitted_bytes = self.written_bytes = 0
         self._progressed = progressed
         self._arrivals: deque[Lane] = deque()
@@ -187,6 +191,8 @@ class Writer:
                 unsynced.clear()
             if all(lane.error for lane in active):
                 if stopping:
+                    for lane in active:
+                        lane.drop_sinks()
                     return
                 self._bell.wait(_RETRY if active else max(next_sync - time.monotonic(), 0) if unsynced else None)
 
@@ -195,7 +201,7 @@ class Writer:
         budget, error = CHUNK, None
         while lane.jobs and budget > 0 and error is None:
             lane.job = lane.job or lane.jobs[0][0]()
-            outcome = next(lane.job, None)
+            outcome = next(lane.job, None) if lane.finished >= lane.abandoned else None
             if outcome is None:
                 self.written_bytes += lane.jobs.popleft()[1]
                 lane.job, lane.finished = None, lane.finished + 1
