@@ -133,7 +133,8 @@ class Inserter:
     ) -> list[Write]:
         deduplicator = self._channel.state(("frames", self._name, framing.compress), Deduplicator)
         # Were none of its frames to repeat or compress, a message must still be small beside the table.
-        max_bytes, writes = table.settings["max_bytes"], []
+        writes: list[Write] = []
+        max_bytes = table.settings["max_bytes"]
         alone = max_bytes is not None and max_bytes < 4 * CHUNK
         for rows in (
             _blocks(columns, min(self.inserts.message_bytes * 7 // 8, (max_bytes or 8 * CHUNK) // 8)) if count else ()
