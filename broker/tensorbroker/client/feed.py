@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 SMALL_MODEL = 8 << 20
 
+_LATE, _DRIFT = 0.25, 0.001  # seconds
+
 Stamp = tuple[int, int]
 """Lineage and version."""
 
@@ -47,7 +49,7 @@ class Feed:
         self.size = 0
         self.held: Snapshot | None = None  # its data, if we have it
         self.announced = NOTHING  # the newest that PUB has told of: no push for it is still to come
-        self.heard = -math.inf  # when PUB last said anything
+        self.heard = -math.inf  # when PUB last spoke, unless that left us in doubt
         self.unread = 0  # versions since a subscriber last took one
         self.keeps_up = True
         self.wish: bool | None = False  # the strongest `push=` among the subscribers
@@ -79,6 +81,7 @@ class Feeds:
         self._address: Address | None = None
         self._socket: transport.Socket | None = None
         self._epoch = ""
+        self._least_delay = math.inf
         self._asked = 0.0  # when we last asked for an echo
 
     def learn(self, name: str, call: Call) -> None:
@@ -104,7 +107,7 @@ class Feeds:
 
     def connect(self, address: Address, epoch: str) -> None:
         same_data = epoch == self._epoch
-        self._address, self._epoch = address, epoch
+        self._address, self._epoch, self._least_delay = address, epoch, math.inf
         for name, feed in self._feeds.items():
             if not same_data:
                 feed.clear()
@@ -135,8 +138,9 @@ class Feeds:
             arrival = cargo.Arrival(notice.get("values", ()), self._link.outbox.limits, _no_segments)
             arrival.add(message[2:])
             feed = self._feeds[topic.name]
+            feed.heard = time.monotonic() if self._is_on_time(notice) else -math.inf
             feed.learn(notice, arrival.unload(bytearray))
-            feed.announced, feed.heard = max(feed.announced, stamp_of(notice)), time.monotonic()
+            feed.announced = max(feed.announced, stamp_of(notice))
             if stamp_of(notice) == NOTHING != feed.newest:  # deleted, unless this notice is merely late
                 feed.heard = -math.inf
             if topic == feed.echo:
@@ -146,6 +150,12 @@ class Feeds:
                 self._request_echo(topic.name, feed)
             self.review(topic.name)
             feed.changed.notify()
+
+    def _is_on_time(self, notice: Header) -> bool:
+        """A notice that has waited in a buffer may have newer ones behind it, or have crowded them out."""
+        delay: float = time.monotonic() - notice["sent"]  # plus the gap between the two clocks, which drifts
+        self._least_delay = min(delay, self._least_delay + _DRIFT)
+        return delay - self._least_delay < _LATE
 
     def _subscribe(self, name: str, feed: Feed) -> None:
         if self._address is None:

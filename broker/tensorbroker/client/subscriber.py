@@ -6,7 +6,6 @@ ROUTER to wait, to fetch data that was not pushed, and whenever it may have miss
 
 import contextlib
 import functools
-import math
 import threading
 import time
 import weakref
@@ -44,7 +43,6 @@ class _Local:
     channel: Channel
     feed: Feed
     lock: threading.Lock = field(default_factory=threading.Lock)
-    looked: float = -math.inf
 
 
 class Subscriber:
@@ -118,9 +116,7 @@ class Subscriber:
     def _newer(self, local: _Local, have: Stamp, wait: bool, deadline: float | None) -> Snapshot | None:
         link, feed, now = local.channel.link, local.feed, time.monotonic()
         beacon = link.pulse.lease / 10
-        looked, local.looked = local.looked, now
-        # One that was away, or skipped versions, may have lost the last notice to PUB's high-water mark.
-        informed = now - feed.heard < 2.5 * beacon and now - looked < beacon and feed.unread <= 1
+        informed = now - feed.heard < 2.5 * beacon
         cut_off = link.epoch is not None and (not link.outbox.online or link.pulse.silence(now) > beacon)
         if informed or cut_off:
             held = feed.held

@@ -4,6 +4,8 @@ PUB drops what a slow subscriber has no room for, so notices repeat as a beacon,
 fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
 """
 
+import time
+
 from tensorbroker._errors import Invalid
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.recorder import Announce
@@ -39,10 +41,10 @@ class Publisher:
         if data in self._topics and notice["size"] <= PUSH_LIMIT and (weights := self._weights(namespace, name)):
             manifest, messages = cargo.load(values, lambda _: False)
             frames = [frame for message in messages for frame in message]
-            head = header.pack({**notice, "values": manifest})
+            head = _pack({**notice, "values": manifest})
             transport.send(self._socket, [data.encode(), head, *frames], borrow=True)
             weights.pushes.add(1, now)
-        transport.send(self._socket, [data._replace(channel=NOTICE).encode(), header.pack(notice)])
+        transport.send(self._socket, [data._replace(channel=NOTICE).encode(), _pack(notice)])
 
     def beacon(self) -> None:
         for topic in self._topics:
@@ -52,8 +54,12 @@ class Publisher:
     def _notify(self, topic: Topic) -> None:
         weights = self._weights(topic.namespace, topic.name)
         notice = weights.notice if weights else {"stamp": None, "size": 0}
-        transport.send(self._socket, [topic.encode(), header.pack(notice)])
+        transport.send(self._socket, [topic.encode(), _pack(notice)])
 
     def _weights(self, namespace: str, name: str) -> Weights | None:
         found = self._engine.namespaces.get(namespace)
         return found.weights(name) if found else None
+
+
+def _pack(notice: header.Header) -> bytes:
+    return header.pack({**notice, "sent": time.monotonic()})
