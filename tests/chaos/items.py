@@ -1,0 +1,54 @@
+"""What is written. Every item says whose it is, and its bytes follow from that, so any reader can tell a torn one."""
+
+import numpy as np
+
+TABLES = {
+    "plain": {"capacity": 2048, "alpha": 0.6},
+    "frames": {"capacity": 2048, "frames": {"obs": 2}},
+}
+QUEUE = {"capacity": 64, "max_deliveries": 1_000_000}
+WEIGHTS = {"large": 100_000, "small": 4_000}  # numbers in a layer; the first goes through shared memory
+
+ROWS_PER_AUDIT = 250
+"""What one writer may add to a table between audits, so that no row is evicted before the checker has seen it."""
+
+
+def tag(writer, number):
+    """Names one row, queue item or version of weights, among those of its resource."""
+    return writer << 32 | number
+
+
+def describe(tag):
+    return f"write {tag & 0xFFFFFFFF} of writer {tag >> 32}"
+
+
+def rows(table, tags):
+    tags = np.asarray(tags, np.int64)
+    if table == "plain":
+        return {"tag": tags, "obs": tags[:, None] * np.arange(1, 33)}
+    frames = tags[:, None] + np.arange(2)  # a stack of two, of which the next row shares one
+    return {"tag": tags, "obs": frames[:, :, None, None] * (np.arange(32).reshape(4, 8) // 8 + 1)}
+
+
+def torn_rows(table, batch):
+    """The tags of those rows that are not what their tags say."""
+    wrong = batch["obs"] != rows(table, batch["tag"])["obs"]
+    return batch["tag"][wrong.reshape(len(wrong), -1).any(axis=1)].tolist()
+
+
+def parcel(tag):
+    """A queue item: mostly small, some large enough for shared memory, and a few for several chunks."""
+    number = tag & 0xFFFFFFFF
+    return {"tag": tag, "data": np.arange(600_000 if number % 97 == 5 else 50_000 if number % 11 == 2 else 100) + tag}
+
+
+def is_whole_parcel(item):
+    return np.array_equal(item["data"], parcel(item["tag"])["data"])
+
+
+def model(name, tag):
+    return {"tag": np.array([tag]), "layers": [np.arange(WEIGHTS.get(name, 10)) + tag, np.full(16, -tag)]}
+
+
+def is_whole_model(name, tree):
+    return all(map(np.array_equal, tree["layers"], model(name, int(tree["tag"][0]))["layers"]))

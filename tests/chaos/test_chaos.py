@@ -1,0 +1,34 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import posix_only, start_python
+
+pytestmark = [posix_only, pytest.mark.timeout(600)]
+
+
+def chaos(tmp_path, *options):
+    environment = {**os.environ, "TMPDIR": str(tmp_path)} if len(str(tmp_path)) < 70 else None  # it holds a socket
+    with start_python("-m", "tests.chaos", *options, cwd=Path(__file__).parents[2], env=environment) as process:
+        stdout, stderr = process.communicate()
+    return process.returncode, stdout + stderr
+
+
+def test_a_short_run_meets_every_kind_of_fault_and_loses_nothing(tmp_path):
+    code, output = chaos(tmp_path, "--kills", 4, "--seed", 1)
+    assert code == 0, output
+    assert "4 broker kills" in output
+    faults = "cuts", "stalls", "broker pauses", "worker pauses", "producer kills", "consumer kills"
+    for count in *faults, "kills while starting", "lost acknowledgements", "items delivered", "versions loaded":
+        assert re.search(rf"\d {count}", output), output
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "verdict"), [("deduplication", "applied twice"), ("receipts", "applied twice"), ("journal", "lost")]
+)
+def test_a_broker_that_is_broken_on_purpose_fails_the_run(tmp_path, sabotage, verdict):
+    code, output = chaos(tmp_path, "--kills", 1, "--sabotage", sabotage)
+    assert code == 1, output
+    assert f"\n  {verdict}: " in output, output
