@@ -291,7 +291,7 @@ class Link:
     def _check(self, now: float) -> None:
         """Pings, and ends the calls that a silent broker cannot."""
         pulse, outbox = self.pulse, self.outbox
-        if pulse.is_dead(now):
+        if pulse.is_dead(now) or (self.refusal and not outbox.online and now - pulse.asked > 1):
             self._reconnect()
         silence, deadline = pulse.silence(now), math.inf
         for call in [call for call in outbox.calls.values() if not call.abandoned]:
