@@ -27,18 +27,23 @@ class Placement(NamedTuple):
 
 
 class Arena:
-    def __init__(self, reel: Reel, slots: int, frames_per_item: int, limit: int) -> None:
+    def __init__(self, reel: Reel, slots: int, frames_per_item: int, limit: int, share: int) -> None:
+        """It may grow to `limit` bytes, of which `share` are its part beside the table's other reels."""
         self.reel = reel
         frame_blocks = -(-reel.frame_bytes // reel.block)
         padded = frame_blocks * reel.block
         # Pages are small beside the table, and hold a whole number of frames that do not compress.
-        frames_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), limit // (16 * padded)))
+        frames_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), share // (16 * padded)))
         self._page_blocks = frames_per_page * frame_blocks
         self.page_bytes = frames_per_page * padded
         pages = min(limit // self.page_bytes, 4 * slots * frames_per_item // frames_per_page + 1024)
         self.blocks = _reserve(pages, self._page_blocks, reel.block)
         self._last_use = np.zeros(0, np.int64)  # of each page in use so far
         self._cursor = self._room = 0  # the next block to fill, and how many its page has left
+
+    @property
+    def bytes(self) -> int:
+        return len(self._last_use) * self.page_bytes
 
     def live_bytes(self, first: int) -> int:
         live = self._last_use >= first
@@ -51,7 +56,9 @@ class Arena:
         while cuts[-1] < len(frames.lengths):
             cuts.append(int(starts.searchsorted(starts[cuts[-1]] + room, side="right")) - 1)
             room = self._page_blocks
-        pages, grown = self._choose(len(cuts) - 2, keep, first, allowance) if len(cuts) > 2 else ([], 0)
+        pages, grown = (
+            self._choose(len(cuts) - 2, keep, first, allowance, filling=cuts[1] > 0) if len(cuts) > 2 else ([], 0)
+        )
         if len(pages) + grown < len(cuts) - 2:
             return None
         first = max([first, *(self._last_use[pages] + 1).tolist()])
@@ -86,11 +93,11 @@ class Arena:
         rows = out.reshape(-1).view(np.uint8).reshape(-1, self.reel.block)
         self.blocks.take(addresses.reshape(-1) >> _LENGTH_BITS, axis=0, out=rows, mode="clip")
 
-    def _choose(self, count: int, keep: Array, first: int, allowance: int) -> tuple[list[int], int]:
+    def _choose(self, count: int, keep: Array, first: int, allowance: int, *, filling: bool) -> tuple[list[int], int]:
         """Pages to reuse, and how many to add: first the free ones, then new ones, then the longest unused."""
         spared = np.zeros(len(self._last_use), bool)
         spared[self._pages(keep)] = True
-        if self._room:
+        if filling:
             spared[self._cursor // self._page_blocks] = True
         free = np.flatnonzero((self._last_use < first) & ~spared)[:count]
         unused = len(self.blocks) // self._page_blocks - len(self._last_use)

@@ -57,10 +57,13 @@ class Contents:
         columns = list(rows.columns)
         start, stop = self.end, self.end + len(columns[0])
         first = max(self.first, stop - self.ring.slots)
-        if rows.reels:
-            first = max(first, self._store_frames(writer, columns, rows.reels, min(first, start), stop, floor))
+        if reels := rows.reels:
+            if first > start:  # more items than slots: the frames of those that never get one would crowd the arena
+                columns = [column[first - start :] for column in columns]
+                reels = self.frames.used_by(columns, reels)
+            first = max(first, self._store_frames(writer, columns, reels, min(first, start), stop, floor))
         self.evict(first, stop)
-        self.ring.write(start, columns)
+        self.ring.write(stop - len(columns[0]), columns)
         self.sampler.add(start, stop, masses)
         self.end = stop
 

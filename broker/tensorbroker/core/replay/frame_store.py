@@ -35,10 +35,15 @@ class Admission(NamedTuple):
 
 class FrameStore:
     def __init__(self, framing: Framing, slots: int, limit: int) -> None:
-        self.arenas = [
-            Arena(reel, slots, sum(framing.columns[field].shape[0] for field in reel.fields), limit)
-            for reel in framing.reels
-        ]
+        counts = [sum(framing.columns[field].shape[0] for field in reel.fields) for reel in framing.reels]
+        raw = sum(count * reel.frame_bytes for reel, count in zip(framing.reels, counts, strict=True))
+        self.arenas: list[Arena] = []
+        self._limit = limit
+        self._kept: list[int] = []  # bytes that no other reel may take, since a page never changes reels
+        for reel, count in zip(framing.reels, counts, strict=True):
+            share = limit * count * reel.frame_bytes // raw
+            self.arenas.append(Arena(reel, slots, count, limit, share))
+            self._kept.append(max(share // 2, self.arenas[-1].page_bytes))
         self.writers: dict[Hashable, list[Array]] = {}
 
     def admit(
@@ -47,22 +52,19 @@ class FrameStore:
         """Plans an insert and changes nothing. Items before `first` are evicted anyway; `room` is in bytes."""
         plans, growth = [], 0
         histories = self.writers.get(writer) or [_NONE] * len(reels)
-        for arena, frames, history in zip(self.arenas, reels, histories, strict=True):
+        claims = [max(arena.bytes, kept) for arena, kept in zip(self.arenas, self._kept, strict=True)]
+        for index, (arena, frames, history) in enumerate(zip(self.arenas, reels, histories, strict=True)):
+            allowance = min(room - growth, self._limit - (sum(claims) - claims[index]) - arena.bytes)
             history = history[:, history[2] >= first]  # the others' pages may be in new hands
-            fresh = _fresh(frames, history[0])
-            numbers = np.concatenate([history[0], fresh.numbers])
-            order = numbers.argsort(kind="stable")
-            places = [_find(numbers[order], columns[field]) for field in arena.reel.fields]
-            used = order[np.concatenate([place.reshape(-1) for place in places])]
-            keep = history[1, used[used < history.shape[1]]]
-            placement = arena.place(fresh, keep, first, room - growth)
-            if placement is None and len(keep):
-                raise Missing
-            if placement is None:
-                raise LimitExceeded(f"the {fresh.blocks.nbytes:,} bytes of one insert's frames do not fit")
-            added = np.stack([fresh.numbers, placement.addresses, np.full(len(fresh.numbers), -1)])
-            plans.append(_Plan(np.concatenate([history, added], axis=1)[:, order], places, placement))
-            growth += placement.growth
+            # Where the pages of the frames that it refers to are in the way, it must bring its own copies.
+            plan = _plan(arena, columns, frames, history, first, allowance) or _plan(
+                arena, columns, frames, _NONE, first, allowance
+            )
+            if plan is None:
+                raise LimitExceeded(f"the {frames.blocks.nbytes:,} bytes of one insert's frames do not fit")
+            plans.append(plan)
+            claims[index] = max(claims[index], arena.bytes + plan.placement.growth)
+            growth += plan.placement.growth
         return Admission(plans, growth, max(plan.placement.first for plan in plans))
 
     def commit(self, writer: Hashable, admission: Admission, columns: list[Array], last_item: int, floor: int) -> None:
@@ -76,6 +78,14 @@ class FrameStore:
             histories.append(known[:, known[0].searchsorted(floor) :][:, -_REMEMBERED:])
         if writer is not None:
             self.writers[writer] = histories
+
+    def used_by(self, columns: Sequence[Array], reels: Sequence[Frames]) -> list[Frames]:
+        """Only those of some frames that these rows refer to."""
+        found = []
+        for arena, frames in zip(self.arenas, reels, strict=True):
+            numbers = np.concatenate([columns[field] for field in arena.reel.fields], axis=1)
+            found.append(_select(frames, np.flatnonzero(np.isin(frames.numbers, numbers))))
+        return found
 
     def pack(self, columns: list[Array]) -> list[Frames]:
         """The distinct frames that some rows use. Their addresses in `columns` become positions among those."""
@@ -93,15 +103,33 @@ class FrameStore:
         return reels
 
 
+def _plan(
+    arena: Arena, columns: Sequence[Array], frames: Frames, history: Array, first: int, allowance: int
+) -> _Plan | None:
+    fresh = _fresh(frames, history[0])
+    numbers = np.concatenate([history[0], fresh.numbers])
+    order = numbers.argsort(kind="stable")
+    places = [_find(numbers[order], columns[field]) for field in arena.reel.fields]
+    used = order[np.concatenate([place.reshape(-1) for place in places])]
+    placement = arena.place(fresh, history[1, used[used < history.shape[1]]], first, allowance)
+    if placement is None:
+        return None
+    added = np.stack([fresh.numbers, placement.addresses, np.full(len(fresh.numbers), -1)])
+    return _Plan(np.concatenate([history, added], axis=1)[:, order], places, placement)
+
+
+def _select(frames: Frames, where: Array) -> Frames:
+    lengths = frames.lengths[where]
+    return Frames(frames.numbers[where], lengths, take_runs(frames.blocks, frames.starts()[where], lengths))
+
+
 def _fresh(frames: Frames, held: Array) -> Frames:
     """The frames that are not held already, once each. Usually that is all of them."""
     numbers = frames.numbers
     if not len(numbers) or ((numbers[1:] > numbers[:-1]).all() and (not len(held) or numbers[0] > held[-1])):
         return frames
     distinct, where = np.unique(numbers, return_index=True)
-    where = where[~np.isin(distinct, held)]
-    lengths = frames.lengths[where]
-    return Frames(numbers[where], lengths, take_runs(frames.blocks, frames.starts()[where], lengths))
+    return _select(frames, where[~np.isin(distinct, held)])
 
 
 def _find(numbers: Array, wanted: Array) -> Array:
