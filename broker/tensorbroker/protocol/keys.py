@@ -9,11 +9,13 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid
 
 FORMAT = 1
 
 _Z85 = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
+_SECRET = re.compile(r"secret\s*=")
+_LARGEST = 1 << 16  # bytes that are read of a key file
 
 
 class KeyPair(NamedTuple):
@@ -35,6 +37,8 @@ class ClientKey(NamedTuple):
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ClientKey":
+        if not isinstance(path, str | os.PathLike) or _SECRET.search(str(path)):
+            raise Invalid("key= and $TENSORBROKER_KEY take the path of a client.key, not the key itself")
         public, secret, broker = read(Path(path), "public", "secret", "broker")
         return cls(KeyPair(public, secret), broker)
 
@@ -50,20 +54,24 @@ class ClientKey(NamedTuple):
 def read(path: Path, *names: str) -> list[str]:
     """The keys of these names. An error never quotes the file, which may hold a secret."""
     try:
-        data = path.expanduser().read_bytes()
-        fields = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        with path.expanduser().open("rb") as file:
+            data = file.read(_LARGEST)
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        fields = tomllib.loads("\n".join(" ".join(line.split()) for line in text.splitlines()))  # however it was pasted
     except OSError as error:
         raise Invalid(f"cannot read the key file {path}: {error.strerror}") from None
-    except ValueError:
+    except (ValueError, RuntimeError):
         raise Invalid(f"{path} is not a key file; `tensorbroker keygen` writes them") from None
-    if fields.get("format") != FORMAT:
-        raise Invalid(
-            f"{path} is of format {quote(fields.get('format'))}, and this release reads key files of {FORMAT}"
-        )
+    if type(fields.get("format")) is not int:
+        raise Invalid(f"{path} is not a key file, since it has no line `format = {FORMAT}`")
+    if fields["format"] != FORMAT:
+        raise Invalid(f"{path} is of format {fields['format']}, and this release reads key files of format {FORMAT}")
     for name in names:
         if not _is_key(fields.get(name)):
             hint = "; a client needs client.key" if name == "broker" else ""
             raise Invalid(f"{path} has no {name!r} key of 40 Z85 characters{hint}")
+    if "secret" in names and zmq.curve_public(fields["secret"].encode()).decode() != fields["public"]:
+        raise Invalid(f"{path} is damaged: its 'public' key does not belong to its 'secret' key")
     return [fields[name] for name in names]
 
 

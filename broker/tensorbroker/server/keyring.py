@@ -21,14 +21,14 @@ class Keyring:
     def create(self) -> Path:
         """Writes the broker's keys and a first client's, and returns the client's file."""
         self._require_absent(self._broker, *self._files(FIRST_CLIENT))
-        for folder in self.path, self._allowed:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         keys.write(self._broker, "A broker's own keys. Keep this file on its host.", **KeyPair.generate()._asdict())
         return self.add(FIRST_CLIENT)
 
     def add(self, name: str) -> Path:
         broker, (secret_file, public_file), pair = self.broker(), self._files(name), KeyPair.generate()
         self._require_absent(secret_file, public_file)
+        self._allowed.mkdir(mode=0o700, exist_ok=True)
         keys.write(
             secret_file, "All that a tensorbroker client needs. Keep it secret.", **pair._asdict(), broker=broker.public
         )
