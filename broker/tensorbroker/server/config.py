@@ -24,6 +24,7 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in {"": 1000, "b": 1000, "i": 1024, "ib": 1024}.items()
 }
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+_LEAST = {"header_bytes": 4096, "name_length": 128, "parked_requests": 128}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,19 +87,23 @@ def _require_private(config: Config) -> None:
                 "the data; pass --keys DIR, or --insecure to allow that"
             )
     if not config.http.is_loopback:
-        raise Invalid(
-            f"--http {config.http.host} is open to other hosts, and keys do not cover it; it needs --insecure"
-        )
+        remedy = "with --keys it stays on loopback, for a proxy to forward" if config.keys else "it needs --insecure"
+        raise Invalid(f"--http {config.http.host} is open to other hosts, and keys do not cover it; {remedy}")
 
 
 def _limits(given: Mapping[str, int | str]) -> Limits:
     names = [field.name for field in dataclasses.fields(Limits)]
+    if not isinstance(given, Mapping):
+        raise Invalid(f"limits must map names to amounts, like {{'value_bytes': '1GB'}}, not {quote(given)}")
     for name in given:
         if name not in names:
             raise Invalid(f"there is no limit {quote(name)}; the limits are {', '.join(names)}")
     limits = Limits(**{name: parse_size(name, amount) for name, amount in given.items()})
-    if limits.tree_depth > DEEPEST or limits.header_bytes < 1024:
-        raise Invalid(f"tree_depth can be {DEEPEST} at most, and header_bytes must be 1024 at least")
+    if limits.tree_depth > DEEPEST:
+        raise Invalid(f"tree_depth can be {DEEPEST} at most, not {limits.tree_depth:,}")
+    for name, least in _LEAST.items():
+        if getattr(limits, name) < least:
+            raise Invalid(f"{name} must be at least {least:,}, which a client needs for its own messages")
     return limits
 
 
@@ -120,10 +125,14 @@ def _quantity(name: str, given: Any, units: Mapping[str, float], example: str) -
     return amount
 
 
-def available_memory() -> int:
-    """The machine's memory, or the container's if that is less."""
-    sizes = [psutil.virtual_memory().total]
-    for path in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(path).read_text()))
+def available_memory(root: Path = Path("/")) -> int:
+    """The machine's memory, or what a container, a batch job or a service is held to if that is less."""
+    sizes, groups = [psutil.virtual_memory().total], {Path()}
+    with contextlib.suppress(OSError):
+        for own in re.findall(r"^\d+:(?:memory)?:/(.*)$", (root / "proc/self/cgroup").read_text(), re.MULTILINE):
+            groups |= {Path(own), *Path(own).parents}
+    for group in groups:
+        for path in group / "memory.max", "memory" / group / "memory.limit_in_bytes":
+            with contextlib.suppress(OSError, ValueError):
+                sizes.append(int((root / "sys/fs/cgroup" / path).read_text()))
     return min(sizes)
