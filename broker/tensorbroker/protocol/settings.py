@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,9 +24,12 @@ def integer(name: str, value: Any, least: int = 1) -> int:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise Invalid(f"{name} must be a finite number, at least 0, not {quote(value)}")
-    return float(value)
+    try:
+        if not isinstance(value, bool) and isinstance(value, numbers.Real) and 0 <= float(value) < math.inf:
+            return float(value)
+    except OverflowError:
+        pass
+    raise Invalid(f"{name} must be a finite number, at least 0, not {quote(value)}")
 
 
 def text(name: str, value: Any) -> str:
@@ -125,7 +129,7 @@ def completed(kind: str, passed: Settings) -> Settings:
         if ratio is None and settings["slack"] is not None:
             raise Invalid("slack is the leeway of samples_per_insert, which is not set")
         if ratio is not None and settings["slack"] is None:
-            settings["slack"] = max(1024.0, 64 * ratio)
+            settings["slack"] = min(max(1024.0, 64 * ratio), sys.float_info.max)
     if kind == "queue" and settings["max_lag"] is not None and settings["weights"] is None:
         raise Invalid("max_lag counts versions of some weights: name them with weights=")
     return settings

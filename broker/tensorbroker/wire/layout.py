@@ -21,6 +21,9 @@ Path = tuple[str | int, ...]
 SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 MAX_DIMENSIONS = 32
 
+# NumPy refuses an empty array whose other sides overflow, and no limit on bytes bounds a batch of empty leaves.
+_WIDEST_EMPTY = 1 << 32
+
 
 class Leaf(NamedTuple):
     kind: str
@@ -96,10 +99,11 @@ def _leaf(entry: Any) -> Leaf:
                 raise Invalid(f"a leaf has the unknown dtype {quote(dtype)}")
         case _:
             raise Invalid(f"a leaf must be [kind, dtype, shape], not {quote(entry)}")
-    possible = len(shape) <= MAX_DIMENSIONS and all(type(side) is int and side >= 0 for side in shape)
-    if not possible or math.prod(filter(None, shape)) >= 1 << 58 or (shape and kind in ("scalar", "complex")):
-        raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")
-    return Leaf(kind, dtype, tuple(shape), math.prod(shape) * STORAGE[dtype].itemsize)
+    if len(shape) <= MAX_DIMENSIONS and all(type(side) is int and side >= 0 for side in shape):
+        extent, empty = math.prod(filter(None, shape)) * STORAGE[dtype].itemsize, 0 in shape
+        if extent < (_WIDEST_EMPTY if empty else 1 << 63) and not (shape and kind in ("scalar", "complex")):
+            return Leaf(kind, dtype, tuple(shape), 0 if empty else extent)
+    raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")
 
 
 def _check_node(node: Any, leaves: int, limits: Limits, depth: int) -> None:
