@@ -1,0 +1,1 @@
+"""Fuzzers for the wire decoder, the request handlers and the journal reader. docs/testing.md describes them."""

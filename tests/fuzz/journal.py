@@ -1,0 +1,118 @@
+"""The journal's reader, on one spoilt file at a time.
+
+`scan` may give no record that was not written. `Recovery` may raise `tb.Error` and nothing else, and a broker must be
+able to serve what it accepts.
+"""
+
+from collections import Counter
+
+import msgpack
+
+import tensorbroker as tb
+from tensorbroker.core import inspection
+from tensorbroker.core.replay.table import Table
+from tensorbroker.journal.records import Record, scan
+from tensorbroker.journal.recovery import Recovery
+from tensorbroker.wire import cargo, header
+from tensorbroker.wire.layout import parse
+from tests.fuzz import shapes, volumes
+from tests.fuzz.tape import Packed, Tape, pack
+from tests.fuzz.world import World
+
+
+class Target:
+    def __init__(self, folder):
+        self.outcomes, self.inputs = Counter(), []
+        self._files = volumes.make(folder)
+        self._parts = {file: list(map(_parts, file.records)) for file in self._files}
+
+    def feed(self, data):
+        self.inputs, tape = [data], Tape(data)
+        mode, file = tape.byte(), tape.pick(self._files)
+        forged = mode & 1
+        spoilt = self._forge(file, tape) if forged else file.data
+        for _ in range(0 if forged else 1 + tape.byte() % 3):
+            spoilt = tape.damage(spoilt)
+        file.write(spoilt)
+        try:
+            # Recovery costs many scans. The sum keeps its share fixed, however the fuzzer comes to favour it.
+            if sum(data) % 16 == 0:
+                self._recover(file, salvage=bool(mode & 2))
+            else:
+                self._scan(file, spoilt, forged)
+        finally:
+            file.write(file.data)
+
+    def close(self):
+        for file in self._files:
+            file.close()
+
+    def _forge(self, file, tape):
+        parts = self._parts[file]
+        start = tape.byte() % len(parts)
+        (meta, payload, _), rest = parts[start], [draft for *_, draft in parts[start + 1 :]]
+        how = tape.byte() % 8
+        if how == 0:
+            return file.with_records(start, rest)
+        if how == 1:  # any record of any file, in addition
+            return file.with_records(start, [tape.pick(self._parts[tape.pick(self._files)])[2], parts[start][2], *rest])
+        if how == 2:
+            payload = tape.damage(payload)
+        data = tape.damage(pack(meta)) if how == 3 else pack(tape.mutate(meta) if how > 3 else meta)
+        return file.with_records(start, [volumes.draft(data, payload), *rest])
+
+    def _scan(self, file, spoilt, forged):
+        end, flawed = 0, False
+        try:
+            for found in scan(file.path):
+                assert end <= found.offset <= len(spoilt), "the reader went backwards, or past the end"
+                if isinstance(found, Record):
+                    end = found.offset + found.size
+                    assert forged or spoilt[found.offset : end] == file.data[found.offset : end], "damage passed"
+                else:
+                    flawed = True
+        except tb.Error:  # a newer format
+            flawed = True
+        assert forged or flawed or file.data.startswith(spoilt), "damage went unreported"
+        self.outcomes["scanned, flawed" if flawed else "scanned, whole"] += 1
+
+    def _recover(self, file, salvage):
+        world = World()
+        try:
+            recovery = Recovery(file.root, world.engine, 0, salvage=salvage)
+        except tb.Error:
+            self.outcomes["not recovered"] += 1
+            return
+        for found in recovery.volumes:
+            for receipt in found.receipts:
+                world.roster.remember(0, *receipt)
+        for resource in world.resources():
+            _serve(world, resource)
+        world.end()
+        self.outcomes["salvaged" if any(found.damage for found in recovery.volumes) else "recovered"] += 1
+
+
+def _parts(record):
+    """A record's map with its layouts opened up, its payload, and both as a draft."""
+    meta = {**record.header, "values": [[_opened(value.layout), value.size] for value in record.values]}
+    if meta.get("schema"):
+        meta["schema"] = _opened(meta["schema"])
+    payload = shapes.joined(bytes(frame) for value in record.values for frame in value.frames)
+    return meta, payload, volumes.draft(pack(meta), payload)
+
+
+def _opened(data):
+    return data and Packed(msgpack.unpackb(data, strict_map_key=False))
+
+
+def _serve(world, resource):
+    header.pack(resource.stats(0))
+    where = {"namespace": resource.home.name, "kind": resource.kind, "resource": resource.name}
+    reply = inspection.peek(world.engine, {**where, "start": 0, "count": 8})
+    header.pack({**reply.result, "values": cargo.load(reply.values, bool)[0]})
+    if not isinstance(resource, Table):
+        assert all(parse(value.layout, shapes.LIMITS).size == value.size for value in reply.values)
+        header.dumps(list(getattr(resource, "items", ())))  # a queue's ids
+    elif contents := resource.contents:
+        slots = contents.sampler.draw(8, 0.4, contents.first, contents.end).slots
+        assert ((slots - contents.first) % contents.ring.slots < len(contents)).all(), "it drew an item that is gone"

@@ -1,0 +1,76 @@
+"""The request handlers. Each input is one message from one of three clients, to a broker that lives for many."""
+
+from collections import Counter
+
+from tensorbroker.protocol.operations import OPERATIONS
+from tensorbroker.wire.header import TAG
+from tests.fuzz.actor import Actor
+from tests.fuzz.tape import Tape, pack
+from tests.fuzz.world import World
+
+_LIFETIME = 200  # inputs
+
+_DESTRUCTIVE = {op for op in OPERATIONS if op.endswith((".delete", ".finish", ".reset"))}
+_COMMON = [op for op, operation in OPERATIONS.items() if operation.ordered or operation.bulky]
+_COMMON += "replay.update", "queue.settle"
+_MOVES = [
+    *_COMMON * 5,
+    *["replay.insert", "queue.put", "chunk", "resend", "note"] * 6,
+    *OPERATIONS,
+    *("hello", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
+]
+
+
+class Target:
+    def __init__(self, folder):
+        self.outcomes, self.served = Counter(), Counter()
+        self._begin()
+
+    def feed(self, data):
+        if len(self.inputs) >= _LIFETIME:
+            self._world.end()
+            self._begin()
+        self.inputs.append(data)
+        tape, world = Tape(data), self._world
+        move, actor = tape.pick(_MOVES), tape.pick(self._actors)
+        if move in _DESTRUCTIVE and not tape.rarely(4):  # or little would ever build up
+            move = "replay.insert"
+        if move == "wait":
+            world.wait(tape.pick((1, 2, 40, 1000)))
+        elif move == "deafen":
+            world.deaf.add(actor.route)
+            world.tell(actor.route, {"op": "ping"})
+            world.deaf.clear()
+        elif actor.route not in world.roster.connected and not tape.rarely(4):
+            world.tell(actor.route, actor.hello())
+        else:
+            self._send(actor, move, tape)
+            return
+        self._before = world.fingerprints()
+
+    def close(self):
+        self._world.end()
+
+    def _begin(self):
+        self._world, self.inputs, self._before = World(), [], {}
+        self._actors = [Actor(name, "shared", self._world) for name in "ab"]
+        self._actors += *self._actors, Actor("c", "other", self._world)
+
+    def _send(self, actor, move, tape):
+        flaw = tape.byte() % 16
+        header, data = actor.message(move, tape)
+        if flaw >= 12:
+            header = tape.mutate(header)
+        elif flaw == 11:
+            header = tape.damage(TAG + pack(header))
+        elif flaw >= 9:
+            data = tape.damage(data)
+        frames = [data[:64], data[64:]] if flaw == 8 else [data] if data else []
+        replies = self._world.tell(actor.route, header, frames)
+        before, self._before = self._before, self._world.fingerprints()
+        errors = ["error" in reply for reply in replies]
+        self.outcomes["refused" if any(errors) else "answered" if errors else "unanswered"] += 1
+        self.served[move] += errors == [False]
+        if errors == [True] and move != "hello":  # a hello ends a connection, refused or not
+            changed = [str(resource) for resource, old in before.items() if self._before.get(resource, ()) != old]
+            assert not changed, f"{changed} changed, by a message that was refused: {replies[0]['message']}"

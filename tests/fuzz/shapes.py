@@ -1,0 +1,111 @@
+"""Layouts, settings and inserts, well formed until the tape says otherwise."""
+
+import functools
+
+import msgpack
+import numpy as np
+
+import tensorbroker as tb
+from tensorbroker.wire.dtypes import STORAGE
+from tensorbroker.wire.framing import Framing, squeeze
+from tensorbroker.wire.layout import parse
+from tensorbroker.wire.leaves import KINDS
+from tensorbroker.wire.limits import Limits, aligned
+from tensorbroker.wire.schema import Schema
+from tests.fuzz.tape import ODD, Packed, pack
+
+LIMITS = Limits(sample_bytes=1 << 16, resources=12, clients=3, parked_requests=24)
+MOST_BYTES = 1 << 14  # that a message really carries, whatever it declares
+
+LAYOUTS = [
+    [3, []],
+    [["leaf", 0], [["numpy", "<f4", [2, 3]]]],
+    [0.5, []],
+    [["int", "0x" + "f" * 300], []],
+    [{"a": ["list", None, "text", b"x"], 7: ["tuple", ["leaf", 0], ["leaf", 0]]}, [["torch", ">i2", [5]]]],
+    [["list", *(["leaf", n] for n in range(3))], [["str", "|u1", [4]], ["scalar", "|b1", []], ["complex", "<c16", []]]],
+    [["leaf", 0], [["bytes", "|u1", [9000]]]],
+]
+SCHEMA = [{"n": ["leaf", 0], "obs": ["leaf", 1]}, [["numpy", "<i8", []], ["numpy", "|u1", [2, 4, 16]]]]
+SETTINGS = {
+    "replay": {
+        "plain": {"capacity": 4},
+        "ranked": {"capacity": 8, "alpha": 0.6, "min_size": 2, "samples_per_insert": 1.0, "slack": 4.0},
+        "frames": {"capacity": 6, "max_bytes": 2000, "alpha": 1.0, "frames": {"obs": 2}},
+        "raw": {"capacity": 4, "frames": {"obs": 2}, "compress": False, "like": Packed(SCHEMA)},
+    },
+    "queue": {
+        "blocking": {"capacity": 3, "max_bytes": 10_000, "max_deliveries": 2},
+        "dropping": {"capacity": 2, "on_full": "drop_oldest", "weights": "policy", "max_lag": 1},
+    },
+    "store": {"default": {}},
+    "weights": {"policy": {}},
+}
+
+_KINDS, _DTYPES = sorted(KINDS), sorted(STORAGE)
+_SIDES = 1, 2, 3, 0, 16, 0, 1 << 20, 1 << 31, 1 << 40, 1 << 57
+_SETTINGS = {kind: sorted({name for known in named.values() for name in known}) for kind, named in SETTINGS.items()}
+
+
+def leaf(tape, kinds=_KINDS):
+    return [tape.pick(kinds), tape.pick(_DTYPES), [tape.pick(_SIDES) for _ in range(tape.byte() % 4)]]
+
+
+def layout(tape):
+    tree = [["leaf", 0], [leaf(tape)]] if tape.rarely(4) else tape.pick(LAYOUTS)
+    return tape.mutate(tree) if tape.rarely(4) else tree
+
+
+def schema(tape):
+    tree = [SCHEMA[0], [leaf(tape, ("numpy", "torch")) for _ in range(2)]] if tape.rarely(2) else SCHEMA
+    return tape.mutate(tree) if tape.rarely(4) else tree
+
+
+def settings(tape, kind):
+    chosen = tape.pick(list(SETTINGS[kind].values()))
+    for _ in range(tape.byte() % 3 if _SETTINGS[kind] else 0):
+        chosen = {**chosen, tape.pick(_SETTINGS[kind]): tape.pick(ODD[:32])}
+    return tape.mutate(chosen) if tape.rarely(4) else chosen
+
+
+def cargo(layouts):
+    """The manifest of some values, with sizes that agree where they can, and their bytes."""
+    manifest, end = [], 0
+    for tree in layouts:
+        try:
+            size = parse(pack(tree), LIMITS).size
+        except tb.Error:
+            size = 0
+        manifest.append([Packed(tree), size, None])
+        end = aligned(end) + size if size else end
+    return manifest, bytes(min(end, MOST_BYTES))
+
+
+@functools.lru_cache(maxsize=1024)
+def insert(schema_data, settings_data, count, prioritized, first_frame, withheld):
+    """The bytes and the sections of an insert. It leaves out its first frames, as if the table held them already."""
+    try:
+        chosen = msgpack.unpackb(settings_data)
+        form = Framing(Schema(schema_data, LIMITS), chosen.get("frames") or {}, chosen.get("compress", True))
+    except Exception:  # the targets meet these same bytes, and judge what is raised
+        return b"", []
+    if count * form.schema.item_bytes > MOST_BYTES:
+        return b"", []
+    parts, sections = [b"\1" * (count * column.nbytes) for column in form.columns], []
+    for reel in form.reels:
+        numbers = np.arange(first_frame + withheld, first_frame + count + 1)
+        for field in reel.fields:
+            width = form.columns[field].shape[0]
+            parts[field] = (np.arange(count)[:, None] + np.arange(width) % 2 + first_frame).tobytes()
+        frame = squeeze(bytes(reel.frame_bytes)) if form.compress else bytes(reel.frame_bytes)
+        blocks = (frame + bytes(-len(frame) % reel.block)) * len(numbers)
+        sections += numbers.tobytes(), np.full(len(numbers), len(frame)).tobytes(), blocks
+    priorities = [np.arange(count, dtype=float).tobytes()] if prioritized else []
+    return joined([*parts, *priorities, *sections]), list(map(len, sections))
+
+
+def joined(parts):
+    data = b""
+    for part in filter(None, parts):
+        data = data.ljust(aligned(len(data)), b"\0") + part
+    return data

@@ -1,0 +1,92 @@
+"""Small, sound volumes for the journal's fuzzer to spoil, written by the journal itself."""
+
+import os
+import shutil
+
+from tensorbroker.journal import folder
+from tensorbroker.journal.journal import Journal
+from tensorbroker.journal.records import FILE_HEADER, Draft, scan
+from tensorbroker.journal.recovery import Recovery
+from tests.fuzz import shapes
+from tests.fuzz.actor import Actor
+from tests.fuzz.tape import Packed, pack
+from tests.fuzz.world import World
+
+
+class LogFile:
+    def __init__(self, path):
+        self.path, self.root, self.data = path, path.parents[1], path.read_bytes()
+        self.records = list(scan(path))
+        self._file = path.open("r+b", buffering=0)
+
+    def write(self, data):
+        self._file.seek(0)
+        self._file.write(data)
+        self._file.truncate()
+
+    def with_records(self, start, drafts):
+        """Its bytes, with these drafts in place of its records from the one at index `start` on."""
+        data = self.data[: self.records[start].offset] if self.records else FILE_HEADER
+        for draft in drafts:
+            data += b"".join(draft.encode(len(data)))
+        return data
+
+    def close(self):
+        self._file.close()
+
+
+def draft(meta, payload):
+    """A record of any bytes at all, whose checksums will be valid."""
+    empty = Draft.of({})
+    return Draft(meta, [payload], empty.size - len(empty.meta) + len(meta) + len(payload))
+
+
+def make(path):
+    """Writes a data folder, gives each of its volumes a folder of its own, and returns all their files."""
+    _write(path / "whole")
+    files = []
+    for number, volume in enumerate(sorted(folder.volumes(path / "whole"))):
+        moved = shutil.move(volume, path / str(number) / volume.name)
+        files += map(LogFile, sorted(moved.iterdir()))
+    return files
+
+
+def _write(path):
+    os.close(folder.claim(path))
+    world, journal = World(), Journal(path, "never", lambda: None)
+    commons = world.dispatcher.commons
+    journal.resume(Recovery(path, world.engine, 0, salvage=False), commons, None, 0)
+    commons.recorder = journal
+    world.tell(b"a", Actor("a", "shared", world).hello())
+    for number, (op, name, fields, data) in enumerate(_requests(world)):
+        settings = shapes.SETTINGS.get(op.split(".")[0], {}).get(name, {})
+        header = {"op": op, "id": number, "name": name, "settings": Packed(settings), **fields}
+        world.tell(b"a", header, [data] if data else [])
+        journal.turn()
+    journal.close()
+    replies = world.roster.sessions["a"].replies
+    assert len(replies) == number + 1 and not any("error" in reply.result for reply in replies.values()), replies
+
+
+def _requests(world):
+    def origin(*key):
+        return world.engine.namespaces["shared"].resources[key].origin
+
+    def carrying(*layouts, **fields):
+        manifest, data = shapes.cargo([shapes.LAYOUTS[index] for index in layouts])
+        return {"values": manifest, **fields}, data
+
+    for name, settings in shapes.SETTINGS["replay"].items():
+        for first in 0, 3:
+            data, sections = shapes.insert(pack(shapes.SCHEMA), pack(settings), 3, False, first, 0)
+            fields = {"count": 3, "schema": Packed(shapes.SCHEMA), "sections": sections}
+            yield "replay.insert", name, {**fields, "values": [[b"", len(data), None]]}, data
+    data = shapes.joined([origin("replay", "ranked").to_bytes(8, "little"), bytes(8)])
+    yield "replay.update", "ranked", {"count": 1, "values": [[b"", len(data), None]]}, data
+    for index in 0, 1, 4:
+        yield "queue.put", "dropping", *carrying(index, version=1)
+    yield "store.set", "default", *carrying(1, 5, keys=["k", "j"])
+    yield "store.remove", "default", {"key": "k"}, b""
+    yield "store.add", "default", {"key": "n", "amount": 1}, b""
+    yield "weights.publish", "policy", *carrying(1, 0)
+    yield "namespace.finish", "", {}, b""

@@ -1,0 +1,80 @@
+"""A dispatcher with no sockets and no shared memory, on a clock that the caller turns."""
+
+import dataclasses
+
+import msgpack
+
+from tensorbroker.core.queue import Queue
+from tensorbroker.core.replay.table import Table
+from tensorbroker.core.store import Store
+from tensorbroker.server.config import configure
+from tensorbroker.server.dispatcher import Dispatcher
+from tensorbroker.wire.header import TAG
+from tests.fuzz.shapes import LIMITS
+from tests.fuzz.tape import pack
+
+_CONFIG = dataclasses.replace(configure(max_memory=50_000), limits=LIMITS)
+
+
+class _NoPool(tuple):
+    folder, bytes, created = None, 0, 0
+
+
+class World:
+    def __init__(self):
+        self.now, self.replies = 0.0, []
+        self.deaf = set()  # routes that have stopped reading
+        self.dispatcher = Dispatcher(_CONFIG, _NoPool(), self._send, lambda announcement: None, self.now)
+        self.engine, self.roster = self.dispatcher.engine, self.dispatcher.roster
+
+    def tell(self, route, header, frames=()):
+        """Delivers a message, and returns the headers of all that the broker sent because of it, to anyone."""
+        self.replies = []
+        self.dispatcher.receive(route, header if type(header) is bytes else TAG + pack(header), frames, self.now)
+        return self._checked()
+
+    def wait(self, seconds):
+        self.now, self.replies = self.now + seconds, []
+        self.engine.expire(self.now)
+        self.roster.expire(self.now)
+        self.dispatcher.flush(self.now)
+        self._checked()
+
+    def resources(self):
+        return [resource for space in self.engine.namespaces.values() for resource in space.resources.values()]
+
+    def fingerprints(self):
+        return {resource: _fingerprint(resource) for resource in self.resources()}
+
+    def end(self):
+        """With every client gone nothing may wait or be leased, and with every resource gone no byte is in use."""
+        engine, commons = self.engine, self.dispatcher.commons
+        for session in list(self.roster.sessions.values()):
+            self.roster.dismiss(session, self.now)
+        self.wait(0)
+        assert not (engine._parked or engine._congested or engine.waiting_bytes), "a request outlived its client"
+        assert not any(space.absent for space in engine.namespaces.values()), "a request outlived its client"
+        for resource in self.resources():
+            assert not (resource.lines or resource.stats(self.now).get("leased")), f"{resource} waits for nobody"
+            resource.home.remove(resource)
+        assert (commons.budget.used, commons.resources) == (0, 0), "memory or a resource is still counted"
+
+    def _send(self, message):
+        self.replies.append(msgpack.unpackb(message[1][len(TAG) :], strict_map_key=False))
+        return message[0] not in self.deaf
+
+    def _checked(self):
+        for reply in self.replies:
+            assert not reply.get("message", "").startswith("the broker failed"), reply["message"]
+        return self.replies
+
+
+def _fingerprint(resource):
+    if isinstance(resource, Table):
+        if not (contents := resource.contents):
+            return None
+        arrays = contents.ring.columns + ([contents.sampler.tree.leaves] if resource.settings["alpha"] else [])
+        return contents.first, contents.end, resource.sampled, [array[:8].tobytes() for array in arrays]
+    if isinstance(resource, Queue):
+        return [(item.id, item.holder) for item in resource.items.values()]
+    return dict(resource.entries) if isinstance(resource, Store) else (resource.version, resource.values)
