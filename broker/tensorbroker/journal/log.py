@@ -72,7 +72,7 @@ class Volume:
             self.do(functools.partial(_posix.sync_folder, folder))
 
     def erase(self, volume: Path) -> None:
-        self.do(lambda: volume.exists() and shutil.rmtree(volume))
+        self.do(lambda: shutil.rmtree(volume) if volume.exists() else None)
         self.settle(volume.parent)
 
     def destroy(self) -> None:
