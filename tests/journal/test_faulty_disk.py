@@ -1,0 +1,197 @@
+"""A disk that is full, that fails, or that is slow."""
+
+import contextlib
+import errno
+import os
+import shutil
+import subprocess
+import sys
+import threading
+import types
+
+import numpy as np
+import pytest
+
+import tensorbroker as tb
+from tensorbroker import _posix
+from tests.journal.rig import Rig, files_of, held, recover, value_of
+from tests.support import PATIENCE, contents, numbered, until
+
+STORE = "store", "store"
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """Reports `free` bytes, and fails the writes of more than `longest` bytes, halfway."""
+    disk, write = types.SimpleNamespace(free=1 << 40, longest=1 << 40, running=threading.Event()), _posix.write_many
+
+    def write_many(descriptor, buffers):
+        assert disk.running.wait(PATIENCE)
+        if sum(map(len, buffers)) <= disk.longest:
+            return write(descriptor, buffers)
+        if len(buffers) > 2:
+            return write(descriptor, [buffers[0]])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    disk.running.set()
+    monkeypatch.setattr(_posix, "write_many", write_many)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: disk)
+    return disk
+
+
+def test_with_no_room_writes_are_refused_unapplied_and_what_frees_room_is_not(path, disk):
+    with Rig(path) as rig:
+        for result in rig.set({"a": 1, "b": 2}), rig.put("item"), rig.publish(1), rig.insert(0, 2, capacity=9):
+            assert "error" not in result
+        before, disk.free = rig.held, 0
+        rig.journal.tick(0)
+        for result in rig.set({"a": 3}), rig.put("more"), rig.publish(2), rig.insert(2, 3):
+            assert result["error"] == "LimitExceeded"
+            assert "the disk is full" in result["message"]
+            assert str(path) in result["message"]
+        assert rig.held == before
+        assert "error" not in rig.call("replay.sample", count=1, beta=0)
+        for result in rig.ack(0), rig.call("store.remove", key="a"), rig.call("weights.delete"):
+            assert "error" not in result
+        disk.free = 1 << 30
+        rig.journal.tick(0)
+        assert "error" not in rig.set({"c": 3})
+    assert held(recover(path)[0]) == {STORE: {"b": 2, "c": 3}, ("replay", "replay"): [(0, 1), (1, 1)]}
+
+
+def test_priorities_that_had_no_room_are_written_once_there_is(path, disk):
+    with Rig(path) as rig:
+        rig.insert(0, 2, [1, 1], capacity=9, alpha=1.0)
+        disk.free = 0
+        rig.journal.tick(0)
+        assert "error" not in rig.update([1], [5])
+        rig.settle()
+        assert held(recover(path)[0]) != rig.held
+        disk.free = 1 << 30
+        rig.journal.tick(1)
+        rig.settle()
+        assert held(recover(path)[0]) == {("replay", "replay"): [(0, 1), (1, 5)]}
+
+
+def test_a_write_that_fails_halfway_is_not_acknowledged_and_is_finished_later(path, disk, caplog):
+    with Rig(path) as rig:
+        rig.set({"a": 1})
+        disk.longest = 0
+        unknown, refused = rig.set({"b": b"\xff" * 999}), rig.set({"c": 3})
+        assert (unknown["error"], refused["error"]) == ("Unavailable", "LimitExceeded")
+        assert os.strerror(errno.ENOSPC) in refused["message"]
+        assert os.strerror(errno.ENOSPC) in rig.journal.stats()["error"]
+        assert "error" not in rig.call("store.get", keys=["a"])
+        engine, recovery = recover(path)
+        assert (held(engine), len(recovery.torn)) == ({STORE: {"a": 1}}, 1)
+
+        disk.longest = 1 << 30
+        rig.settle()
+        assert "error" not in rig.set({"d": 4})
+    assert list(held(recover(path)[0])[STORE]) == ["a", "b", "d"]
+    assert len(caplog.messages) == 2
+
+
+def test_a_broker_stops_and_starts_on_a_disk_that_takes_nothing(path, disk):
+    with Rig(path) as rig:
+        rig.set({"a": 1})
+        disk.longest = 0
+        rig.set({"b": b"\xff" * 999})
+    with Rig(path) as rig:
+        assert "error" not in rig.call("store.get", keys=["a"])
+    assert held(recover(path)[0]) == {STORE: {"a": 1}}
+
+
+def test_deleting_the_resource_whose_write_is_stuck_frees_its_files(path, disk):
+    with Rig(path) as rig:
+        disk.longest = 1000
+        assert rig.put(b"\xff" * 5000)["error"] == "Unavailable"
+        assert "error" not in rig.call("queue.delete")
+        rig.settle()
+        assert not files_of(path, "queue")
+        assert "error" not in rig.set({"a": 1})
+
+
+def test_no_reply_shows_a_change_before_it_is_written_and_other_resources_do_not_wait(path, disk):
+    with Rig(path) as rig:
+        rig.put("item")
+        rig.settle()
+        disk.running.clear()
+        replies = [rig.submit("store.set", value_of(1), keys=["a"]), rig.submit("store.get", keys=["a"])]
+        replies.append(rig.submit("weights.publish", value_of(1), value_of(None)))
+        rig.journal.turn()
+        assert all(reply.held for reply in replies)
+        assert not rig.journal.effects  # nor is the version announced
+        assert rig.call("queue.len") == {"len": 1}
+        disk.running.set()
+        rig.turn_until(lambda: not any(reply.held for reply in replies))
+
+
+def attempt(write, *args):
+    with contextlib.suppress(tb.LimitExceeded):
+        write(*args)
+        return True
+
+
+@linux_only
+def test_a_real_broker_whose_files_cannot_grow_serves_reads_and_resumes(site, client):
+    import resource
+
+    store, replay = client.store(), client.replay("t", capacity=9)
+    store["a"] = 1
+    replay.insert(numbered(0, 3))
+    replay.flush()
+    unlimited = resource.prlimit(site.broker.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(site.broker.pid, resource.RLIMIT_FSIZE, (4096, unlimited[1]))
+    with pytest.raises(tb.Unavailable, match="cannot write to the disk"):
+        store["b"] = np.zeros(1000)
+    with pytest.raises(tb.LimitExceeded, match="cannot write to the disk"):
+        store["c"] = 1
+    assert (store["a"], contents(replay)) == (1, [0, 1, 2])
+    resource.prlimit(site.broker.pid, resource.RLIMIT_FSIZE, unlimited)
+    until(lambda: attempt(store.add, "d"))
+    site.restart()
+    assert (sorted(store), store["d"]) == (["a", "b", "d"], 1)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A tmpfs of 16 MB, in a mount namespace that ends with the test."""
+    script = 'mount -t tmpfs -o size=16m tmpfs "$0" && echo mounted && read _'
+    if not shutil.which("unshare"):
+        pytest.skip("needs unshare")
+    command = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else []), "sh", "-c", script, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as holder:
+        if (said := holder.stdout.readline()) != b"mounted\n":
+            pytest.skip(f"cannot mount a tmpfs: {said.decode().strip()}")
+        yield type(tmp_path)(f"/proc/{holder.pid}/root{tmp_path}")
+
+
+@pytest.mark.system
+@linux_only
+def test_a_disk_that_really_fills(small_disk, site, connect):
+    site.path = small_disk / "data"
+    site.start()
+    client = connect(site.address)
+    queue, store, count = client.queue("q", capacity=1000), client.store(), 0
+    store["k"] = "kept"
+    while attempt(queue.put, np.full(50_000, count)):
+        count += 1
+    assert 35 < count < 42
+    site.restart()
+    assert (len(queue), store["k"]) == (count, "kept")
+    assert [queue.pop()[0] for _ in range(20)] == list(range(20))
+    until(lambda: attempt(queue.put, np.full(50_000, count)))
+
+    with contextlib.suppress(OSError):  # somebody else takes every byte
+        (small_disk / "hog").write_bytes(bytes(16 << 20))
+    with pytest.raises((tb.LimitExceeded, tb.Unavailable), match="disk"):
+        store["large"] = np.zeros(50_000)
+    site.restart()
+    assert store["k"] == "kept"
+    (small_disk / "hog").unlink()
+    until(lambda: attempt(store.add, "n"))
+    site.restart()
+    assert [queue.pop()[0] for _ in range(len(queue))] == list(range(20, count + 1))

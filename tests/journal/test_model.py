@@ -1,0 +1,208 @@
+"""Random work against a plain model, with a crash before each thing that the journal does to the disk."""
+
+import copy
+import itertools
+import os
+import random
+import shutil
+import threading
+
+import pytest
+
+from tensorbroker import _posix
+from tests.journal.rig import Rig, held, image, recover, restore
+
+pytestmark = pytest.mark.usefixtures("small_files")
+
+STORE, QUEUE, WEIGHTS, TABLE = ((kind, kind) for kind in ("store", "queue", "weights", "replay"))
+CAPACITY = 40
+
+
+class Model:
+    """Each step changes `state`, and asks the same of a rig."""
+
+    def __init__(self, seed):
+        self.rng, self.state, self.inserted = random.Random(seed), {}, 0
+
+    @property
+    def held(self):
+        return copy.deepcopy({key: value for key, value in self.state.items() if value})
+
+    def step(self, rig, steps):
+        if self.state.get("finished"):
+            return self.reset(rig)
+        return getattr(self, self.rng.choice(steps))(rig)
+
+    def blob(self):
+        return self.rng.randbytes(self.rng.choice([0, 5, 300, 300, 2500]))
+
+    def set(self, rig):
+        entries = {f"k{int(self.rng.expovariate(0.3))}": self.blob() for _ in range(self.rng.randint(1, 2))}
+        self.state.setdefault(STORE, {}).update(entries)
+        return rig.set(entries)
+
+    def remove(self, rig):
+        if keys := list(self.state.get(STORE, ())):
+            del self.state[STORE][key := self.rng.choice(keys)]
+            return rig.call("store.remove", key=key)
+        return self.set(rig)
+
+    def put(self, rig):
+        self.state.setdefault(QUEUE, []).append(item := self.blob())
+        return rig.put(item)
+
+    def ack(self, rig):
+        if len(items := self.state.get(QUEUE, ())) > 2:
+            del items[position := self.rng.choice([0, -1, -1, -1, -1, -1, -1])]
+            return rig.ack(position)
+        return self.put(rig)
+
+    def publish(self, rig):
+        self.state[WEIGHTS] = self.state.get(WEIGHTS, (0,))[0] + 1, self.blob()
+        return rig.publish(self.state[WEIGHTS][1])
+
+    def insert(self, rig):
+        start, count = self.inserted, self.rng.choice([1, 1, 1, 1, 1, 7, 7, CAPACITY + 5])
+        priorities, self.inserted = [self.rng.random() for _ in range(count)], start + count
+        self.state[TABLE] = [*self.state.get(TABLE, ()), *enumerate(priorities, start)][-CAPACITY:]
+        return rig.insert(start, self.inserted, priorities, capacity=CAPACITY, alpha=1.0)
+
+    def update(self, rig):
+        if items := self.state.get(TABLE):
+            new = {n: self.rng.random() for n in range(self.inserted - 2 * CAPACITY, self.inserted, 3)}
+            self.state[TABLE] = [(n, new.get(n, old)) for n, old in items]
+            return rig.update(list(new), list(new.values()))
+        return self.insert(rig)
+
+    def delete(self, rig):
+        key = self.rng.choice([STORE, QUEUE, WEIGHTS, TABLE])
+        self.state.pop(key, None)
+        self.inserted *= key != TABLE
+        return rig.call(f"{key[0]}.delete")
+
+    def finish(self, rig):
+        self.state["finished"] = True
+        return rig.call("namespace.finish")
+
+    def reset(self, rig):
+        self.state, self.inserted = {}, 0
+        return rig.call("namespace.reset")
+
+
+MIXES = {
+    "store": ["set", "set", "set", "remove"],
+    "queue": ["put", "ack", "ack"],
+    "weights": ["publish"],
+    "table": ["insert", "update"],
+    "all": ["set", "remove", "put", "ack", "publish", "insert", "update"] * 2 + ["delete", "delete", "finish"],
+}
+
+
+@pytest.fixture
+def crashes(monkeypatch, path):
+    """Collects the folder as it is before each call by which the journal's thread changes it."""
+    images = []
+
+    def watched(call):
+        def watcher(*args, **kwargs):
+            if threading.current_thread().name == "tensorbroker-journal" and (files := image(path)) not in images[-1:]:
+                images.append(files)
+            return call(*args, **kwargs)
+
+        return watcher
+
+    for module, name in (_posix, "write_many"), *((os, name) for name in ("unlink", "rename", "replace", "rmdir")):
+        monkeypatch.setattr(module, name, watched(getattr(module, name)))
+    return images
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in range(1, 10))])
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_crash_anywhere_leaves_a_request_done_with_its_receipt_or_not_done_at_all(path, crashes, mix, seed):
+    model, scratch = Model(seed), path.with_name("crashed")
+    with Rig(path) as rig:
+        for _ in range(50):
+            before = model.held
+            assert "error" not in model.step(rig, MIXES[mix])
+            acknowledged = len(crashes) + 1  # the next image may have been in the making
+            rig.settle()
+            for index, files in enumerate(crashes):
+                engine, recovery = recover(restore(files, scratch))
+                receipts = {receipt[1] for volume in recovery.volumes for receipt in volume.receipts}
+                applied = index >= acknowledged or rig.last_id in receipts
+                assert held(engine) in ([model.held] if applied else [before, model.held])
+                shutil.rmtree(scratch)
+            crashes.clear()
+            assert held(recover(path)[0]) == model.held
+
+
+@pytest.mark.parametrize("mix", ["store", "weights", "table"])
+def test_a_write_that_is_recovered_is_never_without_its_receipt(path, crashes, mix):
+    model, scratch = Model(0), path.with_name("crashed")
+    with Rig(path) as rig:
+        for _ in range(25):
+            before = model.held
+            reply = getattr(model, MIXES[mix][0])(Unconfirming(rig))
+            rig.turn_until(lambda reply=reply: not reply.held)
+            rig.settle()
+            for files in *crashes, image(path):
+                engine, recovery = recover(restore(files, scratch))
+                receipts = {receipt[1] for volume in recovery.volumes for receipt in volume.receipts}
+                assert (rig.last_id in receipts) == (held(engine) != before)
+                shutil.rmtree(scratch)
+            crashes.clear()
+
+
+class Unconfirming(Rig):
+    """A view of a rig whose client never hears the replies."""
+
+    def __init__(self, rig):
+        self.call = rig.submit
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_work_goes_on_from_a_crash_anywhere(path, crashes, mix):
+    """Each run starts from a crash in the last, often one in its own start or in the tidying."""
+    model, pick = Model(1), random.Random(2)
+    for run in range(25):
+        with Rig(path) as rig:
+            assert rig.held == model.held
+            for _ in range(run % 3 * 4):
+                model.step(rig, MIXES[mix])
+                del crashes[:]
+            rig.settle()
+        survivor = pick.choice([*crashes[1:], image(path)])
+        shutil.rmtree(path)
+        restore(survivor, path)
+        crashes.clear()
+
+
+@pytest.mark.parametrize(("mix", "seed"), list(itertools.product(MIXES, range(2))))
+def test_long_runs_and_clean_stops_keep_everything(path, mix, seed):
+    model = Model(seed)
+    for _ in range(6):
+        with Rig(path) as rig:
+            assert rig.held == model.held
+            assert not rig.recovery.torn
+            for _ in range(60):
+                assert "error" not in model.step(rig, MIXES[mix])
+
+
+def test_a_salvage_that_is_cut_short_anywhere_can_be_run_again(path, crashes):
+    model = Model(3)
+    with Rig(path) as rig:
+        for _ in range(12):
+            model.step(rig, MIXES["store"] + MIXES["table"])
+    for volume in path.glob("*-*"):
+        first = min(volume.glob("*.log"))
+        first.write_bytes(b"T" + first.read_bytes()[1:])  # the file header: no data is lost
+    crashes.clear()
+    with Rig(path, salvage=True):
+        pass
+    assert len(crashes) > 10
+    for index, files in enumerate(crashes[::3]):
+        again = restore(files, path.with_name(f"crashed-{index}"))
+        with Rig(again, salvage=True):
+            pass
+        assert held(recover(again)[0]) == model.held
+        assert len(list((again / "damaged").iterdir())) == 3
