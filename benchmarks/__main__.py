@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 import click
 
-from benchmarks import handover, load, memory, pixels, scaling, store, throughput, training
+from benchmarks import handover, journal, load, memory, pixels, scaling, store, throughput, training
 from benchmarks.harness import machine
 from benchmarks.harness.figures import Effort, Row, Skipped
 
@@ -22,6 +22,7 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "scaling": scaling.run,
     "memory": memory.run,
     "pixels": pixels.run,
+    "journal": journal.run,
     "load": load.run,
     **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong")},
 }
