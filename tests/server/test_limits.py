@@ -74,7 +74,7 @@ def test_the_broker_reports_the_limits_that_it_was_given(client):
 def test_an_oversized_value_raises_in_the_sender_with_its_size_and_the_limit(client, write):
     with pytest.raises(tb.LimitExceeded, match=r"300,001 .* value_bytes limit of 300,000"):
         WRITES[write](client, np.zeros(300_001, np.uint8))
-    assert client.stats()["clients"][0]["bytes_in"] < 10_000
+    assert client.stats()["clients"][-1]["bytes_in"] < 10_000
     WRITES[write](client, np.zeros(300_000, np.uint8))
 
 
