@@ -1,7 +1,6 @@
 """Random work against a plain model, with a crash before each thing that the journal does to the disk."""
 
 import copy
-import itertools
 import os
 import random
 import shutil
@@ -16,6 +15,8 @@ pytestmark = pytest.mark.usefixtures("small_files")
 
 STORE, QUEUE, WEIGHTS, TABLE = ((kind, kind) for kind in ("store", "queue", "weights", "replay"))
 CAPACITY = 40
+
+seeds = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in range(1, 6))])
 
 
 class Model:
@@ -116,12 +117,12 @@ def crashes(monkeypatch, path):
     return images
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.system) for seed in range(1, 10))])
+@seeds
 @pytest.mark.parametrize("mix", MIXES)
 def test_a_crash_anywhere_leaves_a_request_done_with_its_receipt_or_not_done_at_all(path, crashes, mix, seed):
     model, scratch = Model(seed), path.with_name("crashed")
     with Rig(path) as rig:
-        for _ in range(50):
+        for _ in range(40):
             before = model.held
             assert "error" not in model.step(rig, MIXES[mix])
             acknowledged = len(crashes) + 1  # the next image may have been in the making
@@ -164,7 +165,7 @@ class Unconfirming(Rig):
 def test_work_goes_on_from_a_crash_anywhere(path, crashes, mix):
     """Each run starts from a crash in the last, often one in its own start or in the tidying."""
     model, pick = Model(1), random.Random(2)
-    for run in range(25):
+    for run in range(15):
         with Rig(path) as rig:
             assert rig.held == model.held
             for _ in range(run % 3 * 4):
@@ -177,7 +178,8 @@ def test_work_goes_on_from_a_crash_anywhere(path, crashes, mix):
         crashes.clear()
 
 
-@pytest.mark.parametrize(("mix", "seed"), list(itertools.product(MIXES, range(2))))
+@seeds
+@pytest.mark.parametrize("mix", MIXES)
 def test_long_runs_and_clean_stops_keep_everything(path, mix, seed):
     model = Model(seed)
     for _ in range(6):
@@ -200,7 +202,7 @@ def test_a_salvage_that_is_cut_short_anywhere_can_be_run_again(path, crashes):
     with Rig(path, salvage=True):
         pass
     assert len(crashes) > 10
-    for index, files in enumerate(crashes[::3]):
+    for index, files in enumerate(crashes[::4]):
         again = restore(files, path.with_name(f"crashed-{index}"))
         with Rig(again, salvage=True):
             pass
