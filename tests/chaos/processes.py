@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import traceback
@@ -23,6 +24,7 @@ _PAUSE = 0.01  # between the steps of one activity, which leaves a small machine
 
 def broker(options, sabotage, ready):
     _end_with_parent()
+    _shrink_files()
     if sabotage:
         SABOTAGES[sabotage]()
     logging.basicConfig(format="broker: %(message)s", level=logging.ERROR)  # torn tails are expected
@@ -48,7 +50,15 @@ def consumer(address, shm, folder, number, seed, audits):
 
 
 def connect(address, shm):
+    logging.getLogger("tensorbroker").setLevel(logging.ERROR)  # long waits are expected
     return tb.connect(address, namespace="chaos", shm=shm, timeout=CLIENT_PATIENCE)
+
+
+def _shrink_files():
+    """So that files are rolled, rewritten and retired in every round, where kills can meet that."""
+    for name, module in sys.modules.items():
+        if name.startswith("tensorbroker.journal.") and hasattr(module, "SMALLEST_FILE"):
+            module.SMALLEST_FILE = 16 << 10
 
 
 def _rationed(step, writer, table, audits):
@@ -73,7 +83,6 @@ def _repeat(steps, diary):
         except Exception:
             diary.note(name, "failed", traceback.format_exc())
 
-    logging.getLogger("tensorbroker").setLevel(logging.ERROR)
     for name, step in steps.items():
         threading.Thread(target=repeat, args=(name, step), daemon=True).start()
     threading.Event().wait()

@@ -34,14 +34,11 @@ class Target:
         for _ in range(0 if forged else 1 + tape.byte() % 3):
             spoilt = tape.damage(spoilt)
         file.write(spoilt)
-        try:
-            # Recovery costs many scans. The sum keeps its share fixed, however the fuzzer comes to favour it.
-            if sum(data) % 16 == 0:
-                self._recover(file, salvage=bool(mode & 2))
-            else:
-                self._scan(file, spoilt, forged)
-        finally:
-            file.write(file.data)
+        # Recovery costs many scans. The sum keeps its share fixed, however the fuzzer comes to favour it.
+        if sum(data) % 16:
+            self._scan(file, spoilt, forged)
+        else:
+            self._recover(file, salvage=bool(mode & 2))
 
     def close(self):
         for file in self._files:
@@ -77,6 +74,9 @@ class Target:
         self.outcomes["scanned, flawed" if flawed else "scanned, whole"] += 1
 
     def _recover(self, file, salvage):
+        for other in self._files:
+            if other is not file and other.root == file.root:
+                other.write(other.data)
         world = World()
         try:
             recovery = Recovery(file.root, world.engine, 0, salvage=salvage)
