@@ -118,7 +118,7 @@ class Channel:
 
     def _reach(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
         if not condition():
-            pipeline.nudge()
+            pipeline.hurry()
             self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
 
     def flush(self, pipeline: Pipeline, deadline: float | None) -> None:

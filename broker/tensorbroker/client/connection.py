@@ -131,7 +131,7 @@ def _drop(channel: Channel, pid: int) -> None:
 
     def leave_when_flushed() -> None:
         if any(pipeline.settled < pipeline.taken for pipeline in channel.pipelines):
-            channel.link.when_idle = leave_when_flushed
+            channel.link.later(time.monotonic() + 0.1, leave_when_flushed)
             return
         for pipeline in channel.pipelines:
             if pipeline.failure is not None and not isinstance(pipeline.failure, Finished):

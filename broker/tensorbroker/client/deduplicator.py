@@ -20,13 +20,12 @@ _MOST_BYTES, _MOST_FRAMES = 32 << 20, 8192
 
 
 class _Frame:
-    __slots__ = ("length", "number", "packed", "raw", "successor")
+    __slots__ = ("length", "number", "packed", "raw")
 
     def __init__(self, number: int, raw: bytes, reel: Reel, compress: bool) -> None:
         packed = squeeze(raw) if compress else raw
         self.number, self.raw, self.length = number, raw, len(packed)
         self.packed = packed + bytes(-len(packed) % reel.block)
-        self.successor: _Frame | None = None  # the frame that first followed it: in a stack, it will again
 
 
 class Encoded:
@@ -36,7 +35,7 @@ class Encoded:
         self.floor = floor  # no later batch refers to a frame below this number
         self.parts = columns + _sections(new)
         self.sections = len(self.parts) - len(columns)
-        self.bytes_held = sum(map(len, self.parts)) + sum(len(frames) * len(frames[0].raw) for frames in new if frames)
+        self.bytes_held = 2 * sum(map(len, self.parts))
         self._columns, self._used = columns, used
 
     def whole(self) -> list[bytes]:
@@ -46,8 +45,7 @@ class Encoded:
 class Deduplicator:
     def __init__(self) -> None:
         self._next = self._floor = self._generation_start = 0
-        self._current: dict[int, _Frame] = {}
-        self._previous: dict[int, _Frame] = {}
+        self._known: dict[int, _Frame] = {}  # by fingerprint
         self._inserts = self._bytes = 0
 
     def encode(self, framing: Framing, columns: Sequence[Array], *, continued: bool = False) -> Encoded:
@@ -68,32 +66,26 @@ class Deduplicator:
         return Encoded(parts, used, new, self._floor)
 
     def _identify(self, data: memoryview, reel: Reel, compress: bool, new: list[_Frame]) -> list[_Frame]:
-        size, current, previous = reel.frame_bytes, self._current, self._previous
+        size, known = reel.frame_bytes, self._known
         found: list[_Frame] = []
-        last = None
         for start in range(0, len(data), size):
             view = data[start : start + size]
-            frame = last and last.successor
-            if frame is None or frame.number < self._floor or not frame.raw.startswith(view):
-                key = fingerprint(view)
-                frame = current.get(key) or previous.get(key)
-                if frame is None or len(frame.raw) != size or not frame.raw.startswith(view):
-                    self._next += 1
-                    self._bytes += size
-                    frame = current[key] = _Frame(self._next, view.tobytes(), reel, compress)
-                    new.append(frame)
-                if last is not None and last.successor is None:
-                    last.successor = frame
-            found.append(last := frame)
+            key = fingerprint(view)
+            frame = known.get(key)
+            if frame is None or len(frame.raw) != size or not frame.raw.startswith(view):  # which is a memcmp
+                self._next += 1
+                self._bytes += size
+                frame = known[key] = _Frame(self._next, view.tobytes(), reel, compress)
+                new.append(frame)
+            found.append(frame)
         return found
 
     def _age(self) -> None:
         frames = self._next - self._generation_start
         if (self._inserts > _INSERTS and frames >= _FRAMES) or self._bytes >= _MOST_BYTES or frames >= _MOST_FRAMES:
-            for frame in self._previous.values():
-                frame.successor = None  # or one old frame would keep all that followed it alive
-            self._previous, self._current = self._current, {}
             self._floor, self._generation_start = self._generation_start + 1, self._next
+            for key in [key for key, frame in self._known.items() if frame.number < self._floor]:
+                self._known.pop(key).raw = b""  # a write that is still on its way needs only the packed bytes
             self._inserts = self._bytes = 0
 
 

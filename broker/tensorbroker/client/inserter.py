@@ -3,6 +3,7 @@
 import functools
 import logging
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -53,6 +54,7 @@ class Inserter:
             self.updates.raise_failure()
 
     def insert(self, opener: Opener, batch: Any, priorities: Any, deadline: float | None) -> None:
+        began = time.monotonic()
         if self._failures != self.inserts.failures:  # perhaps because the table has been made anew
             self._failures, self.table = self.inserts.failures, None
         try:
@@ -69,19 +71,20 @@ class Inserter:
             self._channel.settle(self.inserts, self.inserts.has_credit, deadline)
         header = table.headers[priorities is not None]
         if table.framing is None:
-            self._add(self._writes(header, count, columns))
+            self._add(self._writes(header, count, columns), began)
         else:
             with self._numbering:  # frames must reach the broker in the order of their numbers
-                self._add(self._framed_writes(table, table.framing, header, count, columns))
+                self._add(self._framed_writes(table, table.framing, header, count, columns), began)
 
     def update(self, opener: Opener, ids: Any, priorities: Any, deadline: float | None) -> None:
+        began = time.monotonic()
         if self.table is None or not self.table.settings["alpha"]:
             self._require_prioritized(self._learn(opener(deadline)))
         ids = _vector("ids", ids, "iu", None).astype(INT64.dtype, copy=False)
         columns = [ids, _priorities(priorities, len(ids))]
         if not self.updates.has_credit():
             self._channel.settle(self.updates, self.updates.has_credit, deadline)
-        self.updates.add(self._writes(self._update, len(ids), columns))
+        self.updates.add(self._writes(self._update, len(ids), columns), began)
 
     def _learn(self, opened: Header) -> _Table:
         settings, data = opened["settings"], opened["schema"]
@@ -95,12 +98,12 @@ class Inserter:
         self.table = table = _Table(settings, schema, framing, (plain, prioritized))
         return table
 
-    def _add(self, writes: list[Write]) -> None:
+    def _add(self, writes: list[Write], began: float) -> None:
         if self.inserts.limited:
             # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
             share = WINDOW // _LIMITED_AHEAD
             writes = [Write({**header}, rows, data, max(credit, share)) for header, rows, data, credit in writes]
-        self.inserts.add(writes)
+        self.inserts.add(writes, began)
 
     def _columns(self, table: _Table, batch: Any, priorities: Any) -> tuple[int, list[Array]]:
         schema = table.schema or infer(batch, self._channel.link.outbox.limits, batched=True)

@@ -56,11 +56,11 @@ class Link:
         self.stopped: Error | None = None
         self.opened: dict[tuple[str, str], bytes] = {}  # the settings of what to create again in a new broker
         self.backlog: dict[Callable[[], None], None] = {}  # pipelines with writes that a call must not overtake
-        self.when_idle: Callable[[], None] | None = None  # run once, at the end of the next turn
         self.context: zmq.Context[Any] = zmq.Context()
         self.poller = zmq.Poller()
         self._id, self._attempt, self._session = secrets.token_hex(12), 0, None
         self._inbox: deque[Call | Callable[[], None]] = deque()
+        self._timers: dict[Callable[[], None], float] = {}
         self._doorbell, self._rung = Doorbell(), False
         self._handshakes = handshake.Handshakes(options)
         self._dealer: transport.Socket
@@ -115,6 +115,9 @@ class Link:
             call.on_done = opened
             self.submit(call)
 
+    def later(self, when: float, work: Callable[[], None]) -> None:
+        self._timers[work] = when
+
     def leave(self) -> None:
         """Says goodbye, which hands our leases to others at once, and ends the thread."""
         if self._leave_by == math.inf:
@@ -147,7 +150,7 @@ class Link:
             self.changed.notify()
 
     def _turn(self) -> None:
-        due = min(self._next_check, self._note_due, self._leave_by, time.monotonic() + 60)
+        due = min(self._next_check, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
         ready = dict(self.poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
         now = time.monotonic()  # before reading, so that a pause of our own is not taken for the broker's silence
         if self._doorbell.fileno() in ready:
@@ -160,9 +163,9 @@ class Link:
             self._read_monitor()
         if now >= self._next_check:
             self._check(now)
-        if (idle := self.when_idle) is not None:
-            self.when_idle = None
-            idle()
+        for work in [work for work, when in self._timers.items() if when <= now]:
+            del self._timers[work]
+            work()
         self._send_note(now)
 
     def _send_note(self, now: float) -> None:

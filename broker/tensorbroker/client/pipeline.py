@@ -1,10 +1,13 @@
 """Writes that return before the broker has answered: inserts and priority updates.
 
 A caller takes credit, appends a snapshot and goes on. The I/O thread keeps a few messages in flight, and joins all
-that piles up behind them into the next one, since it is the cost of a message that bounds small inserts.
+that piles up behind them into the next one, since it is the cost of a message that bounds small inserts. For a
+caller that writes back to back, it also waits a moment for more.
 """
 
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -26,6 +29,7 @@ WINDOW = 8 << 20
 _IN_FLIGHT = 2
 _MOST_IN_FLIGHT = 64  # when a call behind them forces the writes out
 _ENTRY_OVERHEAD = 512
+_LINGER = 0.02  # seconds between the messages of a caller that does little but write
 
 
 class Write(NamedTuple):
@@ -48,6 +52,8 @@ class Pipeline:
         self._ends: deque[int] = deque()  # `settled`, once each call in flight is done
         self._adding = threading.Lock()
         self._announced = False
+        self._streaming = False  # the caller spends longer in its writes than between them, so they bound its speed
+        self._added = self._sent = -math.inf
         self._excused: tuple[type[Error] | None, int] = None, 0
 
     @property
@@ -62,8 +68,10 @@ class Pipeline:
         taken = self.taken
         return lambda: self.settled >= taken
 
-    def add(self, writes: Sequence[Write]) -> None:
-        """Queues all the writes, or if interrupted none."""
+    def add(self, writes: Sequence[Write], began: float) -> None:
+        """Queues all the writes, or if interrupted none. The caller `began` to make them at that time."""
+        now = time.monotonic()
+        self._streaming, self._added = began - self._added < now - began, now
         with self._adding:
             end, entries = self.taken, []
             for write in writes:
@@ -76,12 +84,14 @@ class Pipeline:
         if not self._announced:
             try:
                 self._announced = True
-                self.nudge()
+                self._link.post(self._announce)
             except BaseException:  # Ctrl-C
                 self._announced = False
                 raise
 
-    def nudge(self) -> None:
+    def hurry(self) -> None:
+        """Someone is waiting for the writes."""
+        self._streaming = False
         self._link.post(self._announce)
 
     def raise_failure(self) -> None:
@@ -103,7 +113,10 @@ class Pipeline:
     def _announce(self) -> None:
         self._announced = True
         self._link.backlog[self._drain] = None
-        self._pump(_IN_FLIGHT)
+        if self._streaming and time.monotonic() < self._sent + _LINGER and self.taken - self.settled < WINDOW // 4:
+            self._link.later(self._sent + _LINGER, self._announce)
+        else:
+            self._pump(_IN_FLIGHT)
 
     def _drain(self) -> None:
         self._pump(_MOST_IN_FLIGHT)
@@ -115,10 +128,11 @@ class Pipeline:
             self.in_flight.append(call)
             self._ends.append(end)
             self._link.submit(call)
+            self._sent = time.monotonic()
         if not self._queue:
             self._announced = False
             if self._queue:  # a caller slipped in, and saw the flag still set
-                self.nudge()
+                self._link.post(self._announce)
             else:
                 self._link.backlog.pop(self._drain, None)
 
@@ -152,7 +166,7 @@ class Pipeline:
             self.settled = self._ends.popleft()
         self.progress.notify()
         if self._queue and self._link.stopped is None:
-            self._pump(_IN_FLIGHT)
+            self._announce()
 
     def _fail(self, error: Error, end: int) -> None:
         self.failures += 1
