@@ -36,7 +36,14 @@ BY_NAME: dict[str, type[Error]] = {error.__name__: error for error in Error.__su
 for _error in BY_NAME.values():
     _error.__module__ = "tensorbroker"
 
-_brief = reprlib.Repr()
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        """Python refuses to print an integer of thousands of digits."""
+        return super().repr_int(x, level) if x.bit_length() < 4096 else f"<an integer of {x.bit_length():,} bits>"
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxlist = 12
 

@@ -33,6 +33,7 @@ class Channel:
         self.link = Link(options)
         self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
         self._on_host = Delivery(self.revive)
+        self.closing = False
         self.pipelines: list[Pipeline] = []
         self.streams: weakref.WeakSet[Any] = weakref.WeakSet()  # of the iterators
         self._state: dict[Hashable, Any] = {}
@@ -87,7 +88,8 @@ class Channel:
             self.link.ring()
             if (now := time.monotonic()) < min(deadline, next_report):
                 continue
-            why = self._explain(blocker)
+            answer = self._explain(blocker)
+            why = str(answer.error) if answer.error else answer.result.get("why")
             if step(0):
                 return
             if why is not None and now >= deadline:
@@ -99,7 +101,7 @@ class Channel:
                 next_report = now + pause
             step(0.001)  # nothing holds it up at the broker, so it is on its way
 
-    def _explain(self, blocker: Callable[[], Call | None]) -> str | None:
+    def _explain(self, blocker: Callable[[], Call | None]) -> Call:
         question = Call({"op": "broker.explain", "request": 0}, deadline=time.monotonic())
 
         def ask() -> None:
@@ -109,39 +111,35 @@ class Channel:
         self.link.post(ask)
         while not question.wait(_SLICE) and not self.link.stopped:
             pass
-        return str(question.error) if question.error else question.result.get("why")
+        question.error = question.error or self.link.stopped
+        return question
 
     def settle(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
         """Waits until a pipeline has come far enough, and raises its failure if it has one."""
-        self._reach(pipeline, condition, deadline)
-        pipeline.raise_failure()
-
-    def _reach(self, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
         if not condition():
             pipeline.hurry()
             self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
+        pipeline.raise_failure()
 
     def flush(self, pipeline: Pipeline, deadline: float | None) -> None:
         self.settle(pipeline, pipeline.flushed(), deadline)
 
-    def catch_up(self, deadline: float | None) -> None:
-        """Waits for the pipelined writes that nothing can hold up, so that what follows sees them."""
+    def catch_up(self) -> None:
+        """Waits for the pipelined writes that nothing holds up, so that what follows sees them."""
         for pipeline in self.pipelines:
-            if not pipeline.limited:
-                self._reach(pipeline, pipeline.flushed(), deadline)
+            flushed = pipeline.flushed()
+            while not (flushed() or self.link.stopped):
+                pipeline.hurry()
+                answer = self._explain(pipeline.blocker)
+                if answer.error or answer.result["parked"]:
+                    break
+                pipeline.progress.wait(flushed, 0.05)
 
-    def forget(self, kind: str | None, name: str | None) -> None:
-        """A resource is gone from the broker, or with None all are: we neither reopen it nor serve it from a cache."""
-        link, done = self.link, Call({})
-
-        def forget() -> None:
-            link.opened = {key: settings for key, settings in link.opened.items() if kind and key != (kind, name)}
-            if kind in (None, "weights"):
-                link.feeds.clear(name)
-            done.finish()
-
-        link.post(forget)
-        self.wait(done.wait, lambda: None, None)
+    def deliver(self, call: Call) -> None:
+        """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
+        self.link.post(call)
+        while not (call.wait(_SLICE) or self.link.stopped or self._explain(lambda: call).error):
+            pass
 
     def encode(self, tree: Any, deadline: float | None, *, tie: bool = False) -> Value:
         flat = codec.Flat(tree, self.connected(deadline), tie=tie)

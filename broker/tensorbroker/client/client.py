@@ -107,10 +107,8 @@ class Client:
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties the namespace, and starts a new run in it."""
-        channel = self._connection.channel
         self._call("namespace.reset", timeout)
-        channel.forget(None, None)
-        for pipeline in channel.pipelines:
+        for pipeline in self._connection.channel.pipelines:
             pipeline.forgive_finish()
 
     def close(self, *, timeout: float | None = None) -> None:
@@ -133,7 +131,7 @@ class Client:
 
     def _call(self, op: str, timeout: float | None) -> header.Header:
         channel, deadline = self._connection.channel, deadline_of(timeout)
-        channel.catch_up(deadline)
+        channel.catch_up()
         return channel.call({"op": op}, deadline=deadline).result
 
 

@@ -18,6 +18,7 @@ from tensorbroker._errors import Error, Finished, Timeout
 from tensorbroker.client.channel import Channel
 from tensorbroker.client.options import Options
 from tensorbroker.client.pipeline import Pipeline
+from tensorbroker.protocol.address import STOPPED_HERE
 
 log = logging.getLogger("tensorbroker")
 
@@ -86,7 +87,7 @@ def _shut(channel: Channel, timeout: float | None) -> None:
             except Error as error:
                 failures.append(error)
     finally:
-        streams = list(channel.streams)
+        channel.closing, streams = True, list(channel.streams)
         for stream in streams:
             stream.close(consumed=False)
         channel.link.post(channel.link.leave)
@@ -120,8 +121,9 @@ def _shut_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for channel in list(_open_channels):
         try:
+            hopeless = channel.link.options.address.url() in STOPPED_HERE
             with contextlib.suppress(Finished):
-                _shut(channel, _HURRIED if interrupted else None)
+                _shut(channel, _HURRIED if interrupted or hopeless else None)
         except Error as error:
             log.error("a client that was not closed lost some writes: %s", error)
 

@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 from tensorbroker._errors import quote
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.options import deadline_of
+from tensorbroker.client.registry import settings_in
 from tensorbroker.protocol import settings
 from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Value
@@ -19,7 +21,7 @@ class Handle:
 
     _kind: ClassVar[str]
 
-    def __init__(self, connection: Connection, name: str, passed: settings.Settings) -> None:
+    def __init__(self, connection: Connection, name: str, passed: Settings) -> None:
         self.name = settings.text("the name", name)
         self._connection = connection
         passed = settings.checked(self._kind, passed)
@@ -28,20 +30,19 @@ class Handle:
         self._key = self._kind, name, self._address["settings"]
         if passed and settings.creates(self._kind, passed):
             settings.completed(self._kind, passed)
-            link = connection.channel.link
-            link.post(functools.partial(link.open, *self._key))
+            link, key = connection.channel.link, (self._kind, name)
+            link.post(lambda: link.registry.create(key, passed, link.outbox.online))
 
     @property
     def settings(self) -> dict[str, Any]:
         """All its settings, as the broker has them. It waits for the creator."""
-        return dict(self._open(None)["settings"])
+        return {name: value for name, value in self._open(None).items() if name != "like"}
 
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        channel.catch_up(deadline)
+        deadline = deadline_of(timeout)
+        self._connection.channel.catch_up()
         self._call("delete", deadline)
-        channel.forget(self._kind, self.name)
 
     def __bool__(self) -> bool:
         return True
@@ -55,13 +56,11 @@ class Handle:
     def _call(self, verb: str, deadline: float | None, values: Sequence[Value] = (), **fields: Any) -> Call:
         return self._connection.channel.call(self._header(verb, **fields), values, deadline)
 
-    def _open(self, deadline: float | None, **fields: Any) -> Header:
-        """Asks for its settings, and keeps them, to create it again should the broker restart."""
-        opened = self._call("open", deadline, **fields).result
-        if opened["settings"]:
-            self._connection.channel.link.opened[self._kind, self.name] = headers.dumps(opened["settings"])
-        return opened
+    def _open(self, deadline: float | None, **fields: Any) -> Settings:
+        channel, call = self._connection.channel, Call(self._header("open", **fields), deadline=deadline)
+        call.on_done = functools.partial(channel.link.registry.learn, (self._kind, self.name))
+        return settings_in(channel.run(call))
 
-    def _attach(self, deadline: float | None) -> None:
-        if (self._kind, self.name) not in self._connection.channel.link.opened:
-            self._open(deadline)
+    def _attach(self, deadline: float | None) -> Settings:
+        """Its settings, which the client keeps, to create it again should the broker restart."""
+        return self._connection.channel.link.registry.known.get((self._kind, self.name)) or self._open(deadline)

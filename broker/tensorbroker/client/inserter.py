@@ -13,7 +13,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.channel import Channel
 from tensorbroker.client.deduplicator import Deduplicator
 from tensorbroker.client.pipeline import WINDOW, Pipeline, Write
-from tensorbroker.protocol.settings import check_priorities
+from tensorbroker.protocol.settings import Settings, check_priorities, require_prioritized
 from tensorbroker.wire import leaves
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.framing import Framing, framing_of
@@ -27,8 +27,8 @@ log = logging.getLogger("tensorbroker")
 _IMAGE = 4096  # bytes, from which a field of integers looks like an image
 _LIMITED_AHEAD = 8  # inserts that a writer may be ahead of a rate limiter
 
-Opener = Callable[..., Header]
-"""Opens the table, given a deadline and perhaps `schema=`, and returns its settings and schema."""
+Opener = Callable[..., Settings]
+"""Opens the table, given a deadline and perhaps `schema=`, and returns its settings, with its schema as `like`."""
 
 
 class _Table(NamedTuple):
@@ -40,11 +40,10 @@ class _Table(NamedTuple):
 
 class Inserter:
     def __init__(self, channel: Channel, name: str, insert: Header, update: Header) -> None:
-        self.inserts, self.updates = Pipeline(channel.link), Pipeline(channel.link)
+        self.inserts, self.updates = Pipeline(channel.link, name), Pipeline(channel.link, name)
         channel.pipelines += self.inserts, self.updates
-        self.table: _Table | None = None  # as last seen
+        self._table: _Table | None = None
         self._channel, self._name = channel, name
-        self._failures = 0
         self._insert, self._update = insert, update
         self._numbering = channel.state(("numbering", name), threading.Lock)
 
@@ -55,51 +54,50 @@ class Inserter:
 
     def insert(self, opener: Opener, batch: Any, priorities: Any, deadline: float | None) -> None:
         began = time.monotonic()
-        if self._failures != self.inserts.failures:  # perhaps because the table has been made anew
-            self._failures, self.table = self.inserts.failures, None
-        try:
-            table = self.table or self._learn(opener(deadline))
-            count, columns = self._columns(table, batch, priorities)
-        except Invalid:  # unless the table has been made anew since we last looked
-            table = self._learn(opener(deadline))
-            count, columns = self._columns(table, batch, priorities)
-        if table.schema is None:
-            table = self._learn(
-                opener(deadline, schema=infer(batch, self._channel.link.outbox.limits, batched=True).data)
-            )
+        table = self._look(opener, deadline)
+        count, columns = self._columns(table, batch, priorities)
+        if table.schema is None:  # this batch is sound, so it may fix the fields
+            opener(deadline, schema=infer(batch, self._channel.link.outbox.limits, batched=True).data)
+            self.insert(opener, batch, priorities, deadline)
+            return
         if not self.inserts.has_credit():
             self._channel.settle(self.inserts, self.inserts.has_credit, deadline)
         header = table.headers[priorities is not None]
         if table.framing is None:
-            self._add(self._writes(header, count, columns), began)
+            self._add(table, self._writes(header, count, columns), began)
         else:
             with self._numbering:  # frames must reach the broker in the order of their numbers
-                self._add(self._framed_writes(table, table.framing, header, count, columns), began)
+                self._add(table, self._framed_writes(table, table.framing, header, count, columns), began)
 
     def update(self, opener: Opener, ids: Any, priorities: Any, deadline: float | None) -> None:
         began = time.monotonic()
-        if self.table is None or not self.table.settings["alpha"]:
-            self._require_prioritized(self._learn(opener(deadline)))
+        require_prioritized(self._name, self._look(opener, deadline).settings)
         ids = _vector("ids", ids, "iu", None).astype(INT64.dtype, copy=False)
         columns = [ids, _priorities(priorities, len(ids))]
         if not self.updates.has_credit():
             self._channel.settle(self.updates, self.updates.has_credit, deadline)
         self.updates.add(self._writes(self._update, len(ids), columns), began)
 
-    def _learn(self, opened: Header) -> _Table:
-        settings, data = opened["settings"], opened["schema"]
+    def _look(self, opener: Opener, deadline: float | None) -> _Table:
+        """The table as the broker last described it."""
+        settings = self._channel.link.registry.known.get(("replay", self._name))
+        if settings is None or self._table is None:  # its first call must check this handle's settings, too
+            return self._learn(opener(deadline))
+        return self._table if self._table.settings is settings else self._learn(settings)
+
+    def _learn(self, settings: Settings) -> _Table:
+        data = settings["like"]
         plain, prioritized = ({**self._insert, "schema": data, "prioritized": flag} for flag in (False, True))
         schema = schema_of(data, self._channel.link.outbox.limits) if data else None
         framing = framing_of(schema, settings["frames"], settings["compress"]) if schema else None
         if framing and not framing.reels:
             self._channel.state(("hint", self._name), functools.partial(_hint_at_frames, self._name, framing.schema))
             framing = None
-        self.inserts.limited = settings["samples_per_insert"] is not None
-        self.table = table = _Table(settings, schema, framing, (plain, prioritized))
+        self._table = table = _Table(settings, schema, framing, (plain, prioritized))
         return table
 
-    def _add(self, writes: list[Write], began: float) -> None:
-        if self.inserts.limited:
+    def _add(self, table: _Table, writes: list[Write], began: float) -> None:
+        if table.settings["samples_per_insert"] is not None:
             # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
             share = WINDOW // _LIMITED_AHEAD
             writes = [Write({**header}, rows, data, max(credit, share)) for header, rows, data, credit in writes]
@@ -109,16 +107,9 @@ class Inserter:
         schema = table.schema or infer(batch, self._channel.link.outbox.limits, batched=True)
         count, columns = schema.take(batch)
         if priorities is not None:
-            self._require_prioritized(table)
+            require_prioritized(self._name, table.settings)
             columns.append(_priorities(priorities, count))
         return count, columns
-
-    def _require_prioritized(self, table: _Table) -> None:
-        if not table.settings["alpha"]:
-            raise Invalid(
-                f"replay {quote(self._name)} samples uniformly (alpha=0) and takes no priorities; "
-                "create it with alpha=0.6, say"
-            )
 
     def _writes(self, header: Header, count: int, columns: Sequence[Array]) -> list[Write]:
         """Snapshots of the columns: small ones to be joined with their neighbours, large ones cut into chunks."""

@@ -26,6 +26,7 @@ from tensorbroker._errors import BY_NAME, Error, Unavailable
 from tensorbroker.client import handshake
 from tensorbroker.client.feed import Feeds
 from tensorbroker.client.options import Options
+from tensorbroker.client.registry import Registry
 from tensorbroker.client.sharing import Sharing
 from tensorbroker.client.signal import Signal
 from tensorbroker.protocol import transport
@@ -54,7 +55,7 @@ class Link:
         self.refusal: Error | None = None  # why it did not
         self.changed = Signal()  # welcomed, refused or stopped
         self.stopped: Error | None = None
-        self.opened: dict[tuple[str, str], bytes] = {}  # the settings of what to create again in a new broker
+        self.registry = Registry(self.submit)
         self.backlog: dict[Callable[[], None], None] = {}  # pipelines with writes that a call must not overtake
         self.context: zmq.Context[Any] = zmq.Context()
         self.poller = zmq.Poller()
@@ -99,21 +100,6 @@ class Link:
         self.outbox.submit(call, now)
         due = self.pulse.next_ping(waiting=True) if self.pulse.silent_since is None else now
         self._next_check = min(self._next_check, due, math.inf if call.deadline is None else call.deadline + _OVERDUE)
-
-    def open(self, kind: str, name: str, settings: bytes) -> None:
-        """Creates a resource, now or on connecting, and again in any broker that has lost it."""
-
-        def opened(call: Call) -> None:
-            if call.error is None:
-                self.opened[kind, name] = headers.dumps(call.result["settings"])
-            elif "error" in call.result and self.opened.get((kind, name)) is settings:
-                del self.opened[kind, name]
-
-        self.opened.setdefault((kind, name), settings)
-        if self.outbox.online:
-            call = Call({"op": f"{kind}.open", "name": name, "settings": settings})
-            call.on_done = opened
-            self.submit(call)
 
     def later(self, when: float, work: Callable[[], None]) -> None:
         self._timers[work] = when
@@ -219,10 +205,17 @@ class Link:
             self._reconnect()
         elif self.outbox.online:
             self.pulse.heard(now)
-            if "id" in header:
+            if op == "removed":
+                self._forget(header["kind"], header["name"])
+            elif "id" in header:
                 self.outbox.receive(header, frames, now)
         elif "error" in header:
             raise BY_NAME.get(header["error"], Error)(header["message"])
+
+    def _forget(self, kind: str | None, name: str) -> None:
+        self.registry.forget(None if kind is None else (kind, name))
+        if kind in (None, "weights"):
+            self.feeds.clear(kind and name)
 
     def _connect(self) -> None:
         """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
@@ -281,8 +274,7 @@ class Link:
         self.feeds.connect(self.options.address._replace(port=welcome["pub"]), welcome["epoch"])
         self.outbox.resume(forgotten, now)
         if not same_data:
-            for (kind, name), settings in list(self.opened.items()):
-                self.open(kind, name, settings)
+            self.registry.reopen()
         self.epoch, self._session, self.refusal, self._next_check = welcome["epoch"], welcome["session"], None, now
         self.changed.notify()
 

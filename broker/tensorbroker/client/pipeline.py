@@ -40,11 +40,10 @@ class Write(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, link: "Link") -> None:
+    def __init__(self, link: "Link", table: str) -> None:
+        self.table = table
         self.taken = self.settled = 0  # credit, counted from the start
         self.failure: Error | None = None
-        self.failures = 0
-        self.limited = False  # a rate limiter may hold its writes for as long as it likes
         self.progress = Signal()
         self.in_flight: deque[Call] = deque()
         self._link = link
@@ -169,7 +168,6 @@ class Pipeline:
             self._announce()
 
     def _fail(self, error: Error, end: int) -> None:
-        self.failures += 1
         if self.failure is None and not (type(error) is self._excused[0] and end <= self._excused[1]):
             self.failure = error
         if isinstance(error, ConnectionError):  # or each message behind it would wait out the timeout in turn

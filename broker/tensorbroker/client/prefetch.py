@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, Self, TypeVar
 
-from tensorbroker._errors import Error, Finished
+from tensorbroker._errors import Error, Finished, Unavailable
 from tensorbroker.client.channel import Channel
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
@@ -60,7 +60,7 @@ class _Stream(Generic[T]):
     def __init__(self, channel: Channel, source: Source[T], prefetch: int) -> None:
         self.channel, self.source = channel, source
         self.lock = threading.Lock()
-        self.closed = self._cut_off = False
+        self.closed = False
         self.worker: threading.Thread | None = None
         self._prefetch = prefetch
         self._ahead: deque[_Slot[T]] = deque()
@@ -73,6 +73,8 @@ class _Stream(Generic[T]):
         self.source.advance(deadline)
         if self._in_hand:
             self.source.consumed(self._in_hand.popleft())
+        if self.channel.link.pulse.silent_since is None:  # an outage that is over is no news
+            self._discard(Unavailable)
         self._top_up(max(self._prefetch, 1))
         slot = self._ahead[0]
         if not slot.ready:
@@ -85,6 +87,7 @@ class _Stream(Generic[T]):
         outcome = slot.outcome or self._prepare(slot.call)
         if isinstance(outcome, Exception):
             self.source.failed(self._ahead.popleft().call, outcome)
+            self._discard(type(outcome))
             raise outcome
         batch = outcome.claim()
         self._top_up(self._prefetch + 1)
@@ -95,11 +98,11 @@ class _Stream(Generic[T]):
     def close(self, consumed: bool = True) -> Call | None:
         """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do.
 
-        The batch in hand is not `consumed` if it is the client that closes, under an iterator still open.
+        The batch in hand is not `consumed` if an exception ends the iterator's block, or the client closes first.
         """
         if self.closed:
             return None
-        self.closed, self._cut_off = True, not consumed
+        self.closed = True
         for slot in reversed(list(self._ahead)):  # the last first, so that none is granted what another returns
             slot.call.on_orphan = None  # the source returns them all at once, in their order
             self.channel.abandon(slot.call)
@@ -108,11 +111,15 @@ class _Stream(Generic[T]):
         return self.source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
 
     def ending(self) -> Exception:
-        return Error("the client is closed") if self._cut_off else StopIteration()
+        return Error("the client is closed") if self.channel.closing else StopIteration()
 
     def join(self) -> None:
         if self.worker is not None and self.worker is not threading.current_thread():
             self.worker.join()
+
+    def _discard(self, failure: type[Exception]) -> None:
+        while self._ahead and isinstance(self._ahead[0].call.error, failure):
+            self._ahead.popleft()
 
     def _top_up(self, depth: int) -> None:
         while len(self._ahead) < depth:
@@ -180,18 +187,21 @@ class Batches(Generic[T]):
 
     def close(self) -> None:
         """Returns what was prefetched. For a queue, it acknowledges the batch in hand."""
+        self._close(consumed=True)
+
+    def _close(self, *, consumed: bool) -> None:
         stream, link = self._stream, self._stream.channel.link
-        last = stream.close()
+        last = stream.close(consumed)
         if link.stopped is None:
-            if last is not None and link.outbox.online:
-                last.wait(link.pulse.lease)
+            if last is not None:
+                stream.channel.deliver(last)
             stream.join()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._close(consumed=kind is None)
 
     def _start(self) -> None:
         channel = self._connection.channel

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -46,40 +47,39 @@ class Queue(Handle):
         It starts with whatever the buffer last held, and must not be written to after the block.
         """
         channel, deadline, version = self._connection.channel, deadline_of(timeout), _version(version)
-        self._attach(deadline)
-        reservation = Reservation(channel, like, deadline)
+        max_bytes = self._attach(deadline)["max_bytes"]
+        reservation = Reservation(channel, like, max_bytes, deadline)
         yield reservation.out
         self._call("put", deadline_of(timeout), [reservation.seal()], version=version)
 
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        source = _Items(self, 1, "list", device, None, channel)
-        source.advance(deadline)
-        call = source.request()
-        call.deadline = deadline
-        try:
-            (data,) = source.prepare(channel.run(call)).claim()
-        except BaseException:
-            channel.abandon(call)
-            raise
-        call.received = []
+        source = _Items(self, 1, "list", device, None, self._connection.channel)
+        data, items = source.take(deadline_of(timeout))
         try:
             yield data
         except BaseException:
-            failure = source.settlement(fail=call.result["items"])
-            failure.deadline = deadline_of(0)
-            with contextlib.suppress(Error):
-                channel.run(failure)
+            source.settle(fail=items)
             raise
-        if channel.link.stopped is None:  # else this is a forked child, or `close` has returned the item
-            channel.run(source.settlement(ack=call.result["items"]))
+        source.settle(ack=items)
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""
-        with self.get(device=device, timeout=timeout) as data:
-            return data
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        source = _Items(self, 1, "list", device, None, channel)
+        interrupted = channel.state(("popped", self.name, str(device)), deque[tuple[Any, list[int]]])
+        try:
+            taken = interrupted.popleft()
+        except IndexError:
+            taken = None
+        taken = taken or source.take(deadline)
+        try:
+            source.settle(ack=taken[1])
+        except BaseException:  # Ctrl-C, perhaps after the acknowledgement has gone: the next call returns this item
+            interrupted.appendleft(taken)
+            raise
+        return taken[0]
 
     def batches(
         self,
@@ -129,6 +129,21 @@ class _Items(Source[Any]):
             return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
         batch = self._collate([self._channel.decode(value) for value in values])
         return self._delivery.stage(functools.partial(collating.revive_arrays, batch)) if self._moves else Staged(batch)
+
+    def take(self, deadline: float | None) -> tuple[Any, list[int]]:
+        """One item, outside any iterator, with its id."""
+        self.advance(deadline)
+        call = self.request()
+        call.deadline = deadline
+        try:
+            return self.prepare(self._channel.run(call)).claim()[0], call.result["items"]
+        except BaseException:
+            self._channel.abandon(call)
+            raise
+
+    def settle(self, **verdicts: list[int]) -> None:
+        if self._channel.link.stopped is None:  # else this is a forked child, or `close` has returned the items
+            self._channel.deliver(self.settlement(**verdicts))
 
     def consumed(self, call: Call) -> None:
         self._channel.link.post(self.settlement(ack=call.result["items"]))

@@ -10,6 +10,7 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.inserter import Inserter
 from tensorbroker.client.options import deadline_of
+from tensorbroker.client.pipeline import Pipeline
 from tensorbroker.client.prefetch import Batches, Source
 from tensorbroker.memory.buffers import Buffers
 from tensorbroker.protocol.outbox import Call
@@ -58,9 +59,14 @@ class Replay(Handle):
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
-        inserter, deadline = self._inserter(), deadline_of(timeout)
-        for pipeline in inserter.inserts, inserter.updates:
-            self._connection.channel.flush(pipeline, deadline)
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        for pipeline in self._pipelines():
+            channel.flush(pipeline, deadline)
+
+    def delete(self, *, timeout: float | None = None) -> None:
+        super().delete(timeout=timeout)
+        for pipeline in self._pipelines():
+            pipeline.forgive_finish()
 
     def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
         """Draws a batch with replacement, once `min_size` and the rate limiter allow."""
@@ -84,9 +90,13 @@ class Replay(Handle):
         return Batches(self._connection, functools.partial(_Samples, self, batch_size, beta, device), prefetch, timeout)
 
     def __len__(self) -> int:
-        self._connection.channel.catch_up(None)
+        self._connection.channel.catch_up()
         self._inserter()
         return int(self._call("len", None).result["len"])
+
+    def _pipelines(self) -> list[Pipeline]:
+        """This client's writes to the table, through any of its handles."""
+        return [pipeline for pipeline in self._connection.channel.pipelines if pipeline.table == self.name]
 
     def _inserter(self) -> Inserter:
         """This process's writer. Getting it raises what has gone wrong in the background."""

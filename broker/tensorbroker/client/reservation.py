@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.channel import Channel
 from tensorbroker.memory.buffers import Buffers
 from tensorbroker.memory.pool import SHARED
@@ -12,10 +13,14 @@ from tensorbroker.wire.value import Value
 
 
 class Reservation:
-    def __init__(self, channel: Channel, like: Any, deadline: float | None) -> None:
+    def __init__(self, channel: Channel, like: Any, max_bytes: int | None, deadline: float | None) -> None:
         self._channel, self._limits = channel, channel.connected(deadline)
         model = codec.Flat(like, self._limits)
         self._layout = layout = model.layout
+        if max_bytes is not None and layout.size > max_bytes:  # before the user has filled it for nothing
+            raise LimitExceeded(
+                f"an item of {layout.size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}"
+            )
         lease = channel.lease(layout.size) if layout.size >= SHARED else None
         buffers = channel.state("reservations", lambda: Buffers(keep=4))
         self._value = lease or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])

@@ -12,11 +12,11 @@ from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
 from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.session import ABSENT
 from tensorbroker.wire import codec, leaves
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.value import Value
 
-_ABSENT = 0  # the revision of a key that is not set
 _RAISE: Any = object()
 
 
@@ -135,7 +135,7 @@ class Store(Handle, MutableMapping[str, Any]):
             current, revision = self._entry(key, None, default)
             if current is _RAISE:
                 raise KeyError(key)
-            if revision == _ABSENT or self._call("remove", None, key=key, revision=revision).result["applied"]:
+            if revision == ABSENT or self._call("remove", None, key=key, revision=revision).result["applied"]:
                 return current
 
     def popitem(self) -> tuple[str, Any]:
@@ -148,7 +148,7 @@ class Store(Handle, MutableMapping[str, Any]):
         """Atomic: of several clients that offer a default, all get the same one."""
         while True:
             current, revision = self._entry(key, None, default)
-            if revision != _ABSENT or self._write({key: default}, None, _ABSENT):
+            if revision != ABSENT or self._write({key: default}, None, ABSENT):
                 return current
 
     def update(self, other: Any = (), /, **more: Any) -> None:
@@ -186,7 +186,7 @@ class Store(Handle, MutableMapping[str, Any]):
         try:
             return self._read([key], deadline)[0]
         except KeyError:
-            return _Entry(default, _ABSENT)
+            return _Entry(default, ABSENT)
 
     def _write(self, trees: dict[str, Any], deadline: float | None, revision: int | None = None) -> bool:
         keys, encode = list(map(_key, trees)), self._connection.channel.encode
@@ -214,4 +214,10 @@ def _sum(key: str, current: Any, amount: Any) -> Any:
                 f"key {quote(key)} holds {one.dtype} {one.shape}, but the amount is {other.dtype} {other.shape}"
             )
         amount = leaves.revive(kind, given, other.copy())
-    return current + (amount.detach() if leaves.is_tensor(amount) else amount)
+    try:
+        total = current + (amount.detach() if leaves.is_tensor(amount) else amount)
+    except (OverflowError, TypeError, RuntimeError) as error:
+        raise Invalid(f"cannot add {quote(amount)} to key {quote(key)}: {error}") from None
+    if leaves.is_array(current) and total.dtype != current.dtype:
+        raise Invalid(f"key {quote(key)} holds {current.dtype}, and adding {quote(amount)} would make it {total.dtype}")
+    return total

@@ -6,10 +6,10 @@ import logging
 from collections import deque
 from collections.abc import Hashable
 
-from tensorbroker._errors import Error, Timeout, quote
+from tensorbroker._errors import Error, Finished, Timeout, quote
 from tensorbroker.core.lines import Lines
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.recorder import Answer, Upload
+from tensorbroker.core.recorder import Answer, Removed, Upload
 from tensorbroker.core.resource import Again, Commons, Resource, Wait
 from tensorbroker.protocol.session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
@@ -78,8 +78,11 @@ class Engine:
                 resource.forget(session, now)
             self._run(now)
 
+    def is_held_up(self, request: Request) -> bool:
+        return request.session.stream_of(request)[0] in self._parked
+
     def explain(self, request: Request, now: float) -> str:
-        request = request.session.first_in_line(request)
+        request = request.session.stream_of(request)[0]
         lines, resource = self._parked.get(request, (None, None))
         if resource is not None:
             return resource.explain(request, now)
@@ -117,8 +120,11 @@ class Engine:
     def _attempt(self, request: Request, now: float) -> None:
         namespace = self.namespace(request.session.namespace)
         try:
-            if request.kind == "namespace" or request.verb == "delete":
-                self._manage(namespace, request)
+            if request.verb == "finish":
+                self._finish(namespace)
+                self._answer(request, Reply())
+            elif request.verb in ("reset", "delete"):
+                self._remove(namespace, (request.kind, request.name) if request.name else None)
                 self._answer(request, Reply())
             elif request.operation.bulky and request.session.congested:
                 for read in request.session.open.values():  # all of them, so that they come back in their order
@@ -133,7 +139,7 @@ class Engine:
             elif namespace.finished:
                 raise namespace.over()
             else:
-                self._park(request, namespace.absent, (request.kind, request.name))
+                self._await_creator(namespace, request)
         except Error as error:
             self._answer(request, Reply.of(error))
         except Exception as error:
@@ -162,19 +168,43 @@ class Engine:
             self.commons.recorder.effects.append(Upload(request, request.again))
         resource.stir()
 
-    def _manage(self, namespace: Namespace, request: Request) -> None:
-        if request.verb == "delete":
-            found = namespace.resources.get((request.kind, request.name))
-            resources = [found] if found else []
-        else:
-            namespace.finished = request.verb == "finish"
-            self.commons.recorder.finished(namespace)
-            resources = list(namespace.resources.values())
-            self._retry(namespace.absent.everyone())
+    def _finish(self, namespace: Namespace) -> None:
+        namespace.finished = True
+        self.commons.recorder.finished(namespace)
+        for lines in namespace.absent, *(resource.lines for resource in namespace.resources.values()):
+            self._retry(lines.everyone())
+
+    def _remove(self, namespace: Namespace, key: tuple[str, str] | None) -> None:
+        """Deletes one resource, or with None resets the namespace."""
+        resources = [resource for other, resource in namespace.resources.items() if key in (None, other)]
         for resource in resources:
-            self._retry(resource.lines.everyone())
-            if request.verb != "finish":
-                namespace.remove(resource)
+            self._dislodge(resource)
+        if key is None:
+            namespace.finished = False
+            self.commons.recorder.finished(namespace)
+        for resource in resources:
+            namespace.remove(resource)
+        self.commons.recorder.effects.append(Removed(namespace.name, *(key or (None, ""))))
+
+    def _dislodge(self, resource: Resource) -> None:
+        """Writes that wait for a doomed resource fail, so that none spills into its successor. Reads wait for that."""
+        for parked in resource.lines.everyone():
+            if parked.operation.ordered:
+                for write in reversed(parked.session.stream_of(parked)):
+                    self._answer(write, Reply.of(Finished(f"{resource} was removed while this write was waiting")))
+            else:
+                parked.dormant = True
+                self._retry([parked])
+
+    def _await_creator(self, namespace: Namespace, request: Request) -> None:
+        key = request.kind, request.name
+        self._park(request, namespace.absent, key)
+        head = namespace.absent.head(key)
+        if head is not None and head.dormant and not request.dormant:  # it is wanted again, and they may know how
+            sleepers = [other for other in namespace.absent.line(key) if other.dormant]
+            for sleeper in sleepers:
+                sleeper.dormant = False
+            self._retry(sleepers)
 
     def _retry(self, requests: list[Request]) -> None:
         for request in requests:

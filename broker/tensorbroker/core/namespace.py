@@ -36,7 +36,7 @@ class Namespace:
         resource = self.resources.get((request.kind, request.name))
         if resource is not None:
             resource.accept(passed)
-        elif settings.creates(request.kind, passed):
+        elif settings.creates(request.kind, passed) and not (request.dormant and passed):
             resource = self.create(request.kind, request.name, settings.completed(request.kind, passed), now)
         return resource
 

@@ -28,6 +28,7 @@ class Item:
     version: int | None
     deliveries: int = 0
     holder: Consumer | None = None
+    grant: int = 0  # the request that it was leased to
 
 
 class Queue(Resource):
@@ -60,7 +61,7 @@ class Queue(Resource):
     def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
         """Leases do not outlive the broker: every item is ready again."""
         for item_id, (version, (value,)) in sorted(entries.items()):
-            self._append(Item(int(item_id), value, None if version is None else int(version)))
+            self._append(Item(integer("id", item_id), value, None if version is None else int(version)))
         self._next_id = max(self._next_id, self.commons.stamp(now))
 
     def candidates(self) -> list[Request]:
@@ -158,8 +159,7 @@ class Queue(Resource):
         if not self._ready:
             self.require_running()
         if len(self._ready) < count and not self.home.finished:
-            blocked = self.lines.head("put") or self.lines.head("put reserved")
-            if self._crammed and self._ready and (blocked or self.settings["on_full"] != "block"):
+            if self._cannot_fill(count):
                 raise Invalid(
                     f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
                     "raise max_bytes or max_memory"
@@ -171,8 +171,16 @@ class Queue(Resource):
         for item in batch:
             self._redeliveries += item.deliveries > 0
             item.deliveries += 1
-            item.holder = consumer
+            item.holder, item.grant = consumer, request.id
         return Reply({"items": [item.id for item in batch]}, [item.value for item in batch])
+
+    def _cannot_fill(self, count: int) -> bool:
+        if not (self._crammed and self._ready):
+            return False
+        if self.settings["on_full"] == "block":
+            return bool(self.lines.head("put") or self.lines.head("put reserved"))
+        most = self.settings["max_bytes"] or self.commons.budget.limit
+        return bool(count * min(_size(item.value) for item in self._ready.values()) > most)
 
     def _settle(self, request: Request, now: float) -> Outcome:
         acked, failed, unused = (list_of(int, request.args, name) for name in ("ack", "fail", "unused"))
@@ -187,8 +195,11 @@ class Queue(Resource):
         return Reply()
 
     def forget(self, session: Session, now: float) -> None:
-        if any(holder is session for holder, _ in self._holding):
-            self._take_back([item for item in self.items.values() if item.holder and item.holder[0] is session], set())
+        """An iterator was working on the first batch that it held. The rest were prefetched, and are not to blame."""
+        for consumer in [consumer for consumer in self._holding if consumer[0] is session]:
+            held = [item for item in self.items.values() if item.holder == consumer]
+            in_hand = min(item.grant for item in held)
+            self._take_back(held, {item.id for item in held if consumer[1] is not None and item.grant != in_hand})
             self.stir()
 
     def _take_back(self, items: list[Item], unused: set[int]) -> None:

@@ -39,7 +39,13 @@ class Announce(NamedTuple):
     values: Sequence[Value]
 
 
-Effect = Answer | Upload | Announce
+class Removed(NamedTuple):
+    namespace: str
+    kind: str | None  # None for all of them
+    name: str
+
+
+Effect = Answer | Upload | Announce | Removed
 
 
 class Recorder:

@@ -9,7 +9,7 @@ from tensorbroker.core.recorder import Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
-from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.protocol.session import ABSENT, Reply, Request
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
@@ -18,8 +18,7 @@ from tensorbroker.wire.value import Value
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace
 
-ABSENT = 0
-"""The revision of a key that is not set."""
+_LONGEST_NUMBER = 64  # bytes of layout
 
 
 class Entry(NamedTuple):
@@ -93,8 +92,8 @@ class Store(Resource):
 
     def _add(self, key: str, amount: float, now: float) -> Outcome:
         limits, entry = self.commons.limits, self.entries.get(key)
-        if entry and parse(entry.value.layout, limits).leaves:
-            return Reply()  # arrays are added by the client, off the loop
+        if entry and (len(entry.value.layout) > _LONGEST_NUMBER or parse(entry.value.layout, limits).leaves):
+            return Reply()  # arrays and huge integers are added by the client, off the loop
         current = decode(entry.value, limits) if entry else 0
         if type(current) not in (int, float):
             raise Invalid(f"key {quote(key)} of {self} holds {quote(current)}, which is not a number")
@@ -104,9 +103,9 @@ class Store(Resource):
         return Reply({"sum": total.layout})
 
     def _remove(self, key: str | None, revision: int | None, now: float) -> Outcome:
-        keys = (
-            list(self.entries) if key is None else [key] if key in self.entries and self._is_at(key, revision) else []
-        )
+        if key is not None and not (key in self.entries and self._is_at(key, revision)):
+            return Reply({"applied": False})
+        keys = list(self.entries) if key is None else [key]
         self.charge(-sum(_weight(key, self.entries.pop(key).value) for key in keys))
         self._writes.add(len(keys), now)
         if keys:

@@ -8,6 +8,9 @@ from tensorbroker._errors import Invalid, quote
 
 DEFAULT = "tcp://127.0.0.1:5555"
 
+STOPPED_HERE: set[str] = set()
+"""The brokers that this process started and has stopped. Its exit does not wait for them to come back."""
+
 _FORM = re.compile(
     r"(?:(?P<scheme>\w+)://)?(?:\[(?P<v6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.*-]+)):(?P<port>[0-9]{1,5}|\*)/?"
 )

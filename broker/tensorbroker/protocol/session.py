@@ -17,6 +17,9 @@ from tensorbroker.wire.value import Value
 REPLY_WINDOW = 64 << 20
 """A client with this many bytes of unconfirmed replies gets no more data until it confirms some."""
 
+ABSENT = 0
+"""The revision of a store's key that is not set."""
+
 
 @dataclass(slots=True, eq=False)
 class Request:
@@ -34,6 +37,7 @@ class Request:
     uploading: bool = False  # the broker has asked for its values
     pulled: int = 0  # how many chunks of them
     again: bool = False  # it has asked for the whole request anew
+    dormant: bool = False  # its resource was removed under it, and it does not bring that back by itself
     reserved: int = 0  # bytes of the memory limit that are set aside for them
     waiting_bytes: int = 0  # bytes that it holds while it is parked
 
@@ -112,9 +116,9 @@ class Session:
             del self._streams[request.kind, request.name]
         return stream[0] if stream and was_first else None
 
-    def first_in_line(self, request: Request) -> Request:
-        """The request that holds this one up, or itself."""
-        return self._streams[request.kind, request.name][0] if request.operation.ordered else request
+    def stream_of(self, request: Request) -> list[Request]:
+        """The open requests that this one takes its turn among, in order."""
+        return list(self._streams[request.kind, request.name]) if request.operation.ordered else [request]
 
     def remember(self, request_id: int, reply: Reply) -> None:
         self.replies[request_id] = reply

@@ -41,12 +41,23 @@ def text(name: str, value: Any) -> str:
 
 
 def check_priorities(priorities: Array) -> float:
-    """The highest of some priorities, all of which are finite and not negative."""
+    """The highest of some float64 priorities, all of which are finite and not negative."""
+    # As unsigned integers, negative floats and NaNs rank above infinity: so one quick pass finds any of them.
+    highest = float(priorities[priorities.view(np.uint64).argmax()])
+    if 0 < highest < math.inf:
+        return highest
     highest = float(priorities.max())
     if not (priorities.min() >= 0 and highest < math.inf):
         index = int(np.argmin(np.isfinite(priorities) & (priorities >= 0)))
         raise Invalid(f"priorities must be finite and not negative, but priorities[{index}] is {priorities[index]}")
     return highest
+
+
+def require_prioritized(name: str, settings: Settings) -> None:
+    if not settings["alpha"]:
+        raise Invalid(
+            f"replay {quote(name)} samples uniformly (alpha=0) and takes no priorities; create it with alpha=0.6, say"
+        )
 
 
 def _ratio(name: str, value: Any) -> float:

@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from tensorbroker import _posix
 from tensorbroker._errors import BY_NAME, Error
+from tensorbroker.protocol.address import STOPPED_HERE
 
 _running: set["Broker"] = set()  # a broker outlives the variable that it was assigned to
 
@@ -36,6 +37,7 @@ class Broker:
         )
         assert self._process.stdin and self._process.stdout
         self.pid, self._lifeline = self._process.pid, self._process.stdin
+        self.address = self.http = ""
         _running.add(self)
         try:
             with self._process.stdout as output:
@@ -49,11 +51,13 @@ class Broker:
             self.close()
             raise
         self.address, self.http = report["address"], report["http"]
+        STOPPED_HERE.discard(self.address)
 
     def close(self) -> None:
         """Stops the broker and waits for it. In a forked child this does nothing."""
         if self in _running:
             _running.discard(self)
+            STOPPED_HERE.add(self.address)
             self._lifeline.close()
             try:
                 self._process.wait(30)
@@ -91,13 +95,10 @@ def serve(
 
 
 def _plain(option: Any) -> Any:
-    return (
-        os.fspath(option)
-        if isinstance(option, os.PathLike)
-        else dict(option)
-        if isinstance(option, Mapping)
-        else str(option)
-    )
+    """An option as JSON can hold it."""
+    if isinstance(option, Mapping):
+        return dict(option)
+    return os.fspath(option) if isinstance(option, os.PathLike) else str(option)
 
 
 def _disown() -> None:

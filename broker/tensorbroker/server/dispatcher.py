@@ -13,7 +13,7 @@ from tensorbroker._errors import Error, Invalid, LimitExceeded, Unauthorized, Un
 from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.recorder import Announce, Answer, Upload
+from tensorbroker.core.recorder import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Commons
 from tensorbroker.memory.pool import SHARED, Pool
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
@@ -78,6 +78,11 @@ class Dispatcher:
                 self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
             elif isinstance(effect, Upload):
                 self._pull(effect.request, 0, _CHUNKS_IN_FLIGHT, now)
+            elif isinstance(effect, Removed):
+                for session in [
+                    other for other in self.roster.connected.values() if other.namespace == effect.namespace
+                ]:
+                    self.tell(session, {"op": "removed", "kind": effect.kind, "name": effect.name}, now)
             else:
                 self._announce(effect)
 
@@ -208,8 +213,11 @@ class Dispatcher:
         if request.verb == "survey":
             return inspection.survey(self.engine, now).result
         if request.verb == "explain":
-            parked = session.open.get(request.args["request"])
-            return {"why": parked and self.engine.explain(parked, now)}
+            asked = session.open.get(request.args["request"])
+            return {
+                "why": asked and self.engine.explain(asked, now),
+                "parked": bool(asked and self.engine.is_held_up(asked)),
+            }
         size = integer("the field 'size'", request.args["size"])
         lease = self.pool.lease(size, session.id, now) if session.local else None
         if lease is not None:

@@ -69,8 +69,10 @@ def dissect_at(leaf: Any, path: Path) -> tuple[str, str, Array]:
 
 
 def _key(key: Any, path: Path) -> str | int:
-    if isinstance(key, str) or (type(key) is int and abs(key) < 1 << 63):
+    if isinstance(key, str):
         return key
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 1 << 63:
+        return int(key)
     raise Invalid(f"{name_of(path)} has the key {quote(key)}; keys must be strings or integers")
 
 

@@ -121,8 +121,9 @@ def _check_node(node: Any, leaves: int, limits: Limits, depth: int) -> None:
         case _:
             raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
     limits.check("tree_depth", depth + 1, "levels in one tree")
-    for child in children:
-        _check_node(child, leaves, limits, depth + 1)
+    if not SCALARS.issuperset(map(type, children)):  # a long list of numbers needs no loop
+        for child in children:
+            _check_node(child, leaves, limits, depth + 1)
 
 
 def _is_hex(digits: str) -> bool:

@@ -10,7 +10,7 @@ from tensorbroker.core.replay.samplers import Prioritized
 from tensorbroker.core.resource import Again, Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.session import Reply, Request, Session
-from tensorbroker.protocol.settings import Settings, check_priorities, integer, number
+from tensorbroker.protocol.settings import Settings, check_priorities, integer, number, require_prioritized
 from tensorbroker.wire import framing
 from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, measure, schema_of, split
 from tensorbroker.wire.value import fill, span
@@ -82,7 +82,7 @@ class Table(Resource):
         count, prioritized = integer("the field 'count'", args["count"]), args.get("prioritized")
         self.commons.limits.check("sample_bytes", 8 * count, "bytes of priorities in one insert")
         if prioritized:
-            self._require_prioritized()
+            require_prioritized(self.name, self.settings)
         contents = self.require_schema(args["schema"])
         if not self.limiter.may_insert(contents.end, self.sampled):
             return Wait("insert")
@@ -135,7 +135,7 @@ class Table(Resource):
 
     def _update(self, request: Request, now: float) -> Outcome:
         count, (value,) = integer("the field 'count'", request.args["count"]), declared(request, 1, trees=False)
-        self._require_prioritized()
+        require_prioritized(self.name, self.settings)
         if request.values is None:
             return Pull()
         ids, priorities = split(value, [INT64, FLOAT64], count)
@@ -153,10 +153,6 @@ class Table(Resource):
         self._updates.add(len(numbers), now)
         self._skipped_updates += count - len(numbers)
         return Reply()
-
-    def _require_prioritized(self) -> None:
-        if not self.settings["alpha"]:
-            raise Invalid(f"{self} samples uniformly (alpha=0) and takes no priorities; create it with alpha=0.6, say")
 
     def explain(self, request: Request, now: float) -> str:
         limiter, last_insert = self.limiter, ago(self._inserts.last, now, "insert")
