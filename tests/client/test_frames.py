@@ -298,8 +298,7 @@ def test_an_attached_writer_follows_a_table_that_was_made_anew_with_other_frames
     insert(writer, rows(data, slice(1)), 1)
     client.reset()
     assert len(replay := client.replay("t", capacity=3, **anew)) == 0
-    with pytest.raises(tb.Invalid):
-        insert(writer, rows(data, slice(1, 2)), 1)
+    assert len(writer) == 0
     insert(writer, rows(data, slice(2, 3)), 1)
     assert held(replay, data) == [2]
 

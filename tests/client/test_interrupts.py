@@ -163,3 +163,19 @@ def test_ctrl_c_ends_a_process_whose_inserts_are_blocked(shared_broker, client, 
         child.send_signal(signal.SIGINT)
         assert "KeyboardInterrupt" in child.communicate(timeout=PATIENCE)[1]
     until_waiting(replay, 0)
+
+
+def test_a_pop_that_is_interrupted_while_it_acknowledges_gives_its_item_to_the_next(client, monkeypatch):
+    queue = client.queue("q", capacity=4)
+    for item in "first", "second":
+        queue.put(item)
+    channel = client._connection.channel
+
+    def deliver(call, deliver=channel.deliver):
+        deliver(call)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(channel, "deliver", deliver)
+        queue.pop()
+    assert [queue.pop(timeout=0), queue.pop(timeout=0), len(queue)] == ["first", "second", 0]

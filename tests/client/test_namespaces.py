@@ -126,3 +126,51 @@ def test_a_deleted_table_can_be_made_again_with_other_settings(client):
     again = client.replay("t", capacity=3, alpha=0.5)
     again.insert(np.ones(1), [2])
     assert (len(again), again.settings["capacity"]) == (1, 3)
+
+
+def test_an_insert_that_waits_for_a_creator_does_not_hold_up_finish(connect, proxy):
+    writer, creator = connect(proxy.address), connect()
+    assert len(creator.replay("t", capacity=5, like=np.ones(1))) == 0
+    writer.replay("t").insert(np.ones((1, 1)))
+    writer.replay("t").flush()
+    proxy.stall()
+    creator.reset()
+    writer.replay("t").insert(np.ones((1, 1)))
+    proxy.resume()
+    writer.finish(timeout=PATIENCE)
+    with pytest.raises(tb.Finished):
+        writer.replay("t").flush()
+
+
+@pytest.mark.parametrize("by_owner", [True, False])
+def test_inserts_that_the_limiter_holds_do_not_spill_into_the_next_run(connect, by_owner):
+    client = connect()
+    replay = client.replay("t", capacity=100, samples_per_insert=1, slack=0)
+    for start in range(0, 40, 10):
+        replay.insert(numbered(start, start + 10))
+    with pytest.raises(tb.Timeout):
+        client.replay("t").flush(timeout=0)  # any handle of the table waits for them
+    (client if by_owner else connect()).reset()
+    if not by_owner:
+        with pytest.raises(tb.Finished, match="removed while this write was waiting"):
+            replay.flush()
+    assert len(replay) == 0
+
+
+def test_a_waiting_reader_does_not_bring_back_a_deleted_table(client, connect):
+    replay = client.replay("t", capacity=100)
+    waiting = in_thread(replay.sample, 1)
+    until_waiting(replay)
+    replay.delete()
+    assert connect().replay("t", capacity=200).settings["capacity"] == 200
+    with pytest.raises(tb.Invalid, match="capacity=200"):
+        waiting.result(PATIENCE)
+
+
+def test_a_waiting_reader_makes_its_table_again_for_a_writer_who_cannot(client, connect):
+    replay = client.replay("t", capacity=100)
+    waiting = in_thread(replay.sample, 1)
+    until_waiting(replay)
+    client.reset()
+    connect().replay("t").insert(numbered(7, 8), timeout=PATIENCE)
+    assert waiting.result(PATIENCE).data["n"] == [7]

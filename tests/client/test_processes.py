@@ -111,13 +111,10 @@ def test_a_script_that_never_closes_flushes_and_exits_in_silence(shared_broker, 
 def test_an_exit_that_loses_writes_says_so(shared_broker, client, namespace):
     script = """
         import sys, numpy as np, tensorbroker as tb
-        client = tb.connect(sys.argv[1], namespace=sys.argv[2])
-        replay = client.replay("t")
-        client.replay("t", capacity=5).insert(np.ones(1))
-        replay.insert(np.ones(1))
-        replay.delete()
-        len(client.replay("t", capacity=5, like=np.ones(2)))
-        replay.insert(np.ones(1))
+        client = tb.connect(sys.argv[1], namespace=sys.argv[2], timeout=2)
+        replay = client.replay("t", capacity=5, samples_per_insert=1, slack=0)
+        for _ in range(3):
+            replay.insert(np.ones(2))
     """
     assert "lost some writes" in run_script(script, shared_broker.address, namespace).stderr
 

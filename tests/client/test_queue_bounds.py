@@ -185,3 +185,16 @@ def test_drop_oldest_neither_waits_nor_raises_when_a_lease_holds_the_brokers_mem
     with queue.get():
         queue.put(block(1, 8 << 20))
     assert (len(queue), stats_of(queue)["dropped"]["full"]) == (0, 1)
+
+
+def test_a_dropped_large_item_does_not_condemn_batches_of_small_ones(client):
+    queue = client.queue("q", max_bytes=10_000, on_full="drop_oldest")
+    queue.put(bytes(9950))
+    queue.put(bytes(300))
+    with queue.batches(4, collate="list", timeout=0) as batches, pytest.raises(tb.Timeout, match="1 of the 4"):
+        next(batches)
+
+
+def test_reserve_refuses_an_item_that_cannot_fit_before_it_is_filled(client):
+    with pytest.raises(tb.LimitExceeded, match="max_bytes"), client.queue("q", max_bytes=1000).reserve(block(0)):
+        pytest.fail("the block ran")

@@ -167,3 +167,27 @@ def test_training_on_a_batch_for_longer_than_a_lease_loses_none(connect, lease, 
 def test_a_consumer_that_holds_the_gil_loses_no_lease(connect, lease, seconds):
     sleep_with_the_gil = ctypes.PyDLL(None).sleep
     assert hold_leases(connect, lambda _: sleep_with_the_gil(seconds), lease=lease) == 0
+
+
+@linux_only
+def test_an_item_that_kills_its_consumers_spares_those_that_they_prefetched(brisk_broker, connect, shm):
+    queue = connect(brisk_broker.address, shm=shm).queue("q", capacity=8, max_deliveries=2)
+    for item in "poison", "good", "better", "best":
+        queue.put(item)
+
+    def consume():
+        for _ in queue.batches(1, collate="list"):
+            until(lambda: stats_of(queue)["leased"] == 3)
+            die()
+
+    for _ in range(2):
+        run_until_killed(consume)
+        until(lambda: stats_of(queue)["leased"] == 0)
+    assert drain(queue) == ["good", "better", "best"]
+
+
+def test_an_exception_in_an_iterators_block_returns_the_batch_in_hand(queue):
+    queue.put(1)
+    with pytest.raises(KeyError), queue.batches(1) as batches:
+        raise KeyError(next(batches))
+    assert drain(queue) == [1]

@@ -177,14 +177,16 @@ def test_the_tighter_of_max_bytes_and_capacity_holds(client, limits, held):
     assert contents(replay) == list(range(12 - held, 12))
 
 
-def test_a_failed_background_insert_raises_at_the_next_call_and_only_once(connect):
-    replay, other = connect().replay("t"), connect()
+def test_a_failed_background_insert_raises_at_the_next_call_and_only_once(connect, proxy):
+    replay, other = connect(proxy.address).replay("t"), connect()
     first = other.replay("t", capacity=5)
     replay.insert(numbered(0, 1))
     replay.flush()
+    proxy.stall()  # so that the writer does not hear of the change
     first.delete()
     assert len(other.replay("t", capacity=5, like=np.zeros(2))) == 0
     replay.insert(numbered(1, 2))
+    proxy.resume()
     with pytest.raises(tb.Invalid, match="not a field"):
         replay.flush()
     replay.insert(np.ones((2, 2)))

@@ -90,3 +90,32 @@ def test_an_actor_keeps_acting_on_its_weights_while_the_broker_is_down(connect, 
     assert subscriber.load_into(target) == 1
     site.kill()
     assert in_thread(lambda: {subscriber.load_into(target) for _ in range(100)}).result(20) == {None}
+
+
+def test_an_actor_reopens_the_table_of_the_latest_run_with_its_fields(connect, site):
+    learner, writer = connect(site.address), connect(site.address).replay("t")
+    for capacity in 100, 200:
+        learner.reset()
+        learner.replay("t", capacity=capacity).flush()
+        assert len(learner.replay("t")) == len(writer) == 0
+        writer.insert(numbered(0, 1))
+        writer.flush()
+    learner.close()
+    site.kill()
+    site.start()
+    assert writer.settings["capacity"] == 200
+    assert set(stats_of(writer)["fields"]) == {"n", "obs"}
+
+
+def test_an_iterator_does_not_repeat_an_outage_that_is_over(connect, site):
+    replay = connect(site.address, timeout=2).replay("t", capacity=4)
+    batches = replay.batches(1, prefetch=4)
+    with pytest.raises(tb.Unavailable):
+        waiting = in_thread(next, batches)
+        until_waiting(replay, 4)
+        site.kill()
+        waiting.result(PATIENCE)
+    site.start()
+    replay.insert(numbered(3, 4))
+    replay.flush()
+    assert next(batches).data["n"] == [3]

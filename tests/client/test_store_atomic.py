@@ -134,3 +134,11 @@ def test_get_many_never_sees_half_of_a_set_many(store, race):
         return seen
 
     assert race(write_and_read) == [[0] * 10] * 4
+
+
+@pytest.mark.parametrize(("dtype", "amount"), [(np.int32, 0.5), (np.uint8, -1)])
+def test_add_casts_nothing(client, dtype, amount):
+    client.store()["k"] = np.ones(2, dtype)
+    with pytest.raises(tb.Invalid, match="'k'"):
+        client.store().add("k", amount)
+    assert client.store()["k"].dtype == dtype

@@ -177,4 +177,4 @@ def test_neither_end_remembers_more_and_more_frames(rng):
         table.insert(noise(rng, 50, 1, 16))
     (history,) = table.contents.frames.writers[table.writer]
     assert history.shape[1] <= 1000
-    assert len(table.writer._current) + len(table.writer._previous) <= 1000
+    assert len(table.writer._known) <= 1000

@@ -68,7 +68,7 @@ class Target:
         frames = [data[:64], data[64:]] if flaw == 8 else [data] if data else []
         replies = self._world.tell(actor.route, header, frames)
         before, self._before = self._before, self._world.fingerprints()
-        errors = ["error" in reply for reply in replies]
+        errors = ["error" in reply for reply in replies if reply.get("op") != "removed"]
         self.outcomes["refused" if any(errors) else "answered" if errors else "unanswered"] += 1
         self.served[move] += errors == [False]
         if errors == [True] and move != "hello":  # a hello ends a connection, refused or not

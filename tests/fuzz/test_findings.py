@@ -53,9 +53,16 @@ def test_an_empty_batch_of_large_items_still_travels():
 
 
 @pytest.mark.parametrize("held", [HUGE, ["list", HUGE]], ids=["overflows", "cannot be printed"])
-def test_adding_a_float_to_a_huge_integer_is_invalid(ask, held):
+def test_the_broker_leaves_a_sum_with_a_huge_integer_to_the_client(ask, held):
     assert ask("store.set", keys=["k"], values=[[Packed([held, []]), 0, None]])["applied"]
-    assert ask("store.add", key="k", amount=0.5)["error"] == "Invalid"
+    assert ask("store.add", key="k", amount=0.5).keys() == {"id"}
+
+
+@pytest.mark.parametrize("held", [1 << 20_000, [1 << 20_000]], ids=["overflows", "cannot be printed"])
+def test_adding_a_float_to_a_huge_integer_is_invalid(client, held):
+    client.store()["k"] = held
+    with pytest.raises(tb.Invalid, match="'k'"):
+        client.store().add("k", 0.5)
 
 
 @pytest.mark.parametrize("item_id", [(1 << 64) - 1, 1e308, -1, 0.5, math.inf])
