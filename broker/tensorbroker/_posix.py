@@ -80,6 +80,14 @@ def raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else hard), hard))
 
 
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each large temporary array to the system, only to fault it in again."""
+    if sys.platform == "linux" and hasattr(_libc, "mallopt"):
+        trim_threshold, mmap_threshold = -1, -3
+        _libc.mallopt(trim_threshold, 16 << 20)
+        _libc.mallopt(mmap_threshold, 8 << 20)
+
+
 def around_fork(*, before: Callable[[], None] = lambda: None, in_child: Callable[[], None] = lambda: None) -> None:
     if sys.platform != "win32":
         os.register_at_fork(before=before, after_in_child=in_child)

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tensorbroker._errors import Error, Finished
+from tensorbroker._errors import Error, Finished, Unavailable
 from tensorbroker.client.deduplicator import Encoded
 from tensorbroker.client.signal import Signal
 from tensorbroker.protocol.outbox import Call
@@ -168,9 +168,11 @@ class Pipeline:
             self._announce()
 
     def _fail(self, error: Error, end: int) -> None:
-        if self.failure is None and not (type(error) is self._excused[0] and end <= self._excused[1]):
-            self.failure = error
-        if isinstance(error, ConnectionError):  # or each message behind it would wait out the timeout in turn
+        if type(error) is self._excused[0] and end <= self._excused[1]:
+            return
+        self.failure = self.failure or error
+        # The writes behind it share its fate. They would each wait out the timeout, or land in the next run.
+        if isinstance(error, Unavailable | Finished):
             while self._queue:
                 self._ends[-1] = self._queue.popleft()[1]
 

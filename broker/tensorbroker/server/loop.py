@@ -40,6 +40,7 @@ class Server:
 
     def __init__(self, config: Config) -> None:
         _posix.raise_descriptor_limit()
+        _posix.keep_freed_memory()
         threadpoolctl.threadpool_limits(1)
         self._inbox: deque[Callable[[], None]] = deque()
         self._stopping = False
