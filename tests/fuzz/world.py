@@ -37,7 +37,7 @@ class World:
         self.now, self.replies = self.now + seconds, []
         self.engine.expire(self.now)
         self.roster.expire(self.now)
-        self.dispatcher.flush(self.now)
+        self.dispatcher.courier.flush(self.now)
         self._checked()
 
     def resources(self):

@@ -1,4 +1,4 @@
-"""Between the sockets and the core: messages become requests, and effects become messages."""
+"""From the sockets to the core: messages become requests."""
 
 import hmac
 import logging
@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Error, Invalid, LimitExceeded, Unauthorized, Unavailable, quote
+from tensorbroker._errors import Error, Invalid, LimitExceeded, Unavailable, quote
 from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.recorder import Announce, Answer, Removed, Upload
+from tensorbroker.core.recorder import Announce
 from tensorbroker.core.resource import Commons
 from tensorbroker.memory.pool import SHARED, Pool
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.protocol.session import Request, Session
 from tensorbroker.protocol.settings import integer, text
 from tensorbroker.server import stats
 from tensorbroker.server.config import Config
+from tensorbroker.server.courier import Courier, Send
 from tensorbroker.server.roster import Roster
 from tensorbroker.wire import cargo
 from tensorbroker.wire import header as headers
@@ -28,11 +29,6 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame, Value
 
 log = logging.getLogger("tensorbroker")
-
-_CHUNKS_IN_FLIGHT = 4
-
-Send = Callable[[Sequence[Frame]], bool]
-"""Sends `[route, header, *frames]`. False if that peer is gone, or has stopped reading."""
 
 
 class Dispatcher:
@@ -44,7 +40,7 @@ class Dispatcher:
         self.engine = Engine(self.commons)
         self.roster = Roster(self.engine, pool, config.lease)
         self.epoch = secrets.token_hex(8)  # of this run
-        self._send, self._announce = send, announce
+        self.courier = Courier(self.commons, self.roster, send, announce)
 
     def receive(self, route: bytes, head: bytes, frames: Sequence[Frame], now: float) -> None:
         header: Header = {}
@@ -59,42 +55,13 @@ class Dispatcher:
                 session.bytes_in.add(len(head) + sum(map(len, frames)), now)
                 self._handle(session, header, frames, now)
             else:
-                self._refuse(route, header, Unavailable("this connection must say hello first"), op="rejoin")
+                self.courier.refuse(route, header, Unavailable("this connection must say hello first"), rejoin=True)
         except Error as error:
-            self._refuse(route, header, error)
+            self.courier.refuse(route, header, error)
         except Exception as error:
             log.exception("a message could not be handled")
-            self._refuse(route, header, Error(f"the broker failed: {quote(error)}"))
-        self.flush(now)
-
-    def flush(self, now: float) -> None:
-        """Carries out the core's effects."""
-        effects = self.commons.recorder.effects
-        while effects:
-            effect = effects.popleft()
-            if isinstance(effect, Answer):
-                self._reply(effect.request.session, effect.request.id, effect.reply, now)
-            elif isinstance(effect, Upload) and effect.again:
-                self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
-            elif isinstance(effect, Upload):
-                self._pull(effect.request, 0, _CHUNKS_IN_FLIGHT, now)
-            elif isinstance(effect, Removed):
-                for session in [
-                    other for other in self.roster.connected.values() if other.namespace == effect.namespace
-                ]:
-                    self.tell(session, {"op": "removed", "kind": effect.kind, "name": effect.name}, now)
-            else:
-                self._announce(effect)
-
-    def tell(self, session: Session, header: Header, now: float, frames: Sequence[Frame] = ()) -> None:
-        if session.route is not None:
-            head = headers.pack(header)
-            session.bytes_out.add(len(head) + sum(map(len, frames)), now)
-            if not self._send([session.route, head, *frames]):
-                self.roster.detach(session, now)
-
-    def turn_away(self, route: bytes) -> None:
-        self._refuse(route, {}, Unauthorized("this client's key has been revoked"), op="rejoin")
+            self.courier.refuse(route, header, Error(f"the broker failed: {quote(error)}"))
+        self.courier.flush(now)
 
     def stats(self, now: float) -> dict[str, Any]:
         return stats.snapshot(self.engine, self.roster, self.pool, now - self.started, now)
@@ -118,7 +85,7 @@ class Dispatcher:
             "pub": self.config.pub.port,
             "shm": self.pool.folder and str(self.pool.folder.path),
         }
-        self.tell(session, welcome, now)
+        self.courier.tell(session, welcome, now)
 
     def _handle(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
         if "confirm" in header:
@@ -130,14 +97,14 @@ class Dispatcher:
                     self.roster.holdings[session].release(name, retire=field == "retire")
         match header["op"]:
             case "ping":
-                self.tell(session, {"op": "pong"}, now)
+                self.courier.tell(session, {"op": "pong"}, now)
             case "note":
                 pass
             case "prove":
                 nonce, folder = header.get("nonce"), self.pool.folder
                 session.local = bool(folder and isinstance(nonce, bytes) and hmac.compare_digest(nonce, folder.nonce))
             case "bye":
-                self.tell(session, {"op": "bye"}, now)
+                self.courier.tell(session, {"op": "bye"}, now)
                 self.roster.dismiss(session, now)
             case _:
                 check_fields(header, {"id": INT})
@@ -155,7 +122,7 @@ class Dispatcher:
             elif request.again:
                 self._replace(request, header, frames, now)
         elif (reply := session.replies.get(request_id)) is not None:
-            self._reply(session, request_id, reply, now)
+            self.courier.reply(session, request_id, reply, now)
         elif op == "cancel":
             raise Error("cancelled")
         else:
@@ -170,9 +137,9 @@ class Dispatcher:
                 raise LimitExceeded("this client has yet to confirm the replies that it was sent")
             reply = inspection.peek(self.engine, request.args)
             session.remember(request.id, reply)
-            self._reply(session, request.id, reply, now)
+            self.courier.reply(session, request.id, reply, now)
         elif request.kind == "broker":
-            self.tell(session, {**self._answer_at_once(request, now), "id": request.id}, now)
+            self.courier.tell(session, {**self._answer_at_once(request, now), "id": request.id}, now)
         else:
             self.engine.submit(request, now)
 
@@ -197,12 +164,8 @@ class Dispatcher:
         except Error as error:
             self.engine.fail(request, error, now)
             return
-        request.args, request.arrival, request.size, request.values = (
-            whole.args,
-            whole.arrival,
-            whole.size,
-            whole.values,
-        )
+        request.args, request.arrival = whole.args, whole.arrival
+        request.size, request.values = whole.size, whole.values
         self.engine.uploaded(request, now)
 
     def _answer_at_once(self, request: Request, now: float) -> Header:
@@ -235,35 +198,7 @@ class Dispatcher:
             request.values = request.arrival.unload(bytes)
             self.engine.uploaded(request, now)
         else:
-            self._pull(request, request.pulled, request.pulled + 1, now)
-
-    def _pull(self, request: Request, start: int, stop: int, now: float) -> None:
-        request.pulled = stop
-        self.tell(request.session, {"op": "pull", "id": request.id, "start": start, "stop": stop}, now)
-
-    def _reply(self, session: Session, request_id: int, reply: Reply, now: float) -> None:
-        """Sends a reply once on each connection, if it is still owed."""
-        if (
-            session.route is None
-            or reply.held
-            or session.replies.get(request_id) is not reply
-            or request_id in session.sent
-        ):
-            return
-        session.sent.add(request_id)
-        header = {**reply.result, "id": request_id}
-        if not reply.values:
-            self.tell(session, header, now)
-            return
-        holdings = self.roster.holdings[session]
-        header["values"], messages = cargo.load(reply.values, lambda value: session.local and holdings.lend(value))
-        for frames in messages:
-            self.tell(session, header, now, frames)
-            header = {"op": "chunk", "id": request_id}
-
-    def _refuse(self, route: bytes, header: Header, error: Error, **fields: str) -> None:
-        request_id = header.get("id") if type(header.get("id")) is int else None
-        self._send([route, headers.pack({**Reply.of(error).result, "id": request_id, **fields})])
+            self.courier.pull(request, request.pulled, request.pulled + 1, now)
 
     def _allocate(self, session: Session, size: int, now: float) -> Value:
         lease = self.pool.lease(size, None, now) if session.local and size >= SHARED else None

@@ -17,6 +17,7 @@ import threadpoolctl
 import zmq
 
 from tensorbroker import _posix
+from tensorbroker._errors import Unauthorized
 from tensorbroker.core.recorder import Announce
 from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
@@ -87,7 +88,9 @@ class Server:
         journal, now = Journal(path, self.config.fsync, self._doorbell.ring), time.monotonic()
         journal.resume(recovery, dispatcher.commons, functools.partial(dispatcher.roster.remember, now), now)
         dispatcher.commons.recorder = journal
-        undo.callback(lambda: dispatcher.flush(time.monotonic()))  # the replies that waited for the last records
+        undo.callback(
+            lambda: dispatcher.courier.flush(time.monotonic())
+        )  # the replies that waited for the last records
         undo.callback(journal.close)
         return journal
 
@@ -121,7 +124,7 @@ class Server:
                 self._publisher.beacon()
             if self._journal:
                 self._journal.turn()
-            dispatcher.flush(now)
+            dispatcher.courier.flush(now)
 
     def _tick(self, now: float, late: float) -> None:
         if late > self.config.lease / 4:  # it was we who were paused, not the clients who were silent
@@ -141,7 +144,7 @@ class Server:
                 continue
             key = str(head.get("User-Id")) if self._gate else None
             if self._gate and key not in self._gate.allowed:
-                dispatcher.turn_away(route)
+                self._turn_away(route)
                 continue
             dispatcher.receive(route, head.bytes, message[2:], now)
             if route in connected:
@@ -151,7 +154,7 @@ class Server:
     def _probe(self, now: float) -> None:
         for route in self._sockets.suspects(now):
             if session := self._dispatcher.roster.connected.get(route):
-                self._dispatcher.tell(session, {"op": "pong"}, now)
+                self._dispatcher.courier.tell(session, {"op": "pong"}, now)
 
     def _expel(self) -> None:
         """A key was revoked: ends its clients' sessions, and their subscriptions."""
@@ -159,8 +162,11 @@ class Server:
         for route, session in list(self._dispatcher.roster.connected.items()):
             if session.key not in self._gate.allowed:
                 self._dispatcher.roster.dismiss(session, time.monotonic())
-                self._dispatcher.turn_away(route)
+                self._turn_away(route)
         self._sockets.drop_subscribers()
+
+    def _turn_away(self, route: bytes) -> None:
+        self._dispatcher.courier.refuse(route, {}, Unauthorized("this client's key has been revoked"), rejoin=True)
 
     def _announce(self, version: Announce) -> None:
         self._publisher.announce(version, time.monotonic())
