@@ -25,9 +25,9 @@ class Site:
         os.kill(self.broker.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
         self.stop()
 
-    def restart(self, how="kill"):
+    def restart(self, how="kill", **options):
         getattr(self, how)()
-        self.start()
+        self.start(**options)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import tensorbroker as tb
+from tensorbroker.server.keyring import Keyring
 from tensorbroker_workers import cli
 from tensorbroker_workers.board import Board, Plan
 from tensorbroker_workers.errors import Mistake
@@ -82,3 +83,22 @@ def test_a_run_does_not_take_over_another_kind_of_run(client):
     Board(client).open(Plan("apex", "CartPole-v1", {}))
     with pytest.raises(Mistake, match="holds a run of apex on CartPole-v1, not of apex on Acrobot-v1"):
         Board(client).open(Plan("apex", "Acrobot-v1", {}))
+
+
+@pytest.mark.system
+def test_both_roles_reach_a_broker_with_keys(tmp_path):
+    key = Keyring(tmp_path / "keys").create()
+    with (
+        tb.serve(keys=key.parent) as broker,
+        role("actor", broker.address, "--key", key) as actor,
+        role("learner", broker.address, "--key", key, "--target", -1000, "--out", tmp_path / "run") as learner,
+    ):
+        assert (learner.wait(), actor.wait()) == (0, 0), learner.output + actor.output
+    assert result(tmp_path / "run")["stopped"] == "target"
+
+
+@pytest.mark.system
+def test_train_ignores_the_key_of_another_broker(tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORBROKER_KEY", str(Keyring(tmp_path / "keys").create()))
+    with command("train", "apex", "--env", CORRIDOR, "--seconds", 1, "--out", tmp_path / "run") as train:
+        assert train.wait() == 0, train.output

@@ -47,7 +47,10 @@ def main(options: ActorOptions, *, quiet: bool = False) -> None:
     seed = int(np.random.default_rng(options.seed).integers(2**30))
     torch.manual_seed(seed)
     say = (lambda _: None) if quiet else click.echo
-    with contextlib.suppress(tb.Finished), tb.connect(options.connect, namespace=options.namespace) as client:
+    with (
+        contextlib.suppress(tb.Finished),
+        tb.connect(options.connect, namespace=options.namespace, key=options.key) as client,
+    ):
         say("Waiting for a learner.")
         plan = Board(client).wait_for_plan()
         plan.expect(options.algorithm, options.env)

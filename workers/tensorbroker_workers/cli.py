@@ -35,6 +35,7 @@ _ACTORS = click.Option(
 _CONNECTION = [
     click.Option(["--connect"], metavar="ADDRESS", help="The broker; else $TENSORBROKER_ADDRESS, or 127.0.0.1:5555."),
     click.Option(["--namespace"], metavar="NAME", help="One for each run; else $TENSORBROKER_NAMESPACE."),
+    click.Option(["--key"], metavar="FILE", help="The client.key of a broker with keys; else $TENSORBROKER_KEY."),
 ]
 _LEARNING = [
     click.Option(["--seconds"], type=click.FloatRange(0, min_open=True), metavar="T", help="Stop after so long."),

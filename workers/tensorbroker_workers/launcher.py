@@ -28,6 +28,7 @@ def train(options: LearnerOptions, actors: int) -> None:
         from tensorbroker_workers import envs
 
         envs.find(options.env)  # refused here once, rather than by every child
+        os.environ.pop("TENSORBROKER_KEY", None)  # it is another broker's, and the children would inherit it
         with tb.serve() as broker, contextlib.ExitStack() as children:
             players = []
             for index in range(actors):

@@ -40,7 +40,7 @@ def main(options: LearnerOptions) -> None:
         settings = changed(settings, earlier.plan.settings)
     settings = changed(settings, parse_changes(options.changes))
     torch.manual_seed(options.seed)
-    with tb.connect(options.connect, namespace=options.namespace) as client:
+    with tb.connect(options.connect, namespace=options.namespace, key=options.key) as client:
         run = LearnerRun(client, env, Plan(options.algorithm, options.env, asdict(settings)), options, earlier)
         run.conduct(lambda: algorithm.learn(run, settings))
 

@@ -18,6 +18,7 @@ class ActorOptions:
     seed: int
     connect: str | None = None
     namespace: str | None = None
+    key: str | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

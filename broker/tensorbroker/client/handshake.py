@@ -37,7 +37,8 @@ class Handshakes:
             return Unauthorized(f"the broker at {url} needs a key: pass key=, or set $TENSORBROKER_KEY")
         if mechanism == b"NULL" and has_key:
             return Unauthorized(
-                f"the broker at {url} runs without keys, so it cannot prove that it is this key's broker"
+                f"the broker at {url} runs without keys, so it cannot prove that it is this key's broker; "
+                "drop key=, or $TENSORBROKER_KEY"
             )
         self._failures = self._failures + 1 if mechanism == b"CURVE" else 0
         if self._failures >= _SUSPICIOUS:

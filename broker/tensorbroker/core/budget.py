@@ -22,7 +22,7 @@ class Budget:
 
     @property
     def spare(self) -> int:
-        """What frames and queued items may grow into. They leave a tenth of the limit to weights and stores."""
+        """What frames may grow into. They leave a tenth of the limit to queues, weights and stores."""
         return self.free - self.limit // 10
 
     def require(self, size: int, what: str) -> None:

@@ -136,7 +136,7 @@ class Queue(Resource):
             return "capacity"
         if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
             return "max_bytes"
-        room = memory + (budget.spare if len(self.items) > items else budget.free)
+        room = memory + (budget.free - budget.limit // 20 if len(self.items) > items else budget.free)
         return "max_memory" if not reserved and weight(value) > room else None
 
     def _note_full(self, lack: str) -> None:

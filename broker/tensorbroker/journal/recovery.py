@@ -162,8 +162,6 @@ class Recovery:
 
     def _restore(self, found: Found) -> None:
         entries = found.index.contents()
-        if isinstance(found.resource, Table) and found.identified:
-            self._table.finish()
         if found.resource is not None:
             found.resource.restore(entries, self._now)
             return

@@ -139,9 +139,8 @@ class TableLog:
             self._priorities.retire()
 
     def _export_all(self, start: int, stop: int) -> Iterator[tuple[Header, list[Value]]]:
-        """In blocks that are small beside the table, so that recovery finds room for each."""
         contents = self._contents
-        step = max(1, min(len(contents) // 8, CHUNK * len(contents) // max(contents.stored_bytes, 1)))
+        step = max(1, CHUNK * len(contents) // max(contents.stored_bytes, 1))
         return (self._export(at, min(at + step, stop)) for at in range(start, stop, step))
 
     def _export(self, start: int, stop: int) -> tuple[Header, list[Value]]:

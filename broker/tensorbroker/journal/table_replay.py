@@ -1,23 +1,16 @@
 """Feeds a table's records back through the calls that first made them."""
 
-import itertools
-
 import numpy as np
-import xxhash
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.replay.contents import Contents, Rows
-from tensorbroker.core.replay.frame_store import Missing
 from tensorbroker.core.replay.samplers import Prioritized
 from tensorbroker.core.replay.table import Table
 from tensorbroker.journal.log import File
 from tensorbroker.journal.records import Record
 from tensorbroker.protocol.settings import check_priorities, integer, number
 from tensorbroker.wire import framing
-from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import FLOAT64, INT64, split
-
-_RECENT = 1 << 13  # frames that a record may share with those before it
 
 
 class TableReplay:
@@ -26,13 +19,6 @@ class TableReplay:
     def __init__(self, table: Table) -> None:
         self._table = table
         self._runs: list[tuple[int, int]] = []  # where each unbroken run of items starts: on disk, and in the table
-        self._frames: dict[bytes, int] = {}  # the numbers of recent ones, by their digests
-        self._numbers = itertools.count()
-        self._floor = 0
-
-    def finish(self) -> None:
-        if self._table.contents is not None:
-            self._table.contents.frames.writers.clear()
 
     def apply(self, file: File, record: Record, *, may_skip: bool) -> None:
         header, table = record.header, self._table
@@ -50,11 +36,8 @@ class TableReplay:
 
     def _rows(self, contents: Contents, file: File, record: Record, may_skip: bool) -> None:
         start, first = (integer(name, record.header[name], least=0) for name in ("start", "first"))
-        count, form, prioritized = (
-            integer("count", record.header["count"]),
-            contents.framing,
-            self._table.settings["alpha"],
-        )
+        count = integer("count", record.header["count"])
+        form, prioritized = contents.framing, self._table.settings["alpha"]
         columns, reels = form.split(
             record.values[0], form.columns + [FLOAT64] * bool(prioritized), count, record.header["sections"]
         )
@@ -75,30 +58,9 @@ class TableReplay:
             self._runs.append((start, contents.end))
         first -= self._runs[-1][0] - self._runs[-1][1]
         contents.evict(min(first, contents.end), contents.end)
-        self._append(contents, Rows(columns, reels), masses)
+        contents.restore(Rows(columns, reels), masses)
         contents.evict(min(first, contents.end - 1), contents.end)
         file.start, file.stop, file.records = file.start if file.records else start, start + count, file.records + 1
-
-    def _append(self, contents: Contents, rows: Rows, masses: Array | None) -> None:
-        """Each record carries all its frames. Were they not shared again, a table that is full would lose items."""
-        columns, reels = list(rows.columns), []
-        for frames, reel in zip(rows.reels, contents.framing.reels, strict=True):
-            reels.append(frames._replace(numbers=self._recognize(frames, reel)))
-            for field in reel.fields:
-                columns[field] = reels[-1].numbers[columns[field]]
-        if len(self._frames) > 2 * _RECENT:
-            self._frames = dict(list(self._frames.items())[-_RECENT:])
-            self._floor = next(iter(self._frames.values()))
-        try:
-            contents.append(Rows(columns, reels), masses, self, self._floor)
-        except Missing:  # a frame that it would share is in the way
-            contents.append(rows, masses)
-
-    def _recognize(self, frames: framing.Frames, reel: framing.Reel) -> Array:
-        data, starts = frames.blocks.reshape(-1).data, frames.starts()[:-1] * reel.block
-        spans = zip(starts.tolist(), (starts + frames.lengths).tolist(), strict=True)
-        digests = [xxhash.xxh3_128_digest(data[start:end]) for start, end in spans]
-        return np.fromiter(map(self._frames.setdefault, digests, self._numbers), np.int64, len(digests))
 
     def _masses(self, contents: Contents, sampler: Prioritized, record: Record) -> None:
         count, start = integer("count", record.header["count"]), record.header.get("start")

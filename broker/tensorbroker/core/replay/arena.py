@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.framing import Frames, Reel
 
@@ -85,8 +86,31 @@ class Arena:
         self._last_use[self._pages(used)] = last_item
 
     def read(self, addresses: Array) -> Frames:
-        lengths = addresses & ((1 << _LENGTH_BITS) - 1)
-        return Frames(np.arange(len(addresses)), lengths, take_runs(self.blocks, addresses >> _LENGTH_BITS, lengths))
+        """Copies of some frames, numbered by their first blocks here."""
+        starts, lengths = addresses >> _LENGTH_BITS, addresses & ((1 << _LENGTH_BITS) - 1)
+        return Frames(starts, lengths, take_runs(self.blocks, starts, lengths))
+
+    def growth_for(self, frames: Frames) -> int:
+        """The bytes that `restore` would add."""
+        if (frames.numbers < 0).any():
+            raise Invalid("a frame lies before the start of its reel")
+        end = int((frames.numbers.astype(float) + np.diff(frames.starts())).max(initial=0))
+        if end > len(self.blocks):
+            raise LimitExceeded(f"frames reach to {end * self.reel.block:,} bytes, of {self.blocks.nbytes:,} allowed")
+        return max(-(-end // self._page_blocks) - len(self._last_use), 0) * self.page_bytes
+
+    def restore(self, frames: Frames, last_item: int) -> Array:
+        """Puts frames back where `read` found them, in an earlier run, and returns their addresses.
+
+        So they are shared, and fill the arena, exactly as they did. That run's pages may have had another size.
+        """
+        self._last_use = np.append(self._last_use, np.full(self.growth_for(frames) // self.page_bytes, -1))
+        counts = np.diff(frames.starts())
+        self.blocks[_run_indices(frames.numbers, counts)] = frames.blocks
+        for blocks in frames.numbers, frames.numbers + counts - 1:
+            self._last_use[blocks // self._page_blocks] = last_item
+        addresses: Array = frames.numbers << _LENGTH_BITS | frames.lengths
+        return addresses
 
     def gather_raw(self, addresses: Array, out: Array) -> None:
         """For a reel that is not compressed, where a block is a frame."""
@@ -114,11 +138,13 @@ class Arena:
 
 def take_runs(blocks: Array, starts: Array, lengths: Array) -> Array:
     """The blocks of several frames, end to end."""
-    counts = -(-lengths // blocks.shape[1])
-    ends = counts.cumsum()
-    indices = np.repeat(starts - (ends - counts), counts)
+    return blocks.take(_run_indices(starts, -(-lengths // blocks.shape[1])), axis=0, mode="clip")
+
+
+def _run_indices(starts: Array, counts: Array) -> Array:
+    indices: Array = np.repeat(starts - (counts.cumsum() - counts), counts)
     indices += np.arange(len(indices))
-    return blocks.take(indices, axis=0, mode="clip")
+    return indices
 
 
 def _reserve(pages: int, page_blocks: int, block: int) -> Array:

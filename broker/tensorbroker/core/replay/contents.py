@@ -67,6 +67,23 @@ class Contents:
         self.sampler.add(start, stop, masses)
         self.end = stop
 
+    def restore(self, rows: Rows, masses: Array | None) -> None:
+        """Adds items that `rows` gave in an earlier run. It evicts none to make room for their frames: it raises."""
+        columns, placed = list(rows.columns), list(zip(self.frames.arenas, rows.reels, strict=True))
+        for arena, frames in placed:
+            if any(
+                columns[field].min() < 0 or columns[field].max() >= len(frames.numbers) for field in arena.reel.fields
+            ):
+                raise Invalid("an item refers to a frame that its record does not hold")
+        growth = sum(arena.growth_for(frames) for arena, frames in placed)
+        self._budget.require(growth, f"the next frames of {self._table}")
+        self._table.charge(growth)
+        for arena, frames in placed:
+            addresses = arena.restore(frames, self.end + len(columns[0]) - 1)
+            for field in arena.reel.fields:
+                columns[field] = addresses[columns[field]]
+        self.append(Rows(columns), masses)
+
     def evict(self, first: int, end: int) -> None:
         if first > self.first:
             self.sampler.evict(self.first, first, end)
