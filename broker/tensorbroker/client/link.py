@@ -299,8 +299,11 @@ class Link:
             elif call.deadline is not None:
                 deadline = min(deadline, call.deadline)
         if pulse.silent_since is None and (now >= pulse.next_ping(waiting=bool(outbox.calls)) or deadline <= now):
-            outbox.tell({"op": "ping"})
-            pulse.ask(now)
+            if pulse.wants_answer(now, waiting=bool(outbox.calls)):
+                outbox.tell({"op": "ping"})
+                pulse.ask(now)
+            else:
+                outbox.tell({"op": "note"})
         if self.sharing.mappings is not None:
             self.sharing.mappings.prune()
         answered = pulse.silent_since is None

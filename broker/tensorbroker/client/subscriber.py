@@ -19,7 +19,9 @@ from tensorbroker.client.connection import Connection
 from tensorbroker.client.feed import NOTHING, Feed, Snapshot, Stamp, stamp_of
 from tensorbroker.client.options import deadline_of
 from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.pulse import GRACE
 from tensorbroker.protocol.settings import integer
+from tensorbroker.protocol.topics import BEACONS_PER_LEASE
 from tensorbroker.wire import codec
 from tensorbroker.wire.layout import parse
 
@@ -115,9 +117,8 @@ class Subscriber:
 
     def _newer(self, local: _Local, have: Stamp, wait: bool, deadline: float | None) -> Snapshot | None:
         link, feed, now = local.channel.link, local.feed, time.monotonic()
-        beacon = link.pulse.lease / 10
-        informed = now - feed.heard < 2.5 * beacon
-        cut_off = link.epoch is not None and (not link.outbox.online or link.pulse.silence(now) > beacon)
+        informed = now - feed.heard < 1.5 * link.pulse.lease / BEACONS_PER_LEASE
+        cut_off = link.epoch is not None and (not link.outbox.online or link.pulse.silence(now) > GRACE)
         if informed or cut_off:
             held = feed.held
             if held is not None and held.stamp != have:

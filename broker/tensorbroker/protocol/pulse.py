@@ -40,6 +40,10 @@ class Pulse:
         renewal = self._sent + self.lease / 3
         return min(renewal, self._news + min(self.lease / 3, self.patience / 4)) if waiting else renewal
 
+    def wants_answer(self, now: float, *, waiting: bool) -> bool:
+        """An idle client mostly renews its lease with a note, which spares a broker with thousands of them a reply."""
+        return waiting or now - self._news >= self.lease * 0.9
+
     def is_dead(self, now: float) -> bool:
         """Whether to give up on this socket, and try another."""
         return self.silent_since is not None and now - self.asked > self.lease

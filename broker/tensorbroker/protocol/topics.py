@@ -7,6 +7,8 @@ from tensorbroker.wire import header
 
 NOTICE, DATA, ECHO = "notice", "data", "echo"
 
+BEACONS_PER_LEASE = 3
+
 
 class Topic(NamedTuple):
     epoch: str  # so that another broker, found on the same port, has nothing to say to us

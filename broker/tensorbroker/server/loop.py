@@ -52,7 +52,7 @@ class Server:
             self.config = self._listen(config, undo)
             self._pool = undo.enter_context(contextlib.closing(Pool(config.max_memory)))
             self._dispatcher = Dispatcher(self.config, self._pool, self._sockets.send, self._announce, time.monotonic())
-            self._publisher = Publisher(self._sockets.pub, self._dispatcher.engine, self._dispatcher.epoch)
+            self._publisher = Publisher(self._sockets.pub, self._dispatcher.engine, self._dispatcher.epoch, config.lease)
             self._journal = config.data_dir and self._recover(config.data_dir, undo)
             self._cleanup = undo.pop_all()
         gc.freeze()  # or each full collection would stall the loop on all that was imported and recovered
@@ -99,7 +99,7 @@ class Server:
         poller = zmq.Poller()
         for source in sockets.router, sockets.pub, sockets.monitor, self._doorbell.fileno():
             poller.register(source, zmq.POLLIN)
-        next_tick = next_beacon = now = time.monotonic()
+        next_tick = now = time.monotonic()
         while not self._stopping:
             due = min(next_tick, dispatcher.engine.next_deadline, sockets.next_probe)
             ready = dict(poller.poll(max(0, int((due - now) * 1000) + 1)))
@@ -119,9 +119,6 @@ class Server:
             if now >= next_tick:
                 self._tick(now, late=now - next_tick)
                 next_tick = now + min(0.25, lease / 10)
-            if now >= next_beacon:
-                next_beacon = now + lease / 10
-                self._publisher.beacon()
             if self._journal:
                 self._journal.turn()
             dispatcher.courier.flush(now)
@@ -130,6 +127,7 @@ class Server:
         if late > self.config.lease / 4:  # it was we who were paused, not the clients who were silent
             self._dispatcher.roster.forgive(now)
         self._dispatcher.roster.expire(now)
+        self._publisher.beacon(now)
         self._pool.trim(now)
         if self._journal:
             self._journal.tick(now)

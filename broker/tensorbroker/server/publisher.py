@@ -4,6 +4,7 @@ PUB drops what a slow subscriber has no room for, so notices repeat as a beacon,
 fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
 """
 
+import math
 import time
 
 from tensorbroker._errors import Invalid
@@ -11,14 +12,16 @@ from tensorbroker.core.engine import Engine
 from tensorbroker.core.recorder import Announce
 from tensorbroker.core.weights import PUSH_LIMIT, Weights
 from tensorbroker.protocol import transport
-from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
+from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE, Topic
 from tensorbroker.wire import cargo, header
 
 
 class Publisher:
-    def __init__(self, socket: transport.Socket, engine: Engine, epoch: str) -> None:
+    def __init__(self, socket: transport.Socket, engine: Engine, epoch: str, lease: float) -> None:
         self._socket, self._engine, self._epoch = socket, engine, epoch
         self._topics: set[Topic] = set()
+        self._lease = lease
+        self._next_beacon = self._announced = -math.inf
 
     def read_subscriptions(self) -> None:
         while message := transport.receive(self._socket):
@@ -36,6 +39,10 @@ class Publisher:
 
     def announce(self, version: Announce, now: float) -> None:
         self.read_subscriptions()
+        soon = min(self._lease / BEACONS_PER_LEASE, 1.0)
+        if now - self._announced < soon:  # a burst, whose last notice a slow subscriber may have no room for
+            self._next_beacon = min(self._next_beacon, now + soon)
+        self._announced = now
         namespace, name, notice, values = version
         data = Topic(self._epoch, DATA, namespace, name)
         if data in self._topics and notice["size"] <= PUSH_LIMIT and (weights := self._weights(namespace, name)):
@@ -46,7 +53,10 @@ class Publisher:
             weights.pushes.add(1, now)
         transport.send(self._socket, [data._replace(channel=NOTICE).encode(), _pack(notice)])
 
-    def beacon(self) -> None:
+    def beacon(self, now: float) -> None:
+        if now < self._next_beacon:
+            return
+        self._next_beacon = now + self._lease / BEACONS_PER_LEASE
         for topic in self._topics:
             if topic.channel == NOTICE:
                 self._notify(topic)
