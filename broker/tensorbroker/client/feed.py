@@ -129,7 +129,9 @@ class Feeds:
         wanted = 0 < feed.size < largest and feed.keeps_up if feed.wish is None else feed.wish
         if self._socket is not None and wanted != feed.subscribed:
             feed.subscribed = wanted
-            self._socket.set(zmq.SUBSCRIBE if wanted else zmq.UNSUBSCRIBE, self._topic(DATA, name).encode())
+            joined, left = (DATA, NOTICE) if wanted else (NOTICE, DATA)
+            self._socket.set(zmq.SUBSCRIBE, self._topic(joined, name).encode())
+            self._socket.set(zmq.UNSUBSCRIBE, self._topic(left, name).encode())
             self._request_echo(name, feed)
 
     def read(self, now: float) -> None:

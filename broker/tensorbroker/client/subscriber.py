@@ -170,7 +170,7 @@ class Subscriber:
 
 
 def _await_push(feed: Feed, stamp: Stamp, seconds: float) -> Snapshot | None:
-    """A version's data comes before its notice, so once PUB has told of it there is no push left to wait for."""
+    """A pushed version's data comes with its notice, so once PUB has told of it there is no push left to wait for."""
     give_up = time.monotonic() + seconds
     while (left := give_up - time.monotonic()) > 0 and not feed.changed.wait(lambda: feed.announced >= stamp, left):
         pass

@@ -52,7 +52,9 @@ class Server:
             self.config = self._listen(config, undo)
             self._pool = undo.enter_context(contextlib.closing(Pool(config.max_memory)))
             self._dispatcher = Dispatcher(self.config, self._pool, self._sockets.send, self._announce, time.monotonic())
-            self._publisher = Publisher(self._sockets.pub, self._dispatcher.engine, self._dispatcher.epoch, config.lease)
+            self._publisher = Publisher(
+                self._sockets.pub, self._dispatcher.engine, self._dispatcher.epoch, config.lease
+            )
             self._journal = config.data_dir and self._recover(config.data_dir, undo)
             self._cleanup = undo.pop_all()
         gc.freeze()  # or each full collection would stall the loop on all that was imported and recovered

@@ -1,4 +1,4 @@
-"""The PUB socket: each version's data to the subscribers that want it pushed, and a notice to all.
+"""The PUB socket: each version's data to the subscribers that want it pushed, and a notice to the rest.
 
 PUB drops what a slow subscriber has no room for, so notices repeat as a beacon, and whoever missed a version
 fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
@@ -34,7 +34,7 @@ class Publisher:
                 self._topics.discard(topic)
             elif topic.channel == ECHO:  # tells that subscriber that its earlier subscriptions are in force
                 self._notify(topic)
-            else:
+            elif topic.channel in (DATA, NOTICE):
                 self._topics.add(topic)
 
     def announce(self, version: Announce, now: float) -> None:
@@ -51,6 +51,8 @@ class Publisher:
             head = _pack({**notice, "values": manifest})
             transport.send(self._socket, [data.encode(), head, *frames], borrow=True)
             weights.pushes.add(1, now)
+        else:
+            transport.send(self._socket, [data.encode(), _pack(notice)])
         transport.send(self._socket, [data._replace(channel=NOTICE).encode(), _pack(notice)])
 
     def beacon(self, now: float) -> None:
@@ -58,8 +60,7 @@ class Publisher:
             return
         self._next_beacon = now + self._lease / BEACONS_PER_LEASE
         for topic in self._topics:
-            if topic.channel == NOTICE:
-                self._notify(topic)
+            self._notify(topic)
 
     def _notify(self, topic: Topic) -> None:
         weights = self._weights(topic.namespace, topic.name)

@@ -17,7 +17,7 @@ from tensorbroker.server.config import Config
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Frame
 
-_PUB_HIGH_WATER_MARK = 8  # messages, so a stalled subscriber pins at most four versions
+_PUB_HIGH_WATER_MARK = 4  # the most versions that a stalled subscriber pins
 _PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does
 
 

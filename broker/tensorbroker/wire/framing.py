@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cramjam
 import lz4.block
 import numpy as np
 
@@ -115,9 +116,14 @@ def section_sizes(reels: Sequence[Frames]) -> list[int]:
     return [section.nbytes for frames in reels for section in frames]
 
 
-def squeeze(frame: bytes) -> bytes:
+def squeeze(frame: memoryview) -> bytes:
     packed: bytes = lz4.block.compress(frame, store_size=False)
-    return packed if len(packed) < len(frame) else frame
+    return packed if len(packed) < len(frame) else bytes(frame)
+
+
+def unsqueeze(packed: bytes | memoryview, size: int) -> bytes:
+    frame: bytes = lz4.block.decompress(packed, size)
+    return frame
 
 
 def check_lengths(frames: Frames, reel: Reel, compress: bool) -> Array:
@@ -134,10 +140,10 @@ def check_lengths(frames: Frames, reel: Reel, compress: bool) -> Array:
 def check(frames: Frames, reel: Reel, compress: bool) -> None:
     """Raises unless every frame expands to exactly the reel's size, so that no learner ever meets one that won't."""
     size, lengths, starts = reel.frame_bytes, frames.lengths, check_lengths(frames, reel, compress)
-    data, decompress = frames.blocks.reshape(-1).data, lz4.block.decompress
+    data = frames.blocks.reshape(-1).data
     for start, length in zip((starts * reel.block).tolist(), lengths.tolist(), strict=False):
         try:
-            whole = length == size or len(decompress(data[start : start + length], size)) == size
+            whole = length == size or len(unsqueeze(data[start : start + length], size)) == size
         except lz4.block.LZ4BlockError:
             whole = False
         if not whole:
@@ -149,7 +155,10 @@ def _expand(frames: Frames, reel: Reel, places: Array, out: Array) -> None:
     size, data, target = reel.frame_bytes, frames.blocks.reshape(-1).data, out.reshape(-1).view(np.uint8).data
     starts = frames.starts()[places] * reel.block
     ends = starts + frames.lengths[places]
-    decompress, at = lz4.block.decompress, 0
+    expand_into, at = cramjam.lz4.decompress_block_into, 0  # lz4's own binding would copy each frame twice more
     for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-        target[at : at + size] = data[start:end] if end - start == size else decompress(data[start:end], size)
+        if end - start == size:
+            target[at : at + size] = data[start:end]
+        else:
+            expand_into(data[start:end], target[at : at + size], size)
         at += size
