@@ -8,7 +8,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2
 
 test-system: $(READY)
-	$(BIN)/pytest -q -m system
+	$(BIN)/pytest -q -n 2 -m system
 
 lint: $(READY)
 	$(BIN)/ruff check .
