@@ -35,9 +35,10 @@ class Actors:
 
     def __call__(self) -> Tally:
         start = time.monotonic()
-        with ThreadPoolExecutor(len(self._actors)) as threads:
+        with ThreadPoolExecutor(len(self._actors) + 1) as threads:
+            following = threads.submit(self._follow_weights)  # first, since starting hundreds of threads takes seconds
             tallies = threads.map(lambda actor: actor.run(start), self._actors)
-            return sum(tallies, self._follow_weights())
+            return sum(tallies, following.result())
 
     def _follow_weights(self) -> Tally:
         tally = Tally()
