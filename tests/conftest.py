@@ -1,6 +1,7 @@
 import contextlib
 import itertools
 import os
+import signal
 import socket
 import sys
 
@@ -10,6 +11,11 @@ import tensorbroker as tb
 from tests.proxy import Proxy
 
 _numbers = itertools.count()
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and so would the children to which tests send Ctrl-C."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
