@@ -80,3 +80,19 @@ def test_relative_links_resolve():
 def test_the_readme_links_every_page():
     linked = {ROOT / link["path"] for link in LINK.finditer(prose(PAGES[0]))}
     assert [name_of(page) for page in PAGES[1:] if page not in linked] == []
+
+
+MAX_CELL_CHARACTERS = 200
+
+
+def table_cells(page):
+    """Each cell as it is read: a link counts as its text."""
+    rows = re.findall(r"^ *\|(.*)$", prose(page), re.MULTILINE)
+    cells = (cell.strip() for row in rows for cell in re.split(r"(?<!\\)\|", row))
+    return [re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", cell) for cell in cells]
+
+
+def test_no_table_cell_is_a_paragraph():
+    pages = [page for page in PAGES if page.name != "architecture.md"]
+    cells = [(name_of(page), cell) for page in pages for cell in table_cells(page)]
+    assert [f"{name}: {cell}" for name, cell in cells if len(cell) > MAX_CELL_CHARACTERS] == []
