@@ -6,7 +6,7 @@ import secrets
 import msgpack
 import zmq
 
-from tests.support import PATIENCE
+from tests.helpers import PATIENCE
 
 TAG = b"TB\x01"
 

@@ -14,16 +14,16 @@ import numpy as np
 
 import tensorbroker as tb
 from tensorbroker import cli
-from tensorbroker.cli.settings import OPTIONS
+from tensorbroker.config.sources import OPTIONS
 from tensorbroker.monitor import metrics, routes
 from tensorbroker.monitor.diagnosis import CODES
-from tensorbroker.monitor.diagnosis.case import Finding
+from tensorbroker.monitor.diagnosis.context import Finding
 from tensorbroker.monitor.query import Query
 from tensorbroker.protocol import settings
 from tensorbroker.protocol.operations import KINDS
 from tensorbroker.wire.limits import Limits
-from tests.monitor.kit import fetch
-from tests.support import until
+from tests.helpers import until
+from tests.monitor.helpers import fetch
 
 PINNED = Path(__file__).with_name("public.txt")
 

@@ -22,9 +22,9 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 REPRESENTATIVE = [
     "tests/wire",
     "tests/core/test_replay.py",
-    "tests/client/test_replay_sample.py",
-    "tests/client/test_frames_corrupt.py",
-    "tests/client/test_weights.py",
+    "tests/client/replay/test_sample.py",
+    "tests/images/test_corrupt.py",
+    "tests/client/weights/test_weights.py",
     "tests/journal/test_formats.py",
     "tests/journal/test_frames.py",
     "tests/monitor/test_metrics.py",

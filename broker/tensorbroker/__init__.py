@@ -14,12 +14,13 @@ if _typing.TYPE_CHECKING:
     from tensorbroker.client.client import Client, connect
     from tensorbroker.client.nstep import NStep
     from tensorbroker.client.prefetch import Batches
-    from tensorbroker.client.queue import Queue
-    from tensorbroker.client.replay import Replay, Sample
-    from tensorbroker.client.store import Store
-    from tensorbroker.client.subscriber import Subscriber, Version
-    from tensorbroker.client.weights import Weights
-    from tensorbroker.server.child import Broker, serve
+    from tensorbroker.client.queue.handle import Queue
+    from tensorbroker.client.replay.handle import Replay
+    from tensorbroker.client.replay.sample import Sample
+    from tensorbroker.client.store.handle import Store
+    from tensorbroker.client.weights.handle import Weights
+    from tensorbroker.client.weights.subscriber import Subscriber, Version
+    from tensorbroker.server.spawn import Broker, serve
 
 __all__ = [
     "Batches",
@@ -49,15 +50,15 @@ _HOMES = {
     "connect": "client.client",
     "NStep": "client.nstep",
     "Batches": "client.prefetch",
-    "Queue": "client.queue",
-    "Replay": "client.replay",
-    "Sample": "client.replay",
-    "Store": "client.store",
-    "Subscriber": "client.subscriber",
-    "Version": "client.subscriber",
-    "Weights": "client.weights",
-    "Broker": "server.child",
-    "serve": "server.child",
+    "Queue": "client.queue.handle",
+    "Replay": "client.replay.handle",
+    "Sample": "client.replay.sample",
+    "Store": "client.store.handle",
+    "Subscriber": "client.weights.subscriber",
+    "Version": "client.weights.subscriber",
+    "Weights": "client.weights.handle",
+    "Broker": "server.spawn",
+    "serve": "server.spawn",
 }
 
 if not _typing.TYPE_CHECKING:  # else a checker would accept any name

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.chaos.conductor import Conductor
+from tests.chaos.runner import Conductor
 from tests.chaos.sabotage import SABOTAGES
 
 

@@ -2,7 +2,7 @@
 
 from tests.chaos import items
 from tests.chaos.checker import LOST, TORN
-from tests.support import PATIENCE, stats_of
+from tests.helpers import PATIENCE, stats_of
 
 _MOST_DRAWS = 100  # of twice a table's capacity each; half a dozen see every row
 

@@ -9,8 +9,8 @@ import time
 import traceback
 
 import tensorbroker as tb
-from tensorbroker.server.config import configure
-from tensorbroker.server.loop import Server
+from tensorbroker.config.options import configure
+from tensorbroker.server.broker import Server
 from tests.chaos import items
 from tests.chaos.history import Diary
 from tests.chaos.reader import Reader, note_leases

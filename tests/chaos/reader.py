@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tensorbroker.client.queue import _Items
+from tensorbroker.client.queue.handle import _Items
 from tests.chaos import items
 
 

@@ -1,7 +1,7 @@
 """Ways to break a broker on purpose, to show that the checker notices. Each patches the process that calls it."""
 
 from tensorbroker.journal.log import Log
-from tensorbroker.server.roster import Roster
+from tensorbroker.server.sessions import Roster
 
 
 def deduplication():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import posix_only, start_python
+from tests.helpers import posix_only, start_python
 
 pytestmark = [posix_only, pytest.mark.timeout(600)]
 

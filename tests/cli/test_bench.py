@@ -13,7 +13,7 @@ from tensorbroker.cli.bench.data import Stacks
 from tensorbroker.cli.bench.plan import Plan
 from tensorbroker.cli.bench.report import Reading, summarize
 from tensorbroker.cli.bench.roles import Tally
-from tests.support import until
+from tests.helpers import until
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tests.support import PATIENCE, posix_only, run_script
+from tests.helpers import PATIENCE, posix_only, run_script
 
 
 def commands(command=main, path=()):

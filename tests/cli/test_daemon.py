@@ -15,8 +15,8 @@ from click.testing import CliRunner
 import tensorbroker as tb
 from tensorbroker import _posix
 from tensorbroker.cli import main
-from tests.server.test_child import is_gone
-from tests.support import PATIENCE, in_thread, posix_only, start_python, start_script, until
+from tests.helpers import PATIENCE, in_thread, posix_only, start_python, start_script, until
+from tests.server.test_spawn import is_gone
 
 
 class Daemons:

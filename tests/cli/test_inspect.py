@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tests.support import numbered, stats_of
+from tests.helpers import numbered, stats_of
 
 FILM = np.random.default_rng(0).integers(4, size=(60, 16, 16), dtype=np.uint8)
 STACKS = FILM[np.arange(50)[:, None] + np.arange(4)]

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tensorbroker.protocol.keys import ClientKey
+from tensorbroker.net.keys import ClientKey
 from tensorbroker.server.keyring import Keyring
-from tests.support import posix_only
+from tests.helpers import posix_only
 
 
 def keygen(*arguments):

@@ -13,7 +13,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.cli.logs import logging_to
-from tests.support import PATIENCE, posix_only, start_python
+from tests.helpers import PATIENCE, posix_only, start_python
 
 NASTY = 'a\nb\r\x1b[2J\x9b\x85\u2028\u202e\udc80 "%s" <script> é'
 SERVE = "-m", "tensorbroker", "serve", "--bind", "127.0.0.1:0", "--http", "127.0.0.1:0"

@@ -8,8 +8,8 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tensorbroker.server import loop
-from tests.support import PATIENCE, in_thread, posix_only, start_python, until_waiting
+from tensorbroker.server import broker
+from tests.helpers import PATIENCE, in_thread, posix_only, start_python, until_waiting
 
 SERVE = "-m", "tensorbroker", "serve", "--http", "127.0.0.1:0"
 
@@ -47,7 +47,7 @@ def test_a_port_in_use_is_a_one_line_error(shared_broker):
     ],
 )
 def test_a_bad_flag_is_a_one_line_error_before_anything_is_bound(monkeypatch, flags, words):
-    monkeypatch.setattr(loop, "Server", lambda *_, **__: pytest.fail("the flag was accepted"))
+    monkeypatch.setattr(broker, "Server", lambda *_, **__: pytest.fail("the flag was accepted"))
     result = CliRunner().invoke(main, ["serve", *flags])
     assert (result.exit_code, result.output.count("\n")) == (1, 1)
     assert words in result.output

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tests.support import in_thread, numbered, until
+from tests.helpers import in_thread, numbered, until
 
 
 def invoke(*flags, charset="utf-8", **environment):

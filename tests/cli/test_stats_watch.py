@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, posix_only, start_python
+from tests.helpers import PATIENCE, posix_only, start_python
 
 ENTER_SCREEN, LEAVE_SCREEN, SHOW_CURSOR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[?25h"
 

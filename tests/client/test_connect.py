@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.client.connection import Connection
-from tests.support import contents, in_child, numbered, posix_only, until
+from tensorbroker.client.lifecycle import Connection
+from tests.helpers import contents, in_child, numbered, posix_only, until
 
 
 def listed(client, name):

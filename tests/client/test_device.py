@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.memory.kit import block, mark_of, one_transport
-from tests.support import client_on_each_transport, stats_of
+from tests.helpers import client_on_each_transport, stats_of
+from tests.shm.helpers import block, mark_of, one_transport
 
 client = client_on_each_transport
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tests.memory.kit import CHUNKED, block, mark_of, without_gc
-from tests.support import PATIENCE, client_on_each_transport, in_thread, run_script
+from tests.helpers import PATIENCE, client_on_each_transport, in_thread, run_script
+from tests.shm.helpers import CHUNKED, block, mark_of, without_gc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from tensorbroker.client import channel
+from tensorbroker.client import connection
 from tensorbroker.client.device import StagingPool, ToCuda
-from tests.memory.kit import block, mark_of, without_gc
-from tests.support import in_thread, until
+from tests.helpers import in_thread, until
+from tests.shm.helpers import block, mark_of, without_gc
 
 
 class Event:
@@ -148,7 +148,7 @@ class Cuda:
 def cuda(monkeypatch):
     """Makes `device="cpu"` take the path of a GPU."""
     cuda = Cuda()
-    monkeypatch.setattr(channel, "delivery_to", lambda device: ToCuda(cuda, device))
+    monkeypatch.setattr(connection, "delivery_to", lambda device: ToCuda(cuda, device))
     return cuda
 
 

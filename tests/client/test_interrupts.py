@@ -9,7 +9,7 @@ import threading
 import numpy as np
 import pytest
 
-from tests.support import (
+from tests.helpers import (
     PATIENCE,
     contents,
     in_thread,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
 
 HUGE = 1_200_000  # an item this wide travels in chunks
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until
 
 
 def test_a_new_table_has_the_documented_defaults(client):

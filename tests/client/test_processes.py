@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from tests.support import (
+from tests.helpers import (
     PATIENCE,
     contents,
     in_child,

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
 
 
 class Restartable:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
 from tests.proxy import REPLIES, REQUESTS, Proxy
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
 
 
 @pytest.fixture

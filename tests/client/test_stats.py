@@ -8,7 +8,7 @@ import urllib.request
 import numpy as np
 import pytest
 
-from tests.support import numbered, stats_of, until
+from tests.helpers import numbered, stats_of, until
 
 
 def get(url):

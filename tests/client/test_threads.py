@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until
 
 
 @pytest.fixture(autouse=True)

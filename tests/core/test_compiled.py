@@ -11,8 +11,9 @@ import pytest
 import tensorbroker as tb
 
 _SUITES = [
-    *(f"core/test_{name}.py" for name in ("sum_tree", "ring", "replay", "frames")),
-    *(f"client/test_replay_{name}.py" for name in ("insert", "sample", "priorities")),
+    *(f"core/test_{name}.py" for name in ("sum_tree", "ring", "replay")),
+    "images/test_storage.py",
+    *(f"client/replay/test_{name}.py" for name in ("insert", "sample", "priorities")),
     "journal/test_model.py",
     "journal/test_formats.py",
     "core/test_compiled.py::test_the_stats_say_which_path_runs",

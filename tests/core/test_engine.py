@@ -5,7 +5,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.core.replay.table import Table
 from tensorbroker.wire.limits import Limits
-from tests.core.rig import Rig, outcome
+from tests.core.harness import Rig, outcome
 
 
 def outcomes(requests):

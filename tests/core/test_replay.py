@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.core.rig import Rig
+from tests.core.harness import Rig
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tensorbroker.core.replay.timeline import Timeline
-from tests.core.rig import Rig
+from tests.core.harness import Rig
 
 
 def stats(rig):

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.kit import PATH, ROOT
-from tests.support import until
+from tests.deploy.helpers import PATH, ROOT
+from tests.helpers import until
 
 _SYSTEM = "/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/alternatives", "/etc/ld.so.cache"
 _PROGRAMS = ROOT, sys.prefix, sys.base_prefix, ROOT / ".tools"

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.deploy.kit import DEPLOY, command_line, instruction, needs, run
+from tests.deploy.helpers import DEPLOY, command_line, instruction, needs, run
 from tests.workers.commands import CORRIDOR, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400), needs("docker-compose")]

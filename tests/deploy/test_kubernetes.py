@@ -10,7 +10,7 @@ import yaml
 
 from tensorbroker.server.keyring import Keyring
 from tests.deploy.containers import Process
-from tests.deploy.kit import DEPLOY, command_line, needs, run
+from tests.deploy.helpers import DEPLOY, command_line, needs, run
 from tests.workers.commands import CORRIDOR, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400), needs("kubectl")]

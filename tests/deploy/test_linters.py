@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.deploy.kit import DEPLOY, ROOT, documents, needs, run
+from tests.deploy.helpers import DEPLOY, ROOT, documents, needs, run
 
 CASES = Path(__file__).with_name("alerts.test.yml")
 

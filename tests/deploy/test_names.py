@@ -8,8 +8,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import tensorbroker as tb
-from tensorbroker.cli import main, settings
-from tests.deploy.kit import DEPLOY, ROOT, command_line, documents, read
+from tensorbroker.cli import main
+from tensorbroker.config import sources
+from tests.deploy.helpers import DEPLOY, ROOT, command_line, documents, read
 
 TEXTS = {
     path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
@@ -53,7 +54,7 @@ def unknown_words(arguments):
 
 
 def unknown_variables(text):
-    known = CLIENT_VARIABLES | {f"TENSORBROKER_{name.upper()}" for name in settings.OPTIONS}
+    known = CLIENT_VARIABLES | {f"TENSORBROKER_{name.upper()}" for name in sources.OPTIONS}
     return set(re.findall(r"TENSORBROKER_\w+", text)) - known
 
 
@@ -96,7 +97,7 @@ def test_nothing_is_deployed_without_keys():
 def test_the_unit_s_configuration_is_valid(tmp_path):
     (tmp_path / "tensorbroker.toml").write_text(read("systemd/tensorbroker.toml"))
     (tmp_path / "http-token").write_text("a-token-for-the-test\n")
-    config = settings.gather({"config": tmp_path / "tensorbroker.toml"}, {}).config
+    config = sources.gather({"config": tmp_path / "tensorbroker.toml"}, {}).config
     assert (config.keys, config.http_token) == (tmp_path / "keys", "a-token-for-the-test")
 
 

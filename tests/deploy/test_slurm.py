@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.deploy.containers import Process
-from tests.deploy.kit import DEPLOY, PATH, needs
+from tests.deploy.helpers import DEPLOY, PATH, needs
 from tests.workers.commands import CORRIDOR, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400), needs("bash")]

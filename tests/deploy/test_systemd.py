@@ -10,8 +10,8 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.server.keyring import Keyring
 from tests.deploy.containers import Process
-from tests.deploy.kit import DEPLOY, needs, read, run
-from tests.support import PATIENCE
+from tests.deploy.helpers import DEPLOY, needs, read, run
+from tests.helpers import PATIENCE
 from tests.workers.commands import PROGRAM
 
 pytestmark = [pytest.mark.system, needs("systemd-analyze")]

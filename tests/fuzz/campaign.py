@@ -19,7 +19,7 @@ SECONDS_PER_INPUT = 30
 
 _INSTRUMENTED = {
     "wire": ["tensorbroker.wire", "tensorbroker.protocol.settings"],
-    "requests": ["tensorbroker.server.dispatcher", "tensorbroker.server.roster", "tensorbroker.core"],
+    "requests": ["tensorbroker.server.dispatcher", "tensorbroker.server.sessions", "tensorbroker.core"],
     "journal": ["tensorbroker.journal"],
 }
 

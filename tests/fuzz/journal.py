@@ -13,7 +13,7 @@ from tensorbroker.core import inspection
 from tensorbroker.core.replay.table import Table
 from tensorbroker.journal.records import Record, scan
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.wire import cargo, header
+from tensorbroker.wire import header, multipart
 from tensorbroker.wire.layout import parse
 from tests.fuzz import shapes, volumes
 from tests.fuzz.tape import Packed, Tape, pack
@@ -109,7 +109,7 @@ def _serve(world, resource):
     header.pack(resource.stats(0))
     where = {"namespace": resource.home.name, "kind": resource.kind, "resource": resource.name}
     reply = inspection.peek(world.engine, {**where, "start": 0, "count": 8})
-    header.pack({**reply.result, "values": cargo.load(reply.values, bool)[0]})
+    header.pack({**reply.result, "values": multipart.load(reply.values, bool)[0]})
     if not isinstance(resource, Table):
         assert all(parse(value.layout, shapes.LIMITS).size == value.size for value in reply.values)
         header.dumps(list(getattr(resource, "items", ())))  # a queue's ids

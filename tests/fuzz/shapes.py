@@ -6,8 +6,8 @@ import msgpack
 import numpy as np
 
 import tensorbroker as tb
+from tensorbroker.images.codec import Framing, squeeze
 from tensorbroker.wire.dtypes import STORAGE
-from tensorbroker.wire.framing import Framing, squeeze
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.limits import Limits, aligned

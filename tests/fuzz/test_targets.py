@@ -14,7 +14,7 @@ from tensorbroker.journal import records
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.wire import layout
 from tests.fuzz import journal, requests, wire
-from tests.support import start_python
+from tests.helpers import start_python
 
 
 def fuzz(module, folder, runs):

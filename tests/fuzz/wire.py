@@ -5,10 +5,11 @@ from collections import Counter
 import numpy as np
 
 import tensorbroker as tb
+from tensorbroker.images import codec as framing
 from tensorbroker.protocol import settings
-from tensorbroker.wire import codec, framing, header
-from tensorbroker.wire.cargo import Arrival
+from tensorbroker.wire import codec, header
 from tensorbroker.wire.layout import parse
+from tensorbroker.wire.multipart import Arrival
 from tensorbroker.wire.schema import Schema
 from tensorbroker.wire.value import Value
 from tests.fuzz import shapes

@@ -5,10 +5,10 @@ import dataclasses
 import msgpack
 import numpy as np
 
+from tensorbroker.config.options import configure
 from tensorbroker.core.queue import Queue
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.store import Store
-from tensorbroker.server.config import configure
 from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.wire.header import TAG
 from tests.fuzz.shapes import LIMITS

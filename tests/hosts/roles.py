@@ -6,7 +6,7 @@ import threading
 import numpy as np
 
 import tensorbroker as tb
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until
 
 PORT = 5555
 LOCAL = f"127.0.0.1:{PORT}"

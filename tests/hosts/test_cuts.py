@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from tests.helpers import PATIENCE, until
 from tests.hosts.roles import LARGE, LOCAL, Ledger, User, serve
-from tests.support import PATIENCE, until
 
 pytestmark = pytest.mark.system
 

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.harness.figures import Skipped
 from benchmarks.harness.hosts import Network
 from benchmarks.harness.workloads import ROOT
-from tests.support import PATIENCE, posix_only, start_script, until
+from tests.helpers import PATIENCE, posix_only, start_script, until
 
 pytestmark = [pytest.mark.system, posix_only]
 

@@ -3,9 +3,9 @@
 import pytest
 
 import tensorbroker as tb
+from tests.helpers import until
 from tests.hosts.roles import LARGE, LOCAL, SMALL, User, serve
 from tests.proxy import Proxy
-from tests.support import until
 
 pytestmark = pytest.mark.system
 

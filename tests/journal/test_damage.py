@@ -7,7 +7,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.journal.records import FILE_HEADER, FORMAT
-from tests.journal.rig import Rig, files_of, flip, held, image, records_of, recover
+from tests.journal.harness import Rig, files_of, flip, held, image, records_of, recover
 
 STORE, TABLE = ("store", "store"), ("replay", "replay")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.journal.rig import Rig, disk_bytes, files_of, held, recover
-from tests.support import posix_only
+from tests.helpers import posix_only
+from tests.journal.harness import Rig, disk_bytes, files_of, held, recover
 
 FIXED = 8 * 2048
 

@@ -14,8 +14,8 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker import _posix
-from tests.journal.rig import Rig, files_of, held, recover, value_of
-from tests.support import PATIENCE, contents, numbered, until
+from tests.helpers import PATIENCE, contents, numbered, until
+from tests.journal.harness import Rig, files_of, held, recover, value_of
 
 STORE = "store", "store"
 

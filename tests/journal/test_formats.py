@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.journal.records import scan
-from tests.support import stats_of
+from tests.helpers import stats_of
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.journal.rig import image
-from tests.support import stats_of
+from tests.helpers import stats_of
+from tests.journal.harness import image
 
 FRAMES = {"obs": 2}
 

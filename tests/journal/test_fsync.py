@@ -7,8 +7,8 @@ import stat
 import pytest
 
 import tensorbroker as tb
-from tests.journal.rig import Rig, held, recover, restore
-from tests.support import posix_only
+from tests.helpers import posix_only
+from tests.journal.harness import Rig, held, recover, restore
 
 pytestmark = [posix_only, pytest.mark.usefixtures("small_files")]
 

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tensorbroker import _posix
-from tests.journal.rig import Rig, held, image, recover, restore
+from tests.journal.harness import Rig, held, image, recover, restore
 
 pytestmark = pytest.mark.usefixtures("small_files")
 

@@ -9,9 +9,9 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker import _posix
-from tests.journal.rig import Rig, disk_bytes, image, recover
+from tests.helpers import contents, in_thread, numbered, posix_only, start_python, stats_of, until
+from tests.journal.harness import Rig, disk_bytes, image, recover
 from tests.proxy import REPLIES, Proxy
-from tests.support import contents, in_thread, numbered, posix_only, start_python, stats_of, until
 
 either_way = pytest.mark.parametrize("how", ["stop", "kill"])
 
@@ -283,9 +283,9 @@ def test_a_kill_in_the_middle_of_recovery_is_harmless(site, path, connect):
     before = image(path)
     stall_at_the_first_rows = """if True:
         import sys, time
-        from tensorbroker.journal.table_replay import TableReplay
-        from tensorbroker.server.config import configure
-        from tensorbroker.server.loop import Server
+        from tensorbroker.journal.table_recovery import TableReplay
+        from tensorbroker.config.options import configure
+        from tensorbroker.server.broker import Server
         TableReplay.apply = lambda *_, **__: (print("recovering", flush=True), time.sleep(600))
         Server(configure(bind="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=sys.argv[1]))
     """

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tensorbroker.wire.limits import CHUNK
+from tests.helpers import PATIENCE, in_thread, numbered, stats_of, until
 from tests.peer import Peer, layout
-from tests.support import PATIENCE, in_thread, numbered, stats_of, until
 
 CHUNKS = 6
 

@@ -8,12 +8,12 @@ from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Commons
 from tensorbroker.monitor.query import Query
-from tensorbroker.server.roster import Roster
+from tensorbroker.server.sessions import Roster
 from tensorbroker.server.stats import Reporter
-from tensorbroker.wire import cargo, header
+from tensorbroker.wire import header, multipart
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
-from tests.core.rig import ITEM
+from tests.core.harness import ITEM
 from tests.peer import NONE
 
 LEASE = 30
@@ -39,7 +39,7 @@ class Run:
     def ask(self, session, op, name="t", values=(), frames=(), **fields):
         request = session.parse({"op": op, "id": next(self._ids), "name": name, **fields}, Limits(), self.now)
         if values:
-            request.arrival = cargo.Arrival(values, Limits(), None)
+            request.arrival = multipart.Arrival(values, Limits(), None)
             request.arrival.add(frames)
             request.values = request.arrival.unload(bytes)
         self.engine.submit(request, self.now)

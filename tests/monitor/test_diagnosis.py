@@ -13,9 +13,9 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tests.monitor.kit import codes, diagnosed, fetch, scrape, value_of
+from tests.helpers import in_thread, numbered, posix_only, start_script, until
+from tests.monitor.helpers import codes, diagnosed, fetch, scrape, value_of
 from tests.peer import Peer
-from tests.support import in_thread, numbered, posix_only, start_script, until
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.monitor import http, routes
 from tensorbroker.monitor.access import Access
-from tensorbroker.protocol.address import Address
-from tests.monitor.kit import fetch
-from tests.support import PATIENCE, numbered, run_script, until
+from tensorbroker.net.address import Address
+from tests.helpers import PATIENCE, numbered, run_script, until
+from tests.monitor.helpers import fetch
 
 TOKEN = "s3cret-s3cret-s3cret"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
@@ -156,9 +156,10 @@ def test_health_needs_no_thread_that_waits_for_figures():
 def test_a_stuck_loop_fails_the_health_check_until_it_turns_again():
     script = """
         import threading
-        from tensorbroker.server import config, loop, station
-        from tests.monitor.kit import fetch
-        from tests.support import in_thread, until
+        from tensorbroker.config import options
+        from tensorbroker.server import broker, event_loop
+        from tests.monitor.helpers import fetch
+        from tests.helpers import in_thread, until
 
         def probe(url):
             try:
@@ -172,8 +173,8 @@ def test_a_stuck_loop_fails_the_health_check_until_it_turns_again():
                 release.set()
                 server.stop()
 
-        station._PATIENCE, release = 1, threading.Event()
-        server = loop.Server(config.configure(bind="127.0.0.1:0", http="127.0.0.1:0", lease=1))
+        event_loop._PATIENCE, release = 1, threading.Event()
+        server = broker.Server(options.configure(bind="127.0.0.1:0", http="127.0.0.1:0", lease=1))
         server.run(lambda chosen: in_thread(probe, chosen.http.url("http")))
     """
     stuck, recovered = run_script(script, cwd=Path(__file__).parents[2]).stdout.splitlines()

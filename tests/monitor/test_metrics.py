@@ -12,9 +12,9 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.monitor import metrics
 from tensorbroker.monitor.diagnosis import CODES
-from tests.monitor.kit import HOSTILE, fetch, scrape, value_of
+from tests.helpers import in_thread, numbered, until
+from tests.monitor.helpers import HOSTILE, fetch, scrape, value_of
 from tests.monitor.run import LEASE, Run
-from tests.support import in_thread, numbered, until
 
 DOCS = Path(__file__).parents[2] / "docs"
 

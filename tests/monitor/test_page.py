@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import tensorbroker as tb
-from tests.support import PATIENCE, in_thread, numbered, posix_only, start_script
+from tests.helpers import PATIENCE, in_thread, numbered, posix_only, start_script
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect

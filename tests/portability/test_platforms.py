@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import PATIENCE, run_script, start_python
+from tests.helpers import PATIENCE, run_script, start_python
 
 HERE = Path(__file__).parent
 

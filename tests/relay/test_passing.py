@@ -11,9 +11,9 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.server.keyring import Keyring
 from tensorbroker.wire.limits import Limits
+from tests.helpers import PATIENCE, contents, in_thread, numbered, posix_only, start_script, until
 from tests.peer import Peer
 from tests.proxy import REPLIES, REQUESTS
-from tests.support import PATIENCE, contents, in_thread, numbered, posix_only, start_script, until
 
 
 def test_every_kind_of_request_passes(connect, relay):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tests.helpers import PATIENCE, in_thread, stats_of, until, until_waiting
 from tests.peer import Peer
 from tests.proxy import REPLIES, Proxy
-from tests.support import PATIENCE, in_thread, stats_of, until, until_waiting
 
 LARGE = 1 << 17  # float64s: a megabyte
 

@@ -8,8 +8,8 @@ import pytest
 import zmq
 
 from tensorbroker.protocol.operations import OPERATIONS
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until_waiting
 from tests.peer import NONE, TAG, Peer, layout
-from tests.support import PATIENCE, contents, in_thread, numbered, stats_of, until_waiting
 
 
 @pytest.fixture

@@ -18,13 +18,13 @@ from zmq.utils.monitor import recv_monitor_message
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tensorbroker.protocol import keys
-from tensorbroker.protocol.keys import ClientKey, KeyPair
-from tensorbroker.server.config import configure
+from tensorbroker.config.options import configure
+from tensorbroker.net import keys
+from tensorbroker.net.keys import ClientKey, KeyPair
 from tensorbroker.server.keyring import Keyring
+from tests.helpers import PATIENCE, contents, in_child, in_thread, numbered, posix_only, stats_of, until, until_waiting
 from tests.peer import NONE, Peer, layout
 from tests.proxy import REPLIES, Proxy
-from tests.support import PATIENCE, contents, in_child, in_thread, numbered, posix_only, stats_of, until, until_waiting
 
 _names = (f"guest-{n}" for n in itertools.count())
 

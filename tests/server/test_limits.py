@@ -11,11 +11,11 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tensorbroker.server import loop
-from tensorbroker.server.config import available_memory, configure, parse_size
+from tensorbroker.config.options import available_memory, configure, parse_size
+from tensorbroker.server import broker
 from tensorbroker.wire.limits import Limits
+from tests.helpers import numbered, until
 from tests.peer import NONE, Peer, layout
-from tests.support import numbered, until
 
 TIGHT = {
     "header_bytes": 20_000,
@@ -189,8 +189,8 @@ def test_a_limit_that_could_not_work_is_refused_by_name(limits, words):
 
 
 def test_the_flag_sets_one_limit_each_time_it_is_given(monkeypatch):
-    monkeypatch.setattr(loop.Server, "__init__", lambda self, config: setattr(self, "config", config))
-    monkeypatch.setattr(loop.Server, "run", lambda self, *_: print(self.config.limits))
+    monkeypatch.setattr(broker.Server, "__init__", lambda self, config: setattr(self, "config", config))
+    monkeypatch.setattr(broker.Server, "run", lambda self, *_: print(self.config.limits))
     result = CliRunner().invoke(main, ["serve", "--limit", "value_bytes=1GB", "--limit", "leaves=7"])
     assert str(Limits(value_bytes=10**9, leaves=7)) in result.output
     result = CliRunner().invoke(main, ["serve", "--limit", "leaves"])

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 import tensorbroker as tb
+from tests.helpers import PATIENCE, numbered, posix_only, start_script, stats_of, until, until_waiting
 from tests.peer import NONE, Peer, layout
 from tests.proxy import Proxy
-from tests.support import PATIENCE, numbered, posix_only, start_script, stats_of, until, until_waiting
 
 MB = 1 << 20
 

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tests.support import numbered, stats_of, until, until_waiting
+from tests.helpers import numbered, stats_of, until, until_waiting
 
 ROW = np.zeros(1_000_000, np.uint8)
 

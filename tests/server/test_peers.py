@@ -6,8 +6,8 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.helpers import contents, numbered, stats_of, until, until_waiting
 from tests.peer import NONE, Peer, layout
-from tests.support import contents, numbered, stats_of, until, until_waiting
 
 PUBLISH = {"op": "weights.publish", "id": 1, "name": "w", "values": [NONE, NONE]}
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import zmq
 
-from tensorbroker.protocol.edition import Edition
 from tensorbroker.protocol.topics import DATA, NOTICE, Topic
+from tensorbroker.protocol.weights_version import Edition
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.wire import header
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
+from tests.helpers import PATIENCE
 from tests.peer import Peer
-from tests.support import PATIENCE
 
 
 @pytest.fixture

@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from tensorbroker.wire import cargo, codec
+from tensorbroker.wire import codec, multipart
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.selection import select
 from tensorbroker.wire.value import Value
 
 
 def _sent(value):
-    manifest, messages = cargo.load([value], lambda _: False)
-    arrival = cargo.Arrival(map(list, manifest), Limits(), None)
+    manifest, messages = multipart.load([value], lambda _: False)
+    arrival = multipart.Arrival(map(list, manifest), Limits(), None)
     for frames in messages:
         arrival.add(frames)
     assert arrival.complete

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import until
+from tests.helpers import until
 
 PROGRAM = shutil.which("tensorbroker", path=sysconfig.get_path("scripts"))
 ROOT = Path(__file__).parents[2]

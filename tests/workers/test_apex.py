@@ -8,7 +8,7 @@ import torch
 
 import tensorbroker as tb
 from tensorbroker_workers import envs
-from tensorbroker_workers.acting import ActorRun
+from tensorbroker_workers.actor_main import ActorRun
 from tensorbroker_workers.apex import ALGORITHM
 from tensorbroker_workers.apex.actor import act, epsilon_ladder
 from tensorbroker_workers.apex.learner import double_q_returns
@@ -17,7 +17,7 @@ from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.apex.table import MIN_PRIORITY, open_table
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.options import changed, parse_changes
-from tests.support import until
+from tests.helpers import until
 
 
 def test_the_ladder_runs_from_epsilon_to_its_eighth_power():

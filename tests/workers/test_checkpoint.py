@@ -8,8 +8,8 @@ import torch
 from tensorbroker_workers import checkpoint, envs
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
-from tensorbroker_workers.board import Plan
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 
 SETTINGS = Settings(width=7)

@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from tensorbroker_workers import cli
 from tensorbroker_workers.options import LearnerOptions
-from tests.support import run_script
+from tests.helpers import run_script
 
 
 @pytest.mark.parametrize("algorithm", [[], ["apex"], ["acer"]], ids=str)

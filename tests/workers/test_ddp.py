@@ -10,9 +10,9 @@ import torch
 
 from tensorbroker_workers import algorithms, envs
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.learner_run import digest
 from tensorbroker_workers.options import changed
-from tensorbroker_workers.updating import digest
-from tests.support import posix_only, stats_of
+from tests.helpers import posix_only, stats_of
 from tests.workers.commands import CORRIDOR, ROOT, command, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(300), posix_only]

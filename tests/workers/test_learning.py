@@ -6,14 +6,14 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from tensorbroker_workers import envs, learning
+from tensorbroker_workers import envs, learner_main
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
-from tensorbroker_workers.board import Plan
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
+from tensorbroker_workers.ddp import Team
 from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.options import LearnerOptions
-from tensorbroker_workers.team import Team
 from tests.workers.commands import result
 
 
@@ -26,7 +26,7 @@ def conduct(client, tmp_path):
         options = LearnerOptions(algorithm="apex", env=env.id, seed=0, out=out, resume=resume)
         earlier = Checkpoint.load(out / "resume.npz") if resume else None
         plan = Plan("apex", env.id, asdict(settings))
-        run = learning.LeadingRun(client, env, plan, Team(torch.device("cpu")), options, earlier)
+        run = learner_main.LeadingRun(client, env, plan, Team(torch.device("cpu")), options, earlier)
         network = QNetwork(env, settings)
 
         def learn():
@@ -40,8 +40,8 @@ def conduct(client, tmp_path):
 
 
 def test_the_best_policy_is_kept_and_scored_afresh(conduct, tmp_path, monkeypatch):
-    monkeypatch.setattr(learning, "EVALUATE_SECONDS", 0)
-    monkeypatch.setattr(learning, "EVALUATE_SHARE", math.inf)
+    monkeypatch.setattr(learner_main, "EVALUATE_SECONDS", 0)
+    monkeypatch.setattr(learner_main, "EVALUATE_SHARE", math.inf)
 
     def lean(self, obs):
         """Pushes towards the pole's lean, or away from it, by the sign of one weight."""
@@ -61,7 +61,7 @@ def test_the_best_policy_is_kept_and_scored_afresh(conduct, tmp_path, monkeypatc
 
 
 def test_a_crashed_run_resumes_from_its_periodic_save(conduct, monkeypatch):
-    monkeypatch.setattr(learning, "RESUME_SECONDS", 0)
+    monkeypatch.setattr(learner_main, "RESUME_SECONDS", 0)
 
     def diverge(run, network):
         network.value.bias.data.fill_(7)

@@ -3,7 +3,7 @@ import io
 from rich.console import Console
 
 from tensorbroker_workers import progress
-from tensorbroker_workers.board import Tally, Totals
+from tensorbroker_workers.coordination import Tally, Totals
 from tensorbroker_workers.progress import Point
 
 

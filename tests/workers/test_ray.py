@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tensorbroker_workers.checkpoint import Checkpoint
-from tests.support import until
+from tests.helpers import until
 from tests.workers.commands import CORRIDOR, PROGRAM, result
 from tests.workers.ray_cluster import NODES, two_nodes
 

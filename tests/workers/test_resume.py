@@ -4,8 +4,8 @@ from click.testing import CliRunner
 from torch import nn
 
 from tensorbroker_workers import cli
-from tensorbroker_workers.board import Plan
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.state import LearnerState
 from tests.workers.commands import CORRIDOR, command, result

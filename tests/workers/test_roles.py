@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import tensorbroker as tb
 from tensorbroker.server.keyring import Keyring
 from tensorbroker_workers import cli
-from tensorbroker_workers.board import Board, Plan
+from tensorbroker_workers.coordination import Board, Plan
 from tensorbroker_workers.errors import Mistake
 from tests.workers.commands import CORRIDOR, command, result
 

@@ -15,7 +15,7 @@ from click.testing import CliRunner
 from tensorbroker_workers import cli, envs, process
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.evaluation import Evaluator
-from tests.support import until
+from tests.helpers import until
 from tests.workers.commands import CORRIDOR, command, result
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from tensorbroker_workers.errors import Mistake
 
 if TYPE_CHECKING:
-    from tensorbroker_workers.acting import ActorRun
+    from tensorbroker_workers.actor_main import ActorRun
     from tensorbroker_workers.envs import Env
+    from tensorbroker_workers.learner_run import LearnerRun
     from tensorbroker_workers.networks import Policy
-    from tensorbroker_workers.updating import LearnerRun
 
 SUMMARIES = {
     "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tensorbroker_workers import algorithms, envs
-from tensorbroker_workers.board import Plan
+from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.files import replacing
 from tensorbroker_workers.networks import Policy

@@ -99,7 +99,7 @@ def _train(actors: int, shards: int, ray: str | None, **flags: Any) -> None:
     elif find_spec("ray") is None:
         raise missing("ray", "ray")
     else:
-        from tensorbroker_workers.cluster import driver
+        from tensorbroker_workers.ray import driver
 
         driver.train(options, actors, shards, ray)
 

@@ -24,16 +24,16 @@ INTERRUPTED = 130
 def learner(options: LearnerOptions, *, ranked: bool = False) -> None:
     """`ranked`: as one of the ranks that torchrun has started."""
     with worker():
-        from tensorbroker_workers import learning
+        from tensorbroker_workers import learner_main
 
-        learning.main(options, ranked=ranked)
+        learner_main.main(options, ranked=ranked)
 
 
 def actor(options: ActorOptions, *, quiet: bool = False) -> None:
     with worker():
-        from tensorbroker_workers import acting
+        from tensorbroker_workers import actor_main
 
-        acting.main(options, quiet=quiet)
+        actor_main.main(options, quiet=quiet)
 
 
 def connect(options: WorkerOptions, name: str) -> tb.Client:

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tensorbroker_workers.board import Plan
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.files import OUTPUTS, PICTURE, POLICY, STATE, SUMMARY, replacing
 from tensorbroker_workers.networks import Policy
-from tensorbroker_workers.picture import draw_curve
+from tensorbroker_workers.plot import draw_curve
 from tensorbroker_workers.progress import Point
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import tensorbroker as tb
-from tensorbroker_workers.board import Board, Plan, Tally
+from tensorbroker_workers.coordination import Board, Plan, Tally
 
 TICK_SECONDS = 0.5
 

@@ -13,8 +13,8 @@ from tensorbroker._errors import Error
 from tensorbroker.cli import logs
 from tensorbroker.cli.lifecycle import Lifecycle
 from tensorbroker.cli.serve import banner
-from tensorbroker.cli.settings import gather
-from tensorbroker.server.config import Config
+from tensorbroker.config.options import Config
+from tensorbroker.config.sources import gather
 
 _BESIDE_A_PROGRAM = {"bind": "tcp://127.0.0.1:0", "http": "127.0.0.1:0", "log_level": "warning"}
 

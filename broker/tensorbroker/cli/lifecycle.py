@@ -13,8 +13,8 @@ from tensorbroker._errors import Error
 from tensorbroker.cli import pidfile
 from tensorbroker.cli.logs import log, logging_to
 from tensorbroker.cli.service import Service, make_service
-from tensorbroker.cli.settings import Setup
-from tensorbroker.server.config import Config
+from tensorbroker.config.options import Config
+from tensorbroker.config.sources import Setup
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 _POLL = 0.2  # seconds between looks for a request from `tensorbroker stop`

@@ -8,7 +8,7 @@ import contextlib
 import click
 
 from tensorbroker._errors import Invalid
-from tensorbroker.server.typed import parse_seconds
+from tensorbroker.config.parsing import parse_seconds
 
 
 def _time(given: str) -> float:

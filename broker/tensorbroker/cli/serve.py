@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensorbroker.cli import logs, options
-from tensorbroker.protocol.address import DEFAULT
+from tensorbroker.net.address import DEFAULT
 
 if TYPE_CHECKING:
-    from tensorbroker.server.config import Config
+    from tensorbroker.config.options import Config
 
 
 @click.command()
@@ -55,7 +55,7 @@ def serve(daemon: bool, **flags: Any) -> None:
       tensorbroker serve --max-memory 8GB
       tensorbroker serve --config broker.toml --daemon
     """
-    from tensorbroker.cli.settings import parse_limits
+    from tensorbroker.config.sources import parse_limits
 
     flags["limits"] = parse_limits(flags["limits"]) or None
     (_in_background if daemon else _in_foreground)(flags)
@@ -68,7 +68,7 @@ def banner(config: "Config") -> str:
 
 def _in_foreground(flags: dict[str, Any]) -> None:
     from tensorbroker.cli.lifecycle import Lifecycle
-    from tensorbroker.cli.settings import gather
+    from tensorbroker.config.sources import gather
 
     setup = gather(flags, os.environ)
     quiet = setup.log_format == "json" and not setup.log_file  # a collector merges both streams, and wants only JSON
@@ -77,11 +77,11 @@ def _in_foreground(flags: dict[str, Any]) -> None:
 
 
 def _in_background(flags: dict[str, Any]) -> None:
-    from tensorbroker.server import child
+    from tensorbroker.server import spawn
 
-    process = child.spawn(daemon=True)
+    process = spawn.spawn(daemon=True)
     try:
-        report = child.instruct(process, flags)
+        report = spawn.instruct(process, flags)
     except BaseException:
         process.terminate()
         process.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from tensorbroker.server.config import Config
+from tensorbroker.config.options import Config
 
 
 class Service(Protocol):
@@ -16,9 +16,9 @@ class Service(Protocol):
 
 def make_service(config: Config) -> Service:
     if config.upstream is not None:
-        from tensorbroker.relay.loop import Relay
+        from tensorbroker.relay.server import Relay
 
         return Relay(config)
-    from tensorbroker.server.loop import Server
+    from tensorbroker.server.broker import Server
 
     return Server(config)

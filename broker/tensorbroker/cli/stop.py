@@ -22,8 +22,9 @@ def stop(timeout: float, **flags: Any) -> None:
     \b
     Example: tensorbroker serve --daemon && tensorbroker stop
     """
-    from tensorbroker.cli import pidfile, settings
+    from tensorbroker.cli import pidfile
+    from tensorbroker.config import sources
 
-    path = settings.pid_file_of(flags, os.environ)
+    path = sources.pid_file_of(flags, os.environ)
     was_running = pidfile.stop(path, timeout)
     click.echo("stopped" if was_running else options.escaped(f"no broker is running with the pid file {path}"))

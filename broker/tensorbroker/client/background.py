@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished
-from tensorbroker.client.signal import Signal
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.client.condition import Signal
+from tensorbroker.protocol.client_session import Call
 
 
 class Background:

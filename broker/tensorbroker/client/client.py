@@ -8,17 +8,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from tensorbroker._errors import Error, Invalid, quote
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.lifecycle import Connection
 from tensorbroker.client.options import Options, deadline_of, seconds
-from tensorbroker.client.queue import Queue
-from tensorbroker.client.replay import Replay
-from tensorbroker.client.shards import run
-from tensorbroker.client.shards.fleet import Fleet
+from tensorbroker.client.queue.handle import Queue
+from tensorbroker.client.replay.handle import Replay
+from tensorbroker.client.shards import admin
+from tensorbroker.client.shards.cluster import Fleet
 from tensorbroker.client.shards.replay import ShardedReplay
-from tensorbroker.client.store import Store
-from tensorbroker.client.weights import Weights
-from tensorbroker.protocol.address import DEFAULT, Address
-from tensorbroker.protocol.keys import ClientKey
+from tensorbroker.client.store.handle import Store
+from tensorbroker.client.weights.handle import Weights
+from tensorbroker.net.address import DEFAULT, Address
+from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.settings import MOST_SHARDS, integer, text
 from tensorbroker.wire import header, schema
 from tensorbroker.wire.limits import Limits
@@ -115,14 +115,14 @@ class Client:
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the namespace's run: producers get `Finished`, queues drain, and iterators stop."""
         if self._shards:
-            run.finish(Fleet.of(self._shards), deadline_of(timeout))
+            admin.finish(Fleet.of(self._shards), deadline_of(timeout))
         else:
             self._call("namespace.finish", timeout)
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties the namespace, and starts a new run in it."""
         if self._shards:
-            run.remove(Fleet.of(self._shards), {"op": "namespace.reset"}, deadline_of(timeout))
+            admin.remove(Fleet.of(self._shards), {"op": "namespace.reset"}, deadline_of(timeout))
             return
         self._call("namespace.reset", timeout)
         for pipeline in self._connection.channel.pipelines:
@@ -148,7 +148,7 @@ class Client:
 
     def _close(self, timeout: float | None, *, hurried: bool) -> None:
         if self._shards:
-            run.close(self._shards, timeout, hurried=hurried)
+            admin.close(self._shards, timeout, hurried=hurried)
         else:
             self._connection.close(timeout, hurried=hurried)
 

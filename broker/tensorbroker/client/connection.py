@@ -1,160 +1,175 @@
-"""A client's life across processes: fork, pickle, garbage collection and exit.
+"""The caller's side of one process's link: making a call, waiting for it, and copying values out for it."""
 
-A connection is only its options and, in each process that uses it, a channel made on first use.
-"""
-
-import contextlib
 import logging
-import multiprocessing.util
-import os
-import sys
-import threading
+import math
 import time
 import weakref
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
-from tensorbroker import _posix
-from tensorbroker._errors import Error, Finished, Timeout
+from tensorbroker._errors import Error, Timeout, Unavailable
 from tensorbroker.client.background import Background
-from tensorbroker.client.channel import Channel
+from tensorbroker.client.borrower import Leases
+from tensorbroker.client.device import Delivery, delivery_to, resolve
+from tensorbroker.client.io_thread import Link
 from tensorbroker.client.options import Options
-from tensorbroker.protocol.address import STOPPED_HERE
+from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.heartbeat import GRACE
+from tensorbroker.shm.pool import SHARED
+from tensorbroker.wire import codec
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.value import Value, fill, snapshot
 
 log = logging.getLogger("tensorbroker")
 
-_HURRIED = 1.0  # seconds of flushing for a process that is being interrupted
+T = TypeVar("T")
 
-_connections: weakref.WeakSet["Connection"] = weakref.WeakSet()
-_unpickled: weakref.WeakValueDictionary[str, "Connection"] = weakref.WeakValueDictionary()
-_open_channels: set[Channel] = set()
-_exit_hook: Any = None
-_inherited: list[Channel] = []  # a parent's sockets, which a child must never touch, even to close them
+_SLICE = 0.5  # Windows delivers Ctrl-C only between waits
 
 
-class Connection:
+class Channel:
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.closed = False
-        self._channel: Channel | None = None
-        self._lock = threading.Lock()
-        _connections.add(self)
+        self.link = Link(options)
+        self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
+        self._on_host = Delivery(self.revive)
+        self.leases = Leases(self)
+        self.closing = False
+        self.pipelines: list[Background] = []
+        self.streams: weakref.WeakSet[Any] = weakref.WeakSet()  # of the iterators
+        self._state: dict[Hashable, Any] = {}
 
-    @property
-    def channel(self) -> Channel:
-        return self._channel or self._open()
+    def state(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What the handles of this process share under `key`. The handles themselves hold nothing."""
+        found: T | None = self._state.get(key)
+        return self._state.setdefault(key, make()) if found is None else found
 
-    def close(self, timeout: float | None, *, hurried: bool = False) -> None:
-        with self._lock:
-            channel, self._channel, self.closed = self._channel, None, True
-        if channel is not None:
-            self._on_drop.detach()
-            _open_channels.discard(channel)
-            _shut(channel, _HURRIED if hurried else timeout)
+    def connected(self, deadline: float | None) -> Limits:
+        """The broker's limits. Only a client that has never reached its broker waits here."""
+        link = self.link
+        if link.epoch is None:
+            started = time.monotonic()
+            while not link.changed.wait(lambda: link.epoch or link.refusal or link.stopped, _SLICE / 10):
+                now = time.monotonic()
+                if now - started > link.pulse.patience:
+                    raise Unavailable(link.describe_silence())
+                if deadline is not None and now > deadline and link.pulse.silence(now) > GRACE:
+                    raise Timeout(link.describe_silence())
+            if link.epoch is None:
+                raise _fresh(link.stopped or link.refusal or Error())
+        return link.outbox.limits
 
-    def _open(self) -> Channel:
-        with self._lock:
-            if self.closed:
-                raise Error("the client is closed")
-            if self._channel is None:
-                channel = Channel(self.options)
-                _open_channels.add(channel)
-                _arm_exit()
-                self._on_drop = weakref.finalize(self, _drop, channel, os.getpid())
-                self._on_drop.atexit = False
-                self._channel = channel
-            return self._channel
+    def call(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> Call:
+        return self.run(Call(header, values, deadline))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.options,)
-
-
-def _restore(options: Options) -> Connection:
-    """Handles that were pickled apart still share one connection."""
-    found = _unpickled.get(options.token)
-    if found is None or found.closed:
-        found = _unpickled[options.token] = Connection(options)
-    return found
-
-
-def _shut(channel: Channel, timeout: float | None) -> None:
-    """Flushes every pipeline, raises the first failure, and ends the I/O thread whatever happens."""
-    failures = []
-    deadline = None if timeout is None else time.monotonic() + timeout
-    try:
-        for pipeline in channel.pipelines:
-            try:
-                _drain(channel, pipeline, deadline)
-            except Error as error:
-                failures.append(error)
-    finally:
-        channel.closing, streams = True, list(channel.streams)
-        for stream in streams:
-            stream.close(consumed=False)
-        channel.link.post(channel.link.leave)
-        channel.link.ring()
-        channel.link.thread.join()
-        for stream in streams:
-            stream.join()
-    if failures:
-        raise failures[0]
-
-
-def _drain(channel: Channel, pipeline: Background, deadline: float | None) -> None:
-    """Without a deadline, it goes on for as long as the broker takes something within the connection's timeout."""
-    while True:
-        before = pipeline.settled
+    def run(self, call: Call) -> Call:
+        """Sends a call and waits for its reply. An interrupt withdraws it."""
         try:
-            return channel.flush(pipeline, deadline or time.monotonic() + 1.5 * channel.link.pulse.patience + 1)
-        except Timeout:
-            if deadline is not None or pipeline.settled == before:
-                raise
+            if not call.done:
+                self.link.post(call)
+            if self.link.stopped or not call.wait(_SLICE):
+                self.wait(call.wait, lambda: call, None)
+        except BaseException:
+            self.abandon(call)
+            raise
+        if call.error is not None:
+            raise _fresh(call.error)
+        return call
+
+    def abandon(self, call: Call) -> None:
+        self.link.post(lambda: self.link.outbox.abandon(call, Error("cancelled")))
+
+    def wait(self, step: Callable[[float], bool], blocker: Callable[[], Call | None], deadline: float | None) -> None:
+        """Repeats `step(seconds)` until it is true, saying now and then what the `blocker` is waiting for."""
+        started = time.monotonic()
+        pause = self.link.pulse.lease / 3
+        next_report, deadline = started + pause, math.inf if deadline is None else deadline
+        while not step(0 if self.link.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
+            if self.link.stopped:
+                raise _fresh(self.link.stopped)
+            self.link.ring()
+            if (now := time.monotonic()) < min(deadline, next_report):
+                continue
+            answer = self._explain(blocker)
+            why = str(answer.error) if answer.error else answer.result.get("why")
+            if step(0):
+                return
+            if why is not None and now >= deadline:
+                raise Timeout(why)
+            if why is not None:
+                log.warning("waiting for %.0f s: %s", now - started, why)
+            if now >= next_report:
+                pause = min(2 * pause, 300)
+                next_report = now + pause
+            step(0.001)  # nothing holds it up at the broker, so it is on its way
+
+    def _explain(self, blocker: Callable[[], Call | None]) -> Call:
+        question = Call({"op": "broker.explain", "request": 0}, deadline=time.monotonic())
+
+        def ask() -> None:
+            question.header["request"] = call.id if (call := blocker()) else 0
+            self.link.submit(question)
+
+        self.link.post(ask)
+        while not question.wait(_SLICE) and not self.link.stopped:
+            pass
+        question.error = question.error or self.link.stopped
+        return question
+
+    def settle(self, pipeline: Background, condition: Callable[[], bool], deadline: float | None) -> None:
+        """Waits until a pipeline has come far enough, and raises its failure if it has one."""
+        if not condition():
+            pipeline.hurry()
+            self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
+        pipeline.raise_failure()
+
+    def flush(self, pipeline: Background, deadline: float | None) -> None:
+        self.settle(pipeline, pipeline.flushed(), deadline)
+
+    def catch_up(self, *, weights: bool = False) -> None:
+        """Waits for the pipelined writes that nothing holds up, so that what follows sees them.
+
+        Weights may take long to send, so they are waited for only by what would otherwise lose or revive them.
+        """
+        for pipeline in [pipeline for pipeline in self.pipelines if weights or pipeline.table is not None]:
+            flushed = pipeline.flushed()
+            while not (flushed() or self.link.stopped):
+                pipeline.hurry()
+                answer = self._explain(pipeline.blocker)
+                if answer.error or answer.result["parked"]:
+                    break
+                pipeline.progress.wait(flushed, 0.05)
+
+    def deliver(self, call: Call) -> None:
+        """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
+        self.link.post(call)
+        while not (call.wait(_SLICE) or self.link.stopped or self._explain(lambda: call).error):
+            pass
+
+    def encode(self, tree: Any, deadline: float | None, *, tie: bool = False, cast: str | None = None) -> Value:
+        flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
+        return self.snapshot(flat.data, flat.layout.size, flat.arrays)
+
+    def decode(self, value: Value) -> Any:
+        return codec.decode(value, self.link.outbox.limits, self.revive)
+
+    def delivery(self, device: Any) -> Delivery:
+        if device is None:
+            return self._on_host
+        found = resolve(device)
+        return self.state(("device", found), lambda: delivery_to(found))
+
+    def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array]) -> Value:
+        """The one copy of a caller's arrays: into a segment if they are large and there is one, else into frames."""
+        value = self.leases.take(size) if size >= SHARED else None
+        if value is None:
+            return Value(layout, size, snapshot(arrays))
+        fill(value.frames[0], arrays)
+        value.layout = layout
+        return value
 
 
-def _arm_exit(_: object = None) -> None:
-    """multiprocessing runs its finalizers at the exit of the main process and of its children, which skip atexit."""
-    global _exit_hook
-    if _exit_hook is None or not _exit_hook.still_active():
-        _exit_hook = multiprocessing.util.Finalize(None, _shut_all, exitpriority=100)
-
-
-def _shut_all() -> None:
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    for channel in list(_open_channels):
-        try:
-            hopeless = channel.link.options.address.url() in STOPPED_HERE
-            with contextlib.suppress(Finished):
-                _shut(channel, _HURRIED if interrupted or hopeless else None)
-        except Error as error:
-            log.error("a client that was not closed lost some writes: %s", error)
-
-
-def _drop(channel: Channel, pid: int) -> None:
-    """Nobody holds the client any more. This is a finalizer, so it only posts, and the I/O thread ends itself."""
-
-    def leave_when_flushed() -> None:
-        if any(pipeline.settled < pipeline.taken for pipeline in channel.pipelines):
-            channel.link.later(time.monotonic() + 0.1, leave_when_flushed)
-            return
-        for pipeline in channel.pipelines:
-            if pipeline.failure is not None and not isinstance(pipeline.failure, Finished):
-                log.error("a client that was not closed lost some writes: %s", pipeline.failure)
-        _open_channels.discard(channel)
-        channel.link.leave()
-
-    if pid == os.getpid():
-        channel.link.post(leave_when_flushed)
-
-
-def _after_fork() -> None:
-    global _exit_hook
-    for channel in _open_channels:
-        channel.link.stopped = Error("this was opened before a fork; open it again in the child")
-    _inherited.extend(_open_channels)
-    _open_channels.clear()
-    _exit_hook = None
-    for connection in _connections:
-        connection._channel, connection._lock = None, threading.Lock()
-
-
-_posix.around_fork(in_child=_after_fork)
-multiprocessing.util.register_after_fork(_arm_exit, _arm_exit)  # a forkserver child clears them after its imports
+def _fresh(error: Error) -> Error:
+    """A copy to raise. The original would gather a traceback, and through it keep the caller's buffers alive."""
+    return type(error)(*error.args)

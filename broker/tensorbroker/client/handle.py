@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tensorbroker._errors import quote
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.lifecycle import Connection
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.registry import settings_in
 from tensorbroker.protocol import settings
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header

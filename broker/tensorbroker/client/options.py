@@ -6,8 +6,8 @@ import time
 from dataclasses import dataclass
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.protocol.address import Address
-from tensorbroker.protocol.keys import ClientKey
+from tensorbroker.net.address import Address
+from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.settings import Place
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
 from tensorbroker._errors import Error, Finished, Unavailable
-from tensorbroker.client.channel import Channel
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.condition import Signal
+from tensorbroker.client.connection import Channel
 from tensorbroker.client.device import Staged
+from tensorbroker.client.lifecycle import Connection
 from tensorbroker.client.options import deadline_of, seconds
 from tensorbroker.client.registry import Key
-from tensorbroker.client.signal import Signal
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import integer
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ Only the I/O thread changes it.
 import functools
 from collections.abc import Callable
 
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header
 

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from tensorbroker.protocol.session import Request, Session
+from tensorbroker.protocol.server_session import Request, Session
 
 _SPARE = 1024  # entries beyond twice the live ones
 

@@ -6,13 +6,13 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tensorbroker._errors import Error, Finished, Timeout, quote
+from tensorbroker.core.change_log import Answer, Removed, Upload
 from tensorbroker.core.deadlines import Deadlines
-from tensorbroker.core.lines import Lines
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.recorder import Answer, Removed, Upload
 from tensorbroker.core.resource import Again, Commons, Resource, Wait
-from tensorbroker.core.waits import Missing, Side
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.core.wait_queues import Lines
+from tensorbroker.core.wait_stats import Missing, Side
+from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
 log = logging.getLogger("tensorbroker")

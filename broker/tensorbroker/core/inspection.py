@@ -9,16 +9,16 @@ import numpy as np
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.queue import Queue
-from tensorbroker.core.replay.contents import Contents
-from tensorbroker.core.replay.samplers import Prioritized
+from tensorbroker.core.replay.selectors import Prioritized
+from tensorbroker.core.replay.storage import Contents
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Resource
 from tensorbroker.core.store import Store
 from tensorbroker.core.weights import Weights
-from tensorbroker.protocol.session import Reply
+from tensorbroker.images.codec import section_sizes
+from tensorbroker.protocol.server_session import Reply
 from tensorbroker.protocol.settings import integer
 from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.framing import section_sizes
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Value, flat_bytes, span

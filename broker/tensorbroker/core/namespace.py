@@ -3,15 +3,15 @@
 import functools
 
 from tensorbroker._errors import Finished, quote
-from tensorbroker.core.lines import Lines
+from tensorbroker.core.publish_times import Versions
 from tensorbroker.core.queue import Queue
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Commons, Resource
 from tensorbroker.core.store import Store
-from tensorbroker.core.versions import Versions
+from tensorbroker.core.wait_queues import Lines
 from tensorbroker.core.weights import Weights
 from tensorbroker.protocol import settings
-from tensorbroker.protocol.session import Request
+from tensorbroker.protocol.server_session import Request
 from tensorbroker.wire import header
 
 _CLASSES: dict[str, type[Resource]] = {"replay": Table, "queue": Queue, "store": Store, "weights": Weights}

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.budget import weight
-from tensorbroker.core.recorder import Key, Stored
+from tensorbroker.core.change_log import Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
 from tensorbroker.wire.value import Value
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import Budget
-from tensorbroker.core.lines import Lines
-from tensorbroker.core.recorder import Key, Recorder, Stored
-from tensorbroker.core.waits import Side
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.core.change_log import Key, Recorder, Stored
+from tensorbroker.core.wait_queues import Lines
+from tensorbroker.core.wait_stats import Side
+from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value

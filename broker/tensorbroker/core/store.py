@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import weight
-from tensorbroker.core.recorder import Key, Stored
+from tensorbroker.core.change_log import Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
-from tensorbroker.protocol.session import ABSENT, Reply, Request
+from tensorbroker.protocol.server_session import ABSENT, Reply, Request
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import weight
-from tensorbroker.core.recorder import Announce, Key, Stored
+from tensorbroker.core.change_log import Announce, Key, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
-from tensorbroker.protocol.edition import PUSH_LIMIT, Edition, only_of
 from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition, only_of
 
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace

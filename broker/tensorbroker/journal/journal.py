@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import LimitExceeded, Unavailable
+from tensorbroker.core.change_log import Announce, Answer, Key, Recorder, Stored
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.recorder import Announce, Answer, Key, Recorder, Stored
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Commons, Resource
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
-from tensorbroker.journal.reopening import Remember, ResourceLog, reopen, volume_for
+from tensorbroker.journal.repair import Remember, ResourceLog, reopen, volume_for
 from tensorbroker.journal.table import TableLog
 from tensorbroker.journal.writer import Fsync, Writer
-from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.protocol.server_session import Reply, Request
 from tensorbroker.wire.dtypes import Array
 
 log = logging.getLogger("tensorbroker")

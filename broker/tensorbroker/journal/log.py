@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorbroker import _posix
-from tensorbroker.core.recorder import Announce, Answer, Key
+from tensorbroker.core.change_log import Announce, Answer, Key
 from tensorbroker.journal.records import FILE_HEADER, Draft
 from tensorbroker.journal.writer import Job, Lane, Sink, Writer, rewrite, step
-from tensorbroker.protocol.session import Session
+from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Value
 

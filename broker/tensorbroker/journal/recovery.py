@@ -14,7 +14,7 @@ from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import Index
 from tensorbroker.journal.log import File
 from tensorbroker.journal.records import Flaw, Record, scan
-from tensorbroker.journal.table_replay import TableReplay
+from tensorbroker.journal.table_recovery import TableReplay
 from tensorbroker.protocol import settings
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.layout import parse

@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorbroker.core.replay.contents import Contents, Rows
-from tensorbroker.core.replay.samplers import Prioritized
+from tensorbroker.core.replay.selectors import Prioritized
+from tensorbroker.core.replay.storage import Contents, Rows
 from tensorbroker.core.replay.table import Table
+from tensorbroker.images import codec as framing
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Draft
-from tensorbroker.wire import framing
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK

@@ -5,7 +5,7 @@ import ipaddress
 import socket
 import urllib.parse
 
-from tensorbroker.protocol.address import Address
+from tensorbroker.net.address import Address
 
 
 class Access:

@@ -16,7 +16,7 @@ from typing import Self
 
 from tensorbroker.monitor.access import Access
 from tensorbroker.monitor.routes import Response, Routes, Sources, error
-from tensorbroker.protocol.address import Address
+from tensorbroker.net.address import Address
 
 __all__ = ["HttpServer", "Sources"]
 

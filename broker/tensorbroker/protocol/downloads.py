@@ -4,7 +4,7 @@ client is sent, such as the acknowledgements of its inserts, never waits behind 
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from tensorbroker.wire import cargo
+from tensorbroker.wire import multipart
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame, Value
 
@@ -17,7 +17,7 @@ class Downloads(dict[int, deque[list[Frame]]]):
     """The chunks that one connection is still owed, by the id of their request."""
 
     def start(self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool]) -> list[Message]:
-        manifest, chunks = cargo.load(values, lend)
+        manifest, chunks = multipart.load(values, lend)
         header = {**header, "values": manifest}
         if len(chunks) > CHUNKS_IN_FLIGHT:
             self[header["id"]] = deque(chunks[CHUNKS_IN_FLIGHT:])

@@ -9,9 +9,9 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from tensorbroker._errors import Unauthorized
-from tensorbroker.client import handshake
+from tensorbroker.client import dialer
 from tensorbroker.client.options import Options
-from tensorbroker.protocol import transport
+from tensorbroker.net import transport
 from tensorbroker.wire.value import Frame
 
 log = logging.getLogger("tensorbroker")
@@ -28,7 +28,7 @@ class Uplink:
         self.refusal: Unauthorized | None = None
         self.lease = 30.0  # until the broker says
         self._context, self._poller, self._options, self._lost = context, poller, options, lost
-        self._handshakes = handshake.Handshakes(options)
+        self._handshakes = dialer.Handshakes(options)
         self._attempt = 0
         self._asked = math.inf  # since when an answer has been due
         self._retry = math.inf
@@ -84,6 +84,6 @@ class Uplink:
 
     def _connect(self) -> None:
         self._attempt += 1
-        self.socket, self.monitor = handshake.dial(self._context, self._options, self._attempt, sndhwm=1 << 16)
+        self.socket, self.monitor = dialer.dial(self._context, self._options, self._attempt, sndhwm=1 << 16)
         for source in self.socket, self.monitor:
             self._poller.register(source, zmq.POLLIN)

@@ -8,10 +8,10 @@ import functools
 from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished
-from tensorbroker.protocol.edition import PUSH_LIMIT, Edition
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.topics import DATA
-from tensorbroker.relay.mirror import Host, union
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition
+from tensorbroker.relay.cache_entry import Host, union
 from tensorbroker.server.publisher import Name
 
 

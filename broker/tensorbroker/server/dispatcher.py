@@ -8,24 +8,23 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorbroker._errors import Error, Invalid, Unavailable, quote
+from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
+from tensorbroker.core.change_log import Announce
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.recorder import Announce
 from tensorbroker.core.replay.placement import agreed_place
 from tensorbroker.core.resource import Commons
-from tensorbroker.memory.mover import HEAVY, Mover
-from tensorbroker.memory.pool import SHARED, Pool
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
-from tensorbroker.protocol.session import Request, Session
+from tensorbroker.protocol.server_session import Request, Route, Session
 from tensorbroker.protocol.settings import text
-from tensorbroker.protocol.transport import Route
 from tensorbroker.server import stats
-from tensorbroker.server.config import Config
-from tensorbroker.server.courier import Courier, Send
-from tensorbroker.server.desk import Desk
-from tensorbroker.server.roster import Roster
-from tensorbroker.wire import cargo
+from tensorbroker.server.admin import Desk
+from tensorbroker.server.responder import Courier, Send
+from tensorbroker.server.sessions import Roster
+from tensorbroker.shm.offload import HEAVY, Mover
+from tensorbroker.shm.pool import SHARED, Pool
 from tensorbroker.wire import header as headers
+from tensorbroker.wire import multipart
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Frame, Value
@@ -150,7 +149,7 @@ class Dispatcher:
         request = session.parse(header, self.config.limits, now)
         if frames or header.get("values"):
             attach = self.roster.holdings[session].attach
-            arrival = cargo.Arrival(header.get("values") or (), self.config.limits, attach)
+            arrival = multipart.Arrival(header.get("values") or (), self.config.limits, attach)
             arrival.add(frames)
             if not arrival.complete and (frames or not header.get("deferred")):
                 got = sum(map(len, frames))

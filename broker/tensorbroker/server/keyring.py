@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 
 from tensorbroker._errors import Error, Invalid, quote
-from tensorbroker.protocol import keys
-from tensorbroker.protocol.keys import KeyPair
+from tensorbroker.net import keys
+from tensorbroker.net.keys import KeyPair
 
 FIRST_CLIENT = "client"
 

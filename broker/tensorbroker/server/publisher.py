@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 
 from tensorbroker._errors import Invalid
-from tensorbroker.protocol import transport
-from tensorbroker.protocol.edition import PUSH_LIMIT, Edition
+from tensorbroker.net import transport
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE, Topic
-from tensorbroker.wire import cargo, header
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition
+from tensorbroker.wire import header, multipart
 
 Name = tuple[str, str]
 """Of a namespace, and of some weights in it."""
@@ -56,7 +56,7 @@ class Publisher:
         for topic in sorted(self.topics.get(name, ()), key=lambda topic: topic.channel != DATA):
             notice = edition.notice(topic.only)
             if topic.channel == DATA and edition.covers(topic.only) and notice["size"] <= PUSH_LIMIT:
-                manifest, messages = cargo.load(edition.part(topic.only), lambda _: False)
+                manifest, messages = multipart.load(edition.part(topic.only), lambda _: False)
                 frames = [frame for message in messages for frame in message]
                 head, pushed = _pack({**notice, "values": manifest}), True
                 transport.send(self._socket, [topic.encode(), head, *frames], borrow=True)

@@ -11,10 +11,11 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from tensorbroker._errors import Error
-from tensorbroker.protocol import transport
-from tensorbroker.protocol.address import Address
-from tensorbroker.protocol.transport import VIA, Route
-from tensorbroker.server.config import Config
+from tensorbroker.config.options import Config
+from tensorbroker.net import transport
+from tensorbroker.net.address import Address
+from tensorbroker.net.transport import VIA
+from tensorbroker.protocol.server_session import Route
 from tensorbroker.wire import header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Frame

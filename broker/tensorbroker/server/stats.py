@@ -18,12 +18,12 @@ from tensorbroker._errors import Error, quote
 from tensorbroker.core.engine import WAITING_ROOM, Engine
 from tensorbroker.core.replay import compiled
 from tensorbroker.journal.journal import Journal
-from tensorbroker.memory.pool import Pool
-from tensorbroker.monitor.census import Census
+from tensorbroker.monitor.collector import Census
+from tensorbroker.monitor.loop_stats import Vitals
 from tensorbroker.monitor.query import Answer, Query
-from tensorbroker.monitor.vitals import Vitals
-from tensorbroker.protocol.session import Session
-from tensorbroker.server.roster import Roster
+from tensorbroker.protocol.server_session import Session
+from tensorbroker.server.sessions import Roster
+from tensorbroker.shm.pool import Pool
 from tensorbroker.wire.limits import Limits
 
 log = logging.getLogger("tensorbroker")

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from tensorbroker_workers.acer.network import policy_network
 from tensorbroker_workers.acer.rollouts import WEIGHTS, Rollouts, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
-from tensorbroker_workers.acting import ActorRun
+from tensorbroker_workers.actor_main import ActorRun
 from tensorbroker_workers.envs import Envs
 
 

@@ -12,8 +12,8 @@ from tensorbroker_workers.acer.estimators import entropy_gradient, log, policy_g
 from tensorbroker_workers.acer.network import ActorCritic
 from tensorbroker_workers.acer.rollouts import WEIGHTS, Rollouts, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
-from tensorbroker_workers.team import Team
-from tensorbroker_workers.updating import LearnerRun
+from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.learner_run import LearnerRun
 
 
 def learn(run: LearnerRun, settings: Settings) -> None:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 import tensorbroker as tb
-from tensorbroker_workers.acting import ActorRun
+from tensorbroker_workers.actor_main import ActorRun
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.apex.table import open_table, priorities

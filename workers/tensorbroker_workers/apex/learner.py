@@ -10,7 +10,7 @@ from torch.nn.functional import huber_loss
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.apex.table import open_table, priorities
-from tensorbroker_workers.updating import LearnerRun
+from tensorbroker_workers.learner_run import LearnerRun
 
 
 def learn(run: LearnerRun, settings: Settings) -> None:

@@ -37,8 +37,8 @@ def bench(as_json: bool, **flags: Any) -> None:
     \b
     Example: tensorbroker bench --connections 100 --rate 20000 --batches 10
     """
-    from tensorbroker.cli.bench.conductor import conduct
     from tensorbroker.cli.bench.report import as_text
+    from tensorbroker.cli.bench.runner import conduct
 
     load = {name: flags.pop(name) for name in Plan.__dataclass_fields__}
     namespace = f"bench-{secrets.token_hex(4)}"

@@ -12,14 +12,15 @@ import numpy as np
 
 from tensorbroker._errors import Error, Invalid
 from tensorbroker.client.client import connect
+from tensorbroker.config.options import available_memory
 from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Commons
+from tensorbroker.images import codec as framing
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.server.config import available_memory
-from tensorbroker.wire import codec, framing
+from tensorbroker.wire import codec
 from tensorbroker.wire.dtypes import EXOTIC, Array
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.layout import Leaf, walk

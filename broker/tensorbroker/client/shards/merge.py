@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorbroker.client.shards.rounds import Round
+from tensorbroker.client.shards.sampler import Round
+from tensorbroker.images.codec import Allocate, Frames, framing_of
 from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.framing import Allocate, Frames, framing_of
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.schema import FLOAT64, INT64, Schema, schema_of
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from tensorbroker._errors import Unavailable
 from tensorbroker.client.registry import settings_in
-from tensorbroker.client.shards.fleet import Fleet, Shard, raise_any
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.client.shards.cluster import Fleet, Shard, raise_any
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header
 from tensorbroker.wire.header import Header

@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Timeout
-from tensorbroker.client.channel import Channel
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.connection import Channel
 from tensorbroker.client.device import Staged
+from tensorbroker.client.lifecycle import Connection
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
-from tensorbroker.client.replay import Replay, Sample, Samples
-from tensorbroker.client.shards import run
-from tensorbroker.client.shards.fleet import Fleet, raise_any
+from tensorbroker.client.replay.handle import Replay, Samples
+from tensorbroker.client.replay.sample import Sample
+from tensorbroker.client.shards import admin
+from tensorbroker.client.shards.cluster import Fleet, raise_any
 from tensorbroker.client.shards.merge import merge
 from tensorbroker.client.shards.opener import Opener
-from tensorbroker.client.shards.rounds import Round, Rounds
+from tensorbroker.client.shards.sampler import Round, Rounds
 from tensorbroker.client.shards.writer import Writer
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.limits import CHUNK
 
@@ -53,7 +54,7 @@ class ShardedReplay(Replay):
                 writer.flush(deadline)
 
     def delete(self, *, timeout: float | None = None) -> None:
-        run.remove(Fleet.of(self._connections), self._header("delete"), deadline_of(timeout))
+        admin.remove(Fleet.of(self._connections), self._header("delete"), deadline_of(timeout))
 
     def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
         channel, deadline = self._connection.channel, deadline_of(timeout)

@@ -14,13 +14,13 @@ import numpy as np
 
 from tensorbroker._errors import Error, Unavailable
 from tensorbroker.client.background import Background
-from tensorbroker.client.inserter import Described, Inserter, update_columns
-from tensorbroker.client.pipeline import Pipeline
-from tensorbroker.client.shards.dealer import Dealer
-from tensorbroker.client.shards.fleet import Fleet, Shard
+from tensorbroker.client.batcher import Pipeline
+from tensorbroker.client.replay.writer import Described, Inserter, update_columns
+from tensorbroker.client.shards.cluster import Fleet, Shard
 from tensorbroker.client.shards.opener import Opener
-from tensorbroker.client.shards.survey import Survey
-from tensorbroker.protocol.outbox import Call
+from tensorbroker.client.shards.partitioner import Dealer
+from tensorbroker.client.shards.shard_stats import Survey
+from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, require_prioritized, share_of
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import infer

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tensorbroker.core.replay.contents import Contents
-from tensorbroker.protocol.session import Reply, Session
-from tensorbroker.wire import framing
+from tensorbroker.core.replay.storage import Contents
+from tensorbroker.images import codec as framing
+from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import Column, measure, split
 from tensorbroker.wire.value import fill, span

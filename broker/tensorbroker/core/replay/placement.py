@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.protocol.session import Session
+from tensorbroker.protocol.server_session import Session
 from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.wire.header import Header
 

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.replay.batch import Batch
-from tensorbroker.core.replay.samplers import Prioritized
+from tensorbroker.core.replay.selectors import Prioritized
 from tensorbroker.core.resource import ago
-from tensorbroker.protocol.session import Reply, Request
+from tensorbroker.protocol.server_session import Reply, Request
 from tensorbroker.protocol.settings import integer, number
 from tensorbroker.wire.schema import FLOAT64, INT64
 

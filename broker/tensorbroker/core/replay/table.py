@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING, Any
 from tensorbroker._errors import Invalid
 from tensorbroker.core.replay import shard
 from tensorbroker.core.replay.batch import Batch
-from tensorbroker.core.replay.contents import Contents, Rows
-from tensorbroker.core.replay.frame_store import Missing
-from tensorbroker.core.replay.limiter import Limiter
-from tensorbroker.core.replay.samplers import Prioritized
+from tensorbroker.core.replay.rate_limiter import Limiter
+from tensorbroker.core.replay.selectors import Prioritized
+from tensorbroker.core.replay.storage import Contents, Rows
 from tensorbroker.core.replay.timeline import Timeline
 from tensorbroker.core.resource import Again, Outcome, Pull, Resource, Wait, ago, declared
+from tensorbroker.images import codec as framing
+from tensorbroker.images.store import Missing
 from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.session import Reply, Request, Session
+from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import (
     SHARD_SHIFT,
     Settings,
@@ -23,7 +24,6 @@ from tensorbroker.protocol.settings import (
     require_prioritized,
     share_of,
 )
-from tensorbroker.wire import framing
 from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, schema_of, split
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ In any run one side waits for the other, so waiting alone is never a finding: a 
 from collections.abc import Iterable, Iterator
 
 from tensorbroker.monitor.diagnosis import clients, flow, process, weights
-from tensorbroker.monitor.diagnosis.case import Case, Finding
+from tensorbroker.monitor.diagnosis.context import Case, Finding
 from tensorbroker.monitor.diagnosis.names import Directory
-from tensorbroker.monitor.figures import Figures
+from tensorbroker.monitor.resource_stats import Figures
 
 CODES = (
     "journal_failing",

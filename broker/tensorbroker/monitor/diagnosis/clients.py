@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tensorbroker.monitor.diagnosis.case import Case, Finding, duration, roll, several
-from tensorbroker.monitor.figures import Figures
-from tensorbroker.monitor.register import REASONS, Departure
+from tensorbroker.monitor.connection_log import REASONS, Departure
+from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, roll, several
+from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol.operations import KINDS
-from tensorbroker.protocol.session import Session
+from tensorbroker.protocol.server_session import Session
 
 _MOURNING = 10  # leases for which a loss is reported
 _LONG_PAUSE = 4  # times the longest that an actor has paused before

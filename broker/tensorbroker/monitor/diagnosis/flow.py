@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
-from tensorbroker.monitor.diagnosis.case import Case, Finding, duration, last, several, size
-from tensorbroker.monitor.figures import Figures
+from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, last, several, size
+from tensorbroker.monitor.resource_stats import Figures
 
 _LONGEST_WARM_UP = 120  # leases
 

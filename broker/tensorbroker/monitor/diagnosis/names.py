@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from tensorbroker._errors import quote
 from tensorbroker.core.store import Store
-from tensorbroker.monitor.diagnosis.case import Case, Finding, duration
-from tensorbroker.monitor.figures import Figures
+from tensorbroker.monitor.diagnosis.context import Case, Finding, duration
+from tensorbroker.monitor.resource_stats import Figures
 
 _SEARCHES, _CANDIDATES, _CHARACTERS = 20, 100, 40  # these bound the loop's time in difflib
 _INDEX = re.compile(r"\d+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
-from tensorbroker.monitor.diagnosis.case import Finding, several, size
-from tensorbroker.monitor.figures import Figures
+from tensorbroker.monitor.diagnosis.context import Finding, several, size
+from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol.operations import KINDS
 
 _NEARLY = 0.9

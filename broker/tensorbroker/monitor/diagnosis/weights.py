@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
-from tensorbroker.monitor.diagnosis.case import Case, Finding, duration, roll, several
-from tensorbroker.monitor.figures import Figures, lag_of
+from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, roll, several
+from tensorbroker.monitor.resource_stats import Figures, lag_of
 
 _STALE = 2  # leases
 _OVERDUE = 10  # times the mean interval between publishes

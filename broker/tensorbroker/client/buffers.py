@@ -1,0 +1,44 @@
+"""Recycled buffers in this process's own memory. Faulting in fresh pages costs more than filling them."""
+
+import functools
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from tensorbroker.shm.pool import SHARED
+from tensorbroker.wire.dtypes import Array
+
+
+@functools.cache
+def expect_large_blocks() -> None:
+    """glibc hands freed memory back, only to fault it in for the next message, until it has seen a larger block go."""
+    np.empty(30 << 20, np.uint8)
+
+
+class Buffers:
+    def __init__(self, keep: int) -> None:
+        self._free: deque[Array] = deque(maxlen=keep)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """An uninitialized array. Its memory comes back when its last view dies."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SHARED:
+            return np.empty(shape, dtype)
+        memory = self._reuse(size)
+        root = np.frombuffer(memory.data, np.uint8)  # through a memoryview, so that views stop at this array
+        weakref.finalize(root, self._free.append, memory).atexit = False
+        return root.view(dtype).reshape(shape)
+
+    def _reuse(self, size: int) -> Array:
+        for _ in range(len(self._free)):
+            try:
+                memory = self._free.popleft()
+            except IndexError:  # another thread took it
+                break
+            if len(memory) == size:
+                return memory
+            self._free.append(memory)
+        return np.empty(size, np.uint8)

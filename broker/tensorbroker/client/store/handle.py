@@ -1,0 +1,224 @@
+"""The handle of a store. Its atomic operations read a value with its revision, and write only if that still stands."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Invalid, LimitExceeded, quote
+from tensorbroker.client.handle import Handle
+from tensorbroker.client.options import deadline_of
+from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.server_session import ABSENT
+from tensorbroker.wire import codec, leaves
+from tensorbroker.wire.layout import parse
+from tensorbroker.wire.value import Value
+
+_RAISE: Any = object()
+
+
+class _Entry(NamedTuple):
+    tree: Any
+    revision: int
+
+
+class Store(Handle, MutableMapping[str, Any]):
+    """A mapping of strings to trees that all clients share. Made by `client.store`.
+
+    Reads return copies, and writes return once the broker has acknowledged them.
+    """
+
+    _kind = "store"
+
+    def __getitem__(self, key: str) -> Any:
+        return self._read([key], None)[0].tree
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._write({key: value}, None)
+
+    def __delitem__(self, key: str) -> None:
+        if not (isinstance(key, str) and self._call("remove", None, key=key).result["applied"]):
+            raise KeyError(key)
+
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and bool(self._call("keys", None, key=key).result["keys"])
+
+    def __iter__(self) -> Iterator[str]:
+        keys: list[str] = self._call("keys", None).result["keys"]
+        return iter(keys)
+
+    def __len__(self) -> int:
+        return int(self._call("len", None).result["len"])
+
+    def wait(self, key: str, *, timeout: float | None = None) -> Any:
+        """The value, once it is set."""
+        return self._read([_key(key)], deadline_of(timeout), wait=True)[0].tree
+
+    def get_many(self, keys: Iterable[str], *, timeout: float | None = None) -> dict[str, Any]:
+        """The values of these keys, as of one moment. Raises KeyError if any is absent."""
+        if isinstance(keys, str):
+            raise Invalid(f"get_many takes several keys, not the string {quote(keys)}")
+        wanted = list(dict.fromkeys(keys))
+        return {key: entry.tree for key, entry in zip(wanted, self._read(wanted, deadline_of(timeout)), strict=True)}
+
+    def set_many(self, mapping: Mapping[str, Any], *, timeout: float | None = None) -> None:
+        """Sets all these keys at once, or none."""
+        self._write(dict(mapping), deadline_of(timeout))
+
+    def add(self, key: str, amount: Any = 1, *, timeout: float | None = None) -> Any:
+        """Adds a number or an array to a key atomically, and returns the sum. An absent key starts at 0."""
+        deadline = deadline_of(timeout)
+        amount = amount.item() if isinstance(amount, np.generic) else amount
+        if not _is_summable(amount):
+            raise Invalid(f"the amount must be a number, an array or a tensor, not {quote(amount)}")
+        if _fits_a_header(amount):
+            result = self._call("add", deadline, key=_key(key), amount=amount).result
+            if result.get("sum"):
+                return self._connection.channel.decode(Value(result["sum"], 0, ()))
+        while True:
+            current, revision = self._entry(key, deadline, default=0)
+            total = _sum(key, current, amount)
+            if self._write({key: total}, deadline, revision):
+                return total
+
+    def compare_set(self, key: str, expected: Any, value: Any, *, timeout: float | None = None) -> bool:
+        """Sets a key if it holds `expected`, and says whether it did. None also stands for an absent key."""
+        deadline = deadline_of(timeout)
+        while True:
+            current, revision = self._entry(key, deadline, default=None)
+            if not codec.same(current, expected):
+                return False
+            if self._write({key: value}, deadline, revision):
+                return True
+
+    def shared(self, key: str, *, like: Any = None, timeout: float | None = None) -> Any:
+        """One live buffer for every process on the broker's host, with no locking.
+
+        The first call with `like` creates it, filled with zeros. Without `like`, a call waits for that one.
+        """
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        limits = channel.connected(deadline)
+        wanted = None if like is None else codec.Flat(like, limits)
+        if wanted and (not wanted.arrays or any(leaf.kind not in ("numpy", "torch") for leaf in wanted.layout.leaves)):
+            raise Invalid("like must be an array, a tensor, or a tree of them")
+        absent = _key(key) not in self
+        if channel.link.sharing.mappings is None or channel.link.sharing.relayed:
+            raise Invalid("store.shared needs shared memory: the broker's own host, no relay, and no shm=False")
+        if wanted and absent:
+            value = channel.leases.take(max(wanted.layout.size, 1))
+            if value is None:
+                raise LimitExceeded(f"shared memory has no room for {wanted.layout.size:,} bytes")
+            value.frames[0][:] = 0
+            value.layout, value.size = wanted.data, wanted.layout.size
+            self._call("share", deadline, [value], key=key)
+        call = Call(self._header("get", keys=[key], wait=True), deadline=deadline)
+        call.private = False
+        (value,) = channel.run(call).received
+        if not (call.result["live"][0] and value.segment):
+            raise Invalid(f"key {quote(key)} holds an ordinary value, not a shared buffer; delete it first")
+        if wanted is None:
+            return channel.decode(value)
+        has, asked = (", ".join(map(str, layout.leaves)) for layout in (parse(value.layout, limits), wanted.layout))
+        if has != asked or parse(value.layout, limits).tree != wanted.layout.tree:
+            raise Invalid(f"the shared buffer {quote(key)} is {has}, but like is {asked}")
+        value.layout = wanted.data
+        return codec.decode(value, limits)
+
+    def pop(self, key: str, default: Any = _RAISE) -> Any:
+        """Atomic: of several clients that pop one value, one gets it."""
+        while True:
+            current, revision = self._entry(key, None, default)
+            if current is _RAISE:
+                raise KeyError(key)
+            if revision == ABSENT or self._call("remove", None, key=key, revision=revision).result["applied"]:
+                return current
+
+    def popitem(self) -> tuple[str, Any]:
+        while keys := list(self):
+            with contextlib.suppress(KeyError):
+                return keys[-1], self.pop(keys[-1])
+        raise KeyError("the store is empty")
+
+    def setdefault(self, key: str, default: Any = None) -> Any:
+        """Atomic: of several clients that offer a default, all get the same one."""
+        while True:
+            current, revision = self._entry(key, None, default)
+            if revision != ABSENT or self._write({key: default}, None, ABSENT):
+                return current
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        self.set_many(dict(other, **more))
+
+    def clear(self) -> None:
+        self._call("remove", None)
+
+    def items(self) -> ItemsView[str, Any]:
+        """A snapshot, in two round trips."""
+        return self._everything().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._everything().values()
+
+    def _everything(self) -> dict[str, Any]:
+        while True:
+            with contextlib.suppress(KeyError):  # deleted between the two
+                return self.get_many(self)
+
+    def _read(self, keys: list[str], deadline: float | None, *, wait: bool = False) -> list[_Entry]:
+        for key in keys:
+            if not isinstance(key, str):
+                raise KeyError(key)
+        call = self._call("get", deadline, keys=keys, wait=wait)
+        if "missing" in call.result:
+            raise KeyError(call.result["missing"])
+        decode, found = self._connection.channel.decode, (call.received, call.result["revisions"], call.result["live"])
+        return [
+            _Entry(decode(codec.copied(value) if live else value), revision)
+            for value, revision, live in zip(*found, strict=True)
+        ]
+
+    def _entry(self, key: str, deadline: float | None, default: Any) -> _Entry:
+        try:
+            return self._read([key], deadline)[0]
+        except KeyError:
+            return _Entry(default, ABSENT)
+
+    def _write(self, trees: dict[str, Any], deadline: float | None, revision: int | None = None) -> bool:
+        keys, encode = list(map(_key, trees)), self._connection.channel.encode
+        values = [encode(tree, deadline) for tree in trees.values()]
+        return bool(self._call("set", deadline, values, keys=keys, revision=revision).result["applied"])
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str):
+        raise Invalid(f"a store's keys are strings, not {quote(key)}")
+    return key
+
+
+def _fits_a_header(amount: object) -> bool:
+    return (type(amount) is float and not math.isnan(amount)) or (type(amount) is int and abs(amount) < 1 << 63)
+
+
+def _is_summable(thing: object) -> bool:
+    return leaves.is_array(thing) or (isinstance(thing, numbers.Number) and not isinstance(thing, bool))
+
+
+def _sum(key: str, current: Any, amount: Any) -> Any:
+    if not _is_summable(current):
+        raise Invalid(f"key {quote(key)} holds {quote(current)}, which is not a number or an array")
+    if leaves.is_array(current) and leaves.is_array(amount):
+        (kind, has, one), (_, given, other) = leaves.dissect(current), leaves.dissect(amount)
+        if (has, one.shape) != (given, other.shape):
+            held, offered = (f"{array.dtype} {array.shape}" for array in (one, other))
+            raise Invalid(f"key {quote(key)} holds {held}, but the amount is {offered}")
+        amount = leaves.revive(kind, given, other.copy())
+    try:
+        total = current + (amount.detach() if leaves.is_tensor(amount) else amount)
+    except (OverflowError, TypeError, RuntimeError) as error:
+        raise Invalid(f"cannot add {quote(amount)} to key {quote(key)}: {error}") from None
+    if leaves.is_array(current) and total.dtype != current.dtype:
+        raise Invalid(f"key {quote(key)} holds {current.dtype}, and adding {quote(amount)} would make it {total.dtype}")
+    return total

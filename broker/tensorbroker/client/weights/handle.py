@@ -1,0 +1,73 @@
+"""The handle of some weights."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.client.handle import Handle
+from tensorbroker.client.options import deadline_of
+from tensorbroker.client.weights.state_dict import as_tree
+from tensorbroker.client.weights.subscriber import Subscriber
+from tensorbroker.client.weights.uploader import uploader_of
+from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.settings import integer
+from tensorbroker.wire import casting
+from tensorbroker.wire.limits import CHUNK
+
+
+class Weights(Handle):
+    """Versions of a model, from a learner to any number of subscribers. Made by `client.weights`."""
+
+    _kind = "weights"
+
+    def publish(
+        self,
+        source: Any,
+        *,
+        version: int | None = None,
+        meta: Any = None,
+        cast: Any = None,
+        timeout: float | None = None,
+    ) -> int:
+        """Publishes a copy of a module, a tree, or a dict of them, as one version, and returns its number.
+
+        Versions count on from the broker's newest, unless one is given. `meta` is any tree to go with it. `cast` is
+        a dtype, such as "bfloat16", in which wider floats travel. A large version is sent in the background.
+        """
+        channel, deadline = self._connection.channel, deadline_of(timeout)
+        uploader, version = uploader_of(channel, self.name), None if version is None else integer("version", version)
+        dtype = None if cast is None else casting.choose(cast)
+        uploader.raise_failure()
+        values = [channel.encode(as_tree(source), deadline, tie=True, cast=dtype), channel.encode(meta, deadline)]
+        if uploader.pending is None and sum(value.size for value in values if not value.segment) <= CHUNK:
+            call = Call(self._header("publish", version=version), values, deadline)
+            call.on_done = functools.partial(channel.link.feeds.published, self.name)
+            del values
+            return int(channel.run(call).result["stamp"][1])
+        with uploader.lock:
+            size = sum(value.size for value in values)
+            claim = self._call("claim", deadline, version=version, pending=uploader.pending, size=size).result
+            uploader.add(Call(self._header("publish", version=claim["version"], claimed=True), values))
+        return int(claim["version"])
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Waits until the broker has the newest version that this client published."""
+        channel = self._connection.channel
+        channel.flush(uploader_of(channel, self.name), deadline_of(timeout))
+
+    def subscribe(self, *, only: Iterable[str] | None = None, push: bool | None = None) -> Subscriber:
+        """Follows the newest version.
+
+        only: the top-level keys to be sent.
+        push: whether versions are sent as they are published, or fetched when they are asked for. None pushes
+            small models, for as long as the subscriber keeps up.
+        """
+        if push not in (None, True, False):
+            raise Invalid(f"push must be True, False or None, not {quote(push)}")
+        keys = None if only is None else (only,) if isinstance(only, str) else tuple(only)
+        if keys == ():
+            raise Invalid("only= names no key")
+        if not all(isinstance(key, str) for key in keys or ()):
+            raise Invalid(f"only= takes the names of top-level keys, as strings, not {quote(keys)}")
+        return Subscriber(self._connection, self.name, keys, push)

@@ -1,0 +1,1 @@
+"""A broker's options, from flags, variables and a file."""

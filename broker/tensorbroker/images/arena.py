@@ -1,0 +1,153 @@
+"""The frames of one reel, packed into pages.
+
+Each page knows the last item that uses any of its frames, and is free once that item is evicted. Pages are freed in
+any order, so a frame that a stuck environment keeps using holds one page, and not all that came after it.
+An address holds a frame's first block and its length.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker.images.codec import Frames, Reel
+from tensorbroker.wire.dtypes import Array
+
+_LENGTH_BITS = 27
+_LARGEST_PAGE = 1 << 20
+
+
+class Placement(NamedTuple):
+    """Where some frames would go. Nothing has changed until it is committed."""
+
+    frames: Frames
+    runs: list[tuple[int, int, int]]  # first block in the arena, then first and last block in `frames`
+    addresses: Array
+    growth: int  # bytes
+    first: int  # the items before this one must be evicted to make room
+
+
+class Arena:
+    def __init__(self, reel: Reel, slots: int, frames_per_item: int, limit: int, share: int) -> None:
+        """It may grow to `limit` bytes, of which `share` are its part beside the table's other reels."""
+        self.reel = reel
+        frame_blocks = -(-reel.frame_bytes // reel.block)
+        padded = frame_blocks * reel.block
+        # Pages are small beside the table, and hold a whole number of frames that do not compress.
+        frames_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), share // (16 * padded)))
+        self._page_blocks = frames_per_page * frame_blocks
+        self.page_bytes = frames_per_page * padded
+        pages = min(limit // self.page_bytes, 4 * slots * frames_per_item // frames_per_page + 1024)
+        self.blocks = _reserve(pages, self._page_blocks, reel.block)
+        self._last_use = np.zeros(0, np.int64)  # of each page in use so far
+        self._cursor = self._room = 0  # the next block to fill, and how many its page has left
+
+    @property
+    def bytes(self) -> int:
+        return len(self._last_use) * self.page_bytes
+
+    def live_bytes(self, first: int) -> int:
+        live = self._last_use >= first
+        unfilled = self._room if self._room and live[self._cursor // self._page_blocks] else 0
+        return int(live.sum()) * self.page_bytes - unfilled * self.reel.block
+
+    def place(self, frames: Frames, keep: Array, first: int, allowance: int) -> Placement | None:
+        """Plans room for frames, growing by `allowance` bytes at most, and sparing the addresses in `keep`."""
+        starts, cuts, room = frames.starts(), [0], self._room
+        while cuts[-1] < len(frames.lengths):
+            cuts.append(int(starts.searchsorted(starts[cuts[-1]] + room, side="right")) - 1)
+            room = self._page_blocks
+        needed = len(cuts) - 2  # pages, beyond the one that is being filled
+        pages, grown = self._choose(needed, keep, first, allowance, filling=cuts[1] > 0) if needed > 0 else ([], 0)
+        if len(pages) + grown < needed:
+            return None
+        first = max([first, *(self._last_use[pages] + 1).tolist()])
+        pages += range(len(self._last_use), len(self._last_use) + grown)
+        targets = [self._cursor, *(page * self._page_blocks for page in pages)]
+        spans = zip(targets, cuts, cuts[1:], strict=False)
+        runs = [(at, int(starts[low]), int(starts[high])) for at, low, high in spans]
+        shifts = np.repeat([at - low for at, low, _ in runs], np.diff(cuts)).astype(np.int64)
+        addresses = (starts[:-1] + shifts) << _LENGTH_BITS | frames.lengths
+        return Placement(frames, runs, addresses, grown * self.page_bytes, first)
+
+    def commit(self, placement: Placement, used: Array, last_item: int) -> None:
+        """Stores the frames, and notes that they and the addresses in `used` live as long as `last_item`."""
+        if placement.growth:
+            self._last_use = np.append(self._last_use, np.zeros(placement.growth // self.page_bytes, np.int64))
+        for at, low, high in placement.runs:
+            if high > low:
+                self.blocks[at : at + high - low] = placement.frames.blocks[low:high]
+                self._last_use[at // self._page_blocks] = last_item
+                self._cursor = at + high - low
+                self._room = -self._cursor % self._page_blocks
+        self._last_use[self._pages(used)] = last_item
+
+    def read(self, addresses: Array) -> Frames:
+        """Copies of some frames, numbered by their first blocks here."""
+        starts, lengths = addresses >> _LENGTH_BITS, addresses & ((1 << _LENGTH_BITS) - 1)
+        return Frames(starts, lengths, take_runs(self.blocks, starts, lengths))
+
+    def growth_for(self, frames: Frames) -> int:
+        """The bytes that `restore` would add."""
+        if (frames.numbers < 0).any():
+            raise Invalid("a frame lies before the start of its reel")
+        end = int((frames.numbers.astype(float) + np.diff(frames.starts())).max(initial=0))
+        if end > len(self.blocks):
+            raise LimitExceeded(f"frames reach to {end * self.reel.block:,} bytes, of {self.blocks.nbytes:,} allowed")
+        return max(-(-end // self._page_blocks) - len(self._last_use), 0) * self.page_bytes
+
+    def restore(self, frames: Frames, last_item: int) -> Array:
+        """Puts frames back where `read` found them, in an earlier run, and returns their addresses.
+
+        So they are shared, and fill the arena, exactly as they did. That run's pages may have had another size.
+        """
+        self._last_use = np.append(self._last_use, np.full(self.growth_for(frames) // self.page_bytes, -1))
+        counts = np.diff(frames.starts())
+        self.blocks[_run_indices(frames.numbers, counts)] = frames.blocks
+        for blocks in frames.numbers, frames.numbers + counts - 1:
+            self._last_use[blocks // self._page_blocks] = last_item
+        addresses: Array = frames.numbers << _LENGTH_BITS | frames.lengths
+        return addresses
+
+    def gather_raw(self, addresses: Array, out: Array) -> None:
+        """For a reel that is not compressed, where a block is a frame."""
+        rows = out.reshape(-1).view(np.uint8).reshape(-1, self.reel.block)
+        self.blocks.take(addresses.reshape(-1) >> _LENGTH_BITS, axis=0, out=rows, mode="clip")
+
+    def _choose(self, count: int, keep: Array, first: int, allowance: int, *, filling: bool) -> tuple[list[int], int]:
+        """Pages to reuse, and how many to add: first the free ones, then new ones, then the longest unused."""
+        spared = np.zeros(len(self._last_use), bool)
+        spared[self._pages(keep)] = True
+        if filling:
+            spared[self._cursor // self._page_blocks] = True
+        free = np.flatnonzero((self._last_use < first) & ~spared)[:count]
+        unused = len(self.blocks) // self._page_blocks - len(self._last_use)
+        grown = max(min(count - len(free), allowance // self.page_bytes, unused), 0)
+        if len(free) + grown == count:
+            return free.tolist(), grown
+        others = np.flatnonzero(~spared)
+        return others[self._last_use[others].argsort(kind="stable")[: count - grown]].tolist(), grown
+
+    def _pages(self, addresses: Array) -> Array:
+        pages: Array = (addresses >> _LENGTH_BITS) // self._page_blocks
+        return pages
+
+
+def take_runs(blocks: Array, starts: Array, lengths: Array) -> Array:
+    """The blocks of several frames, end to end."""
+    return blocks.take(_run_indices(starts, -(-lengths // blocks.shape[1])), axis=0, mode="clip")
+
+
+def _run_indices(starts: Array, counts: Array) -> Array:
+    indices: Array = np.repeat(starts - (counts.cumsum() - counts), counts)
+    indices += np.arange(len(indices))
+    return indices
+
+
+def _reserve(pages: int, page_blocks: int, block: int) -> Array:
+    """Address space only: the system supplies a page when it is first written."""
+    while True:
+        try:
+            return np.empty((pages * page_blocks, block), np.uint8)
+        except MemoryError:
+            pages //= 2

@@ -1,0 +1,96 @@
+"""One count of all that a broker holds, and its diagnosis, in steps that are each too short to stall the loop."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tensorbroker.core.engine import Engine
+from tensorbroker.core.namespace import Namespace
+from tensorbroker.monitor import resource_stats
+from tensorbroker.monitor.connection_log import Departure, Register
+from tensorbroker.monitor.diagnosis import Diagnosis
+from tensorbroker.monitor.diagnosis.context import Case
+from tensorbroker.monitor.query import Query
+from tensorbroker.monitor.resource_stats import Figures, lag_of
+from tensorbroker.protocol.operations import KINDS
+from tensorbroker.protocol.server_session import Request, Session
+
+_SLICE = 64  # steps in one turn of the loop
+_MOST_MISSING = 20
+
+
+class Census:
+    def __init__(self, engine: Engine, register: Register, broker: Figures, now: float) -> None:
+        self._engine, self._register, self._broker, self._now = engine, register, broker, now
+        self._namespaces: dict[str, Figures] = {}
+        self._diagnosis = Diagnosis(broker, self._namespaces)
+        self._steps = self._take()
+
+    def advance(self, now: float) -> bool:
+        """Takes some steps. True once there are none left."""
+        self._now = now
+        return len(list(itertools.islice(self._steps, _SLICE))) < _SLICE
+
+    def page(self, query: Query, now: float) -> Figures:
+        wanted, register = query.namespace, self._register
+        clients = [session for session in register.present if wanted in (None, session.namespace)]
+        departed = [gone for gone in reversed(register.departed.values()) if wanted in (None, gone.namespace)]
+        return {
+            "diagnosis": self._diagnosis.findings(wanted),
+            "broker": self._broker,
+            "namespaces": {name: held for name, held in self._namespaces.items() if wanted in (None, name)},
+            "clients": [self._client(session, now) for session in clients[query.page]],
+            "departed": [resource_stats.departure(gone, now) for gone in departed[query.page]],
+            "paging": {
+                "offset": query.offset,
+                "limit": query.limit,
+                "clients": len(clients),
+                "departed": len(departed),
+            },
+        }
+
+    def _take(self) -> Iterator[None]:
+        sessions: dict[str, list[Session]] = defaultdict(list)
+        departed: dict[str, list[Departure]] = defaultdict(list)
+        for session in self._register.present:
+            sessions[session.namespace].append(session)
+        for gone in self._register.departed.values():
+            departed[gone.namespace].append(gone)
+        namespaces = list(self._engine.namespaces.values())
+        for namespace in namespaces:
+            yield from self._count(namespace, sessions[namespace.name])
+        for namespace in namespaces:
+            name, lease = namespace.name, self._broker["lease"]
+            case = Case(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
+            yield from self._diagnosis.examine(case)
+
+    def _count(self, namespace: Namespace, sessions: list[Session]) -> Iterator[None]:
+        held = self._namespaces[namespace.name] = {
+            "finished": namespace.finished,
+            "clients": len(sessions),
+            "producers": sum(session.items_in.total > 0 for session in sessions),
+            "consumers": sum(session.items_out.total > 0 for session in sessions),
+            "missing": [self._missing(namespace, head) for head in namespace.absent.heads()[:_MOST_MISSING]],
+        }
+        subscribers: dict[str, list[Session]] = defaultdict(list)
+        for session in sessions:
+            for name in session.loaded:
+                subscribers[name].append(session)
+        kinds: dict[str, Figures] = {kind: {} for kind in KINDS}
+        held |= kinds
+        yield
+        for resource in list(namespace.resources.values()):
+            following = subscribers.get(resource.name, ())
+            kinds[resource.kind][resource.name] = resource_stats.resource(resource, following, self._now)
+            yield
+
+    def _missing(self, namespace: Namespace, request: Request) -> Figures:
+        side = self._engine.missing.side((namespace.name, request.kind, request.name), self._now)
+        return {"kind": request.kind, "name": request.name, "waiting": side.waiting, "stalled": side.stalled(self._now)}
+
+    def _client(self, session: Session, now: float) -> Figures:
+        namespace = self._engine.namespaces.get(session.namespace)
+        lags = {
+            name: lag_of(session, namespace.weights(name) if namespace else None, name, now) for name in session.loaded
+        }
+        return resource_stats.client(session, lags, now)

@@ -1,0 +1,109 @@
+"""Who has come and who has gone, for the stats and for the log."""
+
+import logging
+import math
+from collections import OrderedDict
+from typing import Any, NamedTuple
+
+from tensorbroker._errors import quote
+from tensorbroker.protocol.server_session import Session
+
+log = logging.getLogger("tensorbroker")
+
+REASONS = {
+    "closed": "said goodbye",
+    "disconnected": "lost its connection without a goodbye",
+    "silent": "was not heard for a lease",
+    "revoked": "had its key revoked",
+    "reconnected": "replaced its connection",
+}
+
+_REMEMBERED = 1000
+_BURST, _PERIOD = 10, 60.0  # so many lines in so many seconds; the rest are counted
+
+
+class Departure(NamedTuple):
+    name: str
+    namespace: str
+    host: str
+    pid: int
+    items_in: int
+    items_out: int
+    connected_seconds: float
+    reason: str
+    at: float
+    worked: bool  # it used a resource, and did not only ask about the broker
+
+
+def who(client: Session | Departure) -> str:
+    return f"{quote(client.name)} (pid {client.pid} on {quote(client.host)})"
+
+
+class Register:
+    def __init__(self) -> None:
+        self.present: dict[Session, None] = {}  # the earliest first
+        self.departed: OrderedDict[str, Departure] = OrderedDict()  # by client id, the latest last
+        self._connections = 0
+        self._departures = dict.fromkeys(REASONS, 0)
+        self._bytes_in = self._bytes_out = 0  # with the present clients' own counts, the totals
+        self._period, self._lines = -math.inf, 0
+
+    def join(self, session: Session, now: float) -> None:
+        self.present[session], session.joined = None, now
+        self._connections += 1
+        self._carry(session, -1)
+        earlier = self.departed.pop(session.id, None)
+        if earlier is not None and earlier.worked:
+            self._announce(logging.INFO, session, f"is back after {now - earlier.at:.0f} s", now)
+        else:
+            _log(logging.DEBUG, session, "connected")
+
+    def leave(self, session: Session, reason: str, now: float) -> None:
+        del self.present[session]
+        self._departures[reason] += 1
+        self._carry(session, 1)
+        orderly = reason in ("closed", "reconnected")
+        if session.worked and not orderly:
+            self._announce(logging.WARNING, session, REASONS[reason], now)
+        else:
+            _log(logging.DEBUG, session, REASONS[reason])
+        if reason == "reconnected" or (orderly and not session.worked):  # or a polling script would flush the list
+            return
+        identity = session.name, session.namespace, session.host, session.pid
+        record = session.items_in.total, session.items_out.total, now - session.joined
+        self.departed[session.id] = Departure(*identity, *record, reason, now, session.worked)
+        if len(self.departed) > _REMEMBERED:
+            self.departed.popitem(last=False)
+
+    def tick(self, now: float) -> None:
+        if self._lines and now - self._period >= _PERIOD:
+            if self._lines > _BURST:
+                log.warning("%s more clients were lost or came back; the stats list them", f"{self._lines - _BURST:,}")
+            self._lines = 0
+
+    def stats(self, now: float) -> dict[str, Any]:
+        ins, outs = [session.bytes_in for session in self.present], [session.bytes_out for session in self.present]
+        return {
+            "connections": self._connections,
+            "departures": dict(self._departures),
+            "bytes_in": self._bytes_in + sum(meter.total for meter in ins),
+            "bytes_in_rate": sum(meter.rate(now) for meter in ins),
+            "bytes_out": self._bytes_out + sum(meter.total for meter in outs),
+            "bytes_out_rate": sum(meter.rate(now) for meter in outs),
+            "clients": len(self.present),
+        }
+
+    def _carry(self, session: Session, sign: int) -> None:
+        self._bytes_in += sign * session.bytes_in.total
+        self._bytes_out += sign * session.bytes_out.total
+
+    def _announce(self, level: int, session: Session, event: str, now: float) -> None:
+        if not self._lines:
+            self._period = now
+        self._lines += 1
+        _log(level if self._lines <= _BURST else logging.DEBUG, session, event)
+
+
+def _log(level: int, session: Session, event: str) -> None:
+    if log.isEnabledFor(level):
+        log.log(level, "client %s of namespace %s %s", who(session), quote(session.namespace), event)

@@ -1,0 +1,62 @@
+"""Requests to the broker itself, which never reach the engine or wait in its lines."""
+
+from tensorbroker._errors import Error, LimitExceeded
+from tensorbroker.core import inspection
+from tensorbroker.core.engine import Engine
+from tensorbroker.monitor.query import Query
+from tensorbroker.protocol.server_session import Reply, Request
+from tensorbroker.protocol.settings import integer
+from tensorbroker.server.responder import Courier
+from tensorbroker.server.sessions import Roster
+from tensorbroker.server.stats import Reporter
+from tensorbroker.shm.pool import Pool
+from tensorbroker.wire.header import Header
+
+
+class Desk:
+    def __init__(self, engine: Engine, roster: Roster, pool: Pool, reporter: Reporter, courier: Courier) -> None:
+        self._engine, self._roster, self._pool = engine, roster, pool
+        self._reporter, self._courier = reporter, courier
+
+    def serve(self, request: Request, now: float) -> None:
+        match request.verb:
+            case "peek":
+                self._peek(request, now)
+            case "stats":
+                self._report(request, now)
+            case "survey":
+                self._tell(request, inspection.survey(self._engine, now).result, now)
+            case "explain":
+                self._explain(request, now)
+            case "lease":
+                self._lease(request, now)
+
+    def _peek(self, request: Request, now: float) -> None:
+        session = request.session
+        if session.congested:
+            raise LimitExceeded("this client has yet to confirm the replies that it was sent")
+        reply = inspection.peek(self._engine, request.args)
+        session.remember(request.id, reply)
+        self._courier.reply(session, request.id, reply, now)
+
+    def _report(self, request: Request, now: float) -> None:
+        def answer(outcome: Header | Error, now: float) -> None:
+            self._tell(request, Reply.of(outcome).result if isinstance(outcome, Error) else {"stats": outcome}, now)
+
+        self._reporter.ask(Query.of(request.args), answer, now, request.session)
+
+    def _explain(self, request: Request, now: float) -> None:
+        asked = request.session.open.get(request.args["request"])
+        why, parked = asked and self._engine.explain(asked, now), bool(asked and self._engine.is_held_up(asked))
+        self._tell(request, {"why": why, "parked": parked}, now)
+
+    def _lease(self, request: Request, now: float) -> None:
+        session, size = request.session, integer("the field 'size'", request.args["size"])
+        lease = self._pool.lease(size, session.id, now) if session.local else None
+        if lease is not None:
+            self._roster.holdings[session].lend(lease)
+        self._tell(request, {"segment": lease and lease.segment}, now)
+
+    def _tell(self, request: Request, result: Header, now: float) -> None:
+        """A reply that is not kept, since asking again does no harm."""
+        self._courier.tell(request.session, {**result, "id": request.id}, now)

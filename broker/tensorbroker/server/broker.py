@@ -1,0 +1,115 @@
+"""A broker: the loop, with the core and perhaps a journal behind it."""
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorbroker._errors import Invalid, Unauthorized, quote
+from tensorbroker.config.options import Config, Declared
+from tensorbroker.core.change_log import Announce
+from tensorbroker.core.replay import compiled
+from tensorbroker.journal import folder
+from tensorbroker.journal.journal import Journal
+from tensorbroker.journal.recovery import Recovery
+from tensorbroker.monitor.query import Answer, Query
+from tensorbroker.protocol.server_session import Route
+from tensorbroker.protocol.weights_version import Edition
+from tensorbroker.server.dispatcher import Dispatcher
+from tensorbroker.server.event_loop import Station
+from tensorbroker.server.publisher import Name, Publisher
+from tensorbroker.wire.value import Frame
+
+_DRAIN = 10.0  # seconds, at most
+_LULL = 1  # seconds without a message, after which a transfer is given up: a chunk takes that long at 34 Mbit/s
+
+
+class Server(Station):
+    def _claim(self, config: Config, undo: contextlib.ExitStack) -> None:
+        if config.data_dir is not None:
+            undo.callback(os.close, folder.claim(config.data_dir))
+
+    def _open(self, undo: contextlib.ExitStack) -> None:
+        compiled.load()
+        config, now = self.config, time.monotonic()
+        self._dispatcher = Dispatcher(config, self._pool, self._mover, self._sockets.send, self._announce, now)
+        self._connected, self._vitals = self._dispatcher.roster.connected, self._dispatcher.reporter.vitals
+        self._publisher = Publisher(self._sockets.pub, self._newest, self._dispatcher.epoch, config.lease)
+        self._journal = config.data_dir and self._recover(config.data_dir, undo)
+        for declared in config.declared:
+            self._declare(declared)
+
+    def _declare(self, declared: Declared) -> None:
+        namespace = self._dispatcher.engine.namespace(declared.namespace)
+        recovered = namespace.resources.get((declared.kind, declared.name))
+        for setting, value in declared.settings.items():
+            if recovered is not None and value != recovered.settings[setting]:
+                raise Invalid(
+                    f"{self.config.data_dir} holds {recovered} of namespace {quote(namespace.name)} with "
+                    f"{setting}={quote(recovered.settings[setting])}, but the configuration file declares "
+                    f"{setting}={quote(value)}; declare it as it was, or start without its section and delete() it"
+                )
+        namespace.declare(declared.kind, declared.name, declared.settings, time.monotonic())
+
+    def _recover(self, path: Path, undo: contextlib.ExitStack) -> Journal:
+        dispatcher = self._dispatcher
+        recovery = Recovery(path, dispatcher.engine, time.monotonic(), salvage=self.config.salvage)
+        journal, now = Journal(path, self.config.fsync, self._doorbell.ring), time.monotonic()
+        journal.resume(recovery, dispatcher.commons, functools.partial(dispatcher.roster.remember, now), now)
+        dispatcher.commons.recorder = journal
+        undo.callback(lambda: dispatcher.courier.end_turn(time.monotonic()))  # what waited for the last records
+        undo.callback(journal.close)
+        return journal
+
+    def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
+        self._dispatcher.receive(route, head, frames, now)
+
+    def _closed(self, route: Route, now: float) -> None:
+        self._dispatcher.roster.detach(self._dispatcher.roster.connected[route], now)
+
+    def _turn_away(self, route: Route, error: Unauthorized) -> None:
+        if session := self._dispatcher.roster.connected.get(route):
+            self._dispatcher.roster.dismiss(session, time.monotonic(), "revoked")
+        self._dispatcher.courier.refuse(route, {}, error, rejoin=True)
+
+    def _tick(self, now: float) -> None:
+        self._dispatcher.roster.expire(now)
+        if self._journal:
+            self._journal.tick(now)
+
+    def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
+        self._dispatcher.engine.expire(now)
+        if self._journal:
+            self._journal.turn()
+        self._dispatcher.reporter.advance(now)
+        self._dispatcher.courier.end_turn(now)
+        return 0.0 if self._dispatcher.reporter.busy else self._dispatcher.engine.next_deadline
+
+    def _stats(self, query: Query, answer: Answer, now: float) -> None:
+        self._dispatcher.reporter.ask(query, answer, now)
+
+    def _problems(self) -> list[str]:
+        fault = self._journal and self._journal.fault
+        return super()._problems() + ([fault] if fault else [])
+
+    def _drain(self) -> None:
+        """Serves the requests that have arrived, and then only the large values that are on their way in or out."""
+        dispatcher, router, started = self._dispatcher, self._sockets.router, time.monotonic()
+        while (elapsed := time.monotonic() - started) < _DRAIN:
+            dispatcher.draining |= elapsed > _DRAIN / 10 or not router.poll(0)
+            if dispatcher.draining and not (dispatcher.roster.is_transferring() and router.poll(_LULL * 1000)):
+                return
+            self._read_requests()
+            self._end_turn({}, time.monotonic())
+
+    def _announce(self, version: Announce) -> None:
+        weights, now = version.weights, time.monotonic()
+        weights.pushes.add(self._publisher.announce((weights.home.name, weights.name), version.edition, now), now)
+
+    def _newest(self, name: Name) -> Edition:
+        namespace = self._dispatcher.engine.namespaces.get(name[0])
+        weights = namespace.weights(name[1]) if namespace else None
+        return weights.edition if weights else Edition(self.config.limits)

@@ -1,0 +1,222 @@
+"""The one loop, of a broker or of a relay. It owns the sockets, and every other thread reaches it through its inbox."""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import gc
+import math
+import queue
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import threadpoolctl
+import zmq
+
+from tensorbroker import _posix
+from tensorbroker._errors import Error, Unauthorized, Unavailable
+from tensorbroker.config.options import Config
+from tensorbroker.monitor import metrics
+from tensorbroker.monitor.http import HttpServer, Sources
+from tensorbroker.monitor.loop_stats import Vitals
+from tensorbroker.monitor.query import Answer, Query
+from tensorbroker.net.waker import Doorbell
+from tensorbroker.protocol.server_session import Route
+from tensorbroker.server.auth import Gate
+from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.publisher import Publisher
+from tensorbroker.server.sockets import Sockets, binding
+from tensorbroker.shm.offload import Mover
+from tensorbroker.shm.pool import Pool
+from tensorbroker.wire.value import Frame
+
+TURN = 0.002
+"""Seconds of reading one socket before the loop looks at anything else."""
+
+_PATIENCE = 5.0  # of an HTTP request, for a loop that is stuck
+
+
+class Peer(Protocol):
+    key: str | None
+    heard: float
+
+
+class Station(abc.ABC):
+    """Binds when it is made. `run` serves until `stop`."""
+
+    _connected: Mapping[Route, Peer]
+    _publisher: Publisher
+    _vitals: Vitals
+
+    def __init__(self, config: Config) -> None:
+        _posix.raise_descriptor_limit()
+        _posix.keep_freed_memory()
+        threadpoolctl.threadpool_limits(1)
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._stopping = False
+        self._poller = zmq.Poller()
+        with contextlib.ExitStack() as undo:
+            self._doorbell = undo.enter_context(contextlib.closing(Doorbell()))
+            self._claim(config, undo)
+            self.config = self._listen(config, undo)
+            self._pool = undo.enter_context(contextlib.closing(Pool(config.max_memory)))
+            self._mover = undo.enter_context(contextlib.closing(Mover(self._pool, self._post)))
+            self._open(undo)
+            self._cleanup = undo.pop_all()
+        gc.freeze()  # or each full collection would stall the loop on all that was imported and recovered
+
+    def stop(self, *_: object) -> None:
+        self._stopping = True
+        self._doorbell.ring()
+
+    def run(self, ready: Callable[[Config], None]) -> None:
+        with self._cleanup:
+            for number in signal.SIGINT, signal.SIGTERM:
+                signal.signal(number, self.stop)
+            self._vitals.begin(time.monotonic())
+            self._http.start()
+            ready(self.config)
+            self._loop()
+            self._drain()
+
+    def _claim(self, config: Config, undo: contextlib.ExitStack) -> None:  # noqa: B027
+        """Takes what must be this process's alone, before any port is bound."""
+
+    @abc.abstractmethod
+    def _open(self, undo: contextlib.ExitStack) -> None:
+        """Makes what is behind the sockets, with `_connected`, `_publisher` and `_vitals`."""
+
+    @abc.abstractmethod
+    def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None: ...
+
+    @abc.abstractmethod
+    def _closed(self, route: Route, now: float) -> None:
+        """A connected client's socket has closed."""
+
+    @abc.abstractmethod
+    def _turn_away(self, route: Route, error: Unauthorized) -> None: ...
+
+    @abc.abstractmethod
+    def _tick(self, now: float) -> None:
+        """A few times a second."""
+
+    @abc.abstractmethod
+    def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
+        """Returns when the next turn must come, at the latest."""
+
+    @abc.abstractmethod
+    def _stats(self, query: Query, answer: Answer, now: float) -> None:
+        """Calls `answer`, in this turn or a later one."""
+
+    def _problems(self) -> list[str]:
+        """Why `/healthz` fails. It is called from HTTP's thread, and must not wait for the loop."""
+        stuck = self._vitals.stuck_for(time.monotonic())
+        return [f"the loop has not turned for {stuck:.0f} s"] if stuck > max(self.config.lease / 3, 1) else []
+
+    def _drain(self) -> None:  # noqa: B027
+        """Finishes what `stop` would otherwise cut short."""
+
+    def _listen(self, config: Config, undo: contextlib.ExitStack) -> Config:
+        self._context: zmq.Context[Any] = zmq.Context()
+        undo.callback(self._context.destroy)
+        revoked = functools.partial(self._post, self._expel)
+        self._gate = config.keys and Gate(self._context, Keyring(config.keys), revoked)
+        if self._gate:
+            undo.callback(self._gate.close)
+        self._sockets = Sockets(self._context, config, self._gate.socket_options if self._gate else {})
+        undo.callback(self._sockets.close)
+        with binding(config.http, "http"):
+            sources = Sources(self._snapshot, self._metrics, self._problems)
+            self._http = undo.enter_context(HttpServer(config.http, sources, config.http_token))
+        bind, pub = self._sockets.router_address, self._sockets.pub_address
+        return dataclasses.replace(config, bind=bind, pub=pub, http=self._http.address)
+
+    def _loop(self) -> None:
+        sockets, poller = self._sockets, self._poller
+        for source in sockets.router, sockets.pub, sockets.monitor, self._doorbell.fileno():
+            poller.register(source, zmq.POLLIN)
+        next_tick, deadline = time.monotonic(), math.inf
+        while not self._stopping:
+            due = min(next_tick, deadline, sockets.next_probe)
+            ready = dict(poller.poll(max(0, int((due - time.monotonic()) * 1000) + 1)))
+            self._vitals.begin(now := time.monotonic())
+            if sockets.monitor in ready:
+                sockets.read_monitor(now)
+            for route in sockets.closed(self._connected, now):
+                self._closed(route, now)
+            if sockets.router in ready:
+                self._read_requests()
+            if sockets.pub in ready:
+                self._publisher.read_subscriptions()
+            if self._doorbell.fileno() in ready:
+                self._doorbell.clear()
+                while self._inbox:
+                    self._inbox.popleft()()
+            if (now := time.monotonic()) >= next_tick:
+                self._keep_time(now, late=now - next_tick)
+                next_tick = now + min(0.25, self._publisher.lease / 10)
+            deadline = self._end_turn(ready, now)
+            self._vitals.end(time.monotonic())
+
+    def _keep_time(self, now: float, late: float) -> None:
+        if late > self._publisher.lease / 4:  # it was we who were paused, not the clients who were silent
+            for peer in self._connected.values():
+                peer.heard = now
+        self._tick(now)
+        self._publisher.beacon(now)
+        self._pool.trim(now)
+        self._mover.sweep()
+
+    def _read_requests(self) -> None:
+        connected = self._connected
+        now = started = time.monotonic()
+        while now - started < TURN and (message := self._sockets.receive()):
+            (route, head, frames), now = message, time.monotonic()
+            if route in connected:
+                self._receive(route, head.bytes, frames, now)
+                continue
+            key = str(head.get("User-Id")) if self._gate else None
+            if self._gate and key not in self._gate.allowed:
+                self._turn_away(route, _revoked())
+                continue
+            self._receive(route, head.bytes, frames, now)
+            if route in connected:
+                connected[route].key = key
+                self._sockets.watch(route, head)
+
+    def _expel(self) -> None:
+        """A key was revoked: ends its clients' sessions, and their subscriptions."""
+        assert self._gate
+        for route in [route for route, peer in self._connected.items() if peer.key not in self._gate.allowed]:
+            self._turn_away(route, _revoked())
+        self._sockets.drop_subscribers()
+
+    def _post(self, work: Callable[[], None]) -> None:
+        self._inbox.append(work)
+        self._doorbell.ring()
+
+    def _snapshot(self, query: Query) -> dict[str, Any]:
+        """Called from HTTP's threads."""
+
+        def is_turning() -> bool:
+            return not self._stopping and self._vitals.stuck_for(time.monotonic()) < _PATIENCE
+
+        box: queue.SimpleQueue[dict[str, Any] | Error] = queue.SimpleQueue()
+        if is_turning():
+            self._post(lambda: self._stats(query, lambda outcome, _: box.put(outcome), time.monotonic()))
+        while is_turning():
+            with contextlib.suppress(queue.Empty):
+                if isinstance(outcome := box.get(timeout=0.1), Error):
+                    raise outcome
+                return outcome
+        raise Unavailable("the broker's loop did not answer")
+
+    def _metrics(self) -> bytes:
+        return metrics.render(self._snapshot(Query(limit=0)), healthy=not self._problems())
+
+
+def _revoked() -> Unauthorized:
+    return Unauthorized("this client's key has been revoked")

@@ -1,0 +1,105 @@
+"""From the core to the sockets: effects become messages."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from tensorbroker._errors import Error
+from tensorbroker.core.change_log import Announce, Answer, Removed, Upload
+from tensorbroker.core.resource import Commons
+from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
+from tensorbroker.protocol.server_session import Reply, Request, Route, Session
+from tensorbroker.server.sessions import Roster
+from tensorbroker.shm.offload import Mover
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.value import Frame
+
+Send = Callable[[Route, Sequence[Frame]], bool]
+"""Sends a header and its frames. False if that peer is gone, or has stopped reading."""
+
+
+class Courier:
+    def __init__(
+        self, commons: Commons, roster: Roster, mover: Mover, send: Send, announce: Callable[[Announce], None]
+    ) -> None:
+        self._commons, self._roster, self._mover = commons, roster, mover
+        self._send, self._announce = send, announce
+        self._acknowledgements: dict[Session, list[int]] = {}  # that may yet ride on a reply with data
+
+    def flush(self, now: float) -> None:
+        effects = self._commons.recorder.effects
+        while effects:
+            effect = effects.popleft()
+            if isinstance(effect, Answer):
+                self.reply(effect.request.session, effect.request.id, effect.reply, now)
+            elif isinstance(effect, Upload) and effect.again:
+                self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
+            elif isinstance(effect, Upload):
+                self.pull(effect.request, 0, CHUNKS_IN_FLIGHT, now)
+            elif isinstance(effect, Removed):
+                for session in list(self._roster.connected.values()):
+                    if session.namespace == effect.namespace:
+                        self.tell(session, {"op": "removed", "kind": effect.kind, "name": effect.name}, now)
+            else:
+                self._announce(effect)
+
+    def end_turn(self, now: float) -> None:
+        self.flush(now)
+        while self._acknowledgements:
+            session, (*earlier, last) = self._acknowledgements.popitem()
+            self.tell(session, {"id": last, "done": earlier} if earlier else {"id": last}, now)
+            self.flush(now)
+
+    def tell(self, session: Session, header: Header, now: float, frames: Sequence[Frame] = ()) -> None:
+        if done := self._acknowledgements.pop(session, None):
+            if "values" in header:
+                header = {**header, "done": done}
+            else:  # a relay may replace any other message
+                self.tell(session, {"id": done.pop(), "done": done}, now)
+        if session.route is not None:
+            head = headers.pack(header)
+            session.bytes_out.add(len(head) + sum(map(len, frames)), now)
+            if not self._send(session.route, [head, *frames]):
+                self._roster.detach(session, now)
+
+    def reply(self, session: Session, request_id: int, reply: Reply, now: float, *, moved: bool = False) -> None:
+        """Sends a reply once on each connection, if it is still owed."""
+        owed = session.replies.get(request_id) is reply and request_id not in session.sent
+        if session.route is None or reply.held or not owed:
+            return
+        if reply.common and session.local and not moved:
+
+            def resume() -> None:
+                self.reply(session, request_id, reply, time.monotonic(), moved=True)
+
+            if self._mover.move(reply.values[0], now, resume):
+                return
+        session.sent.add(request_id)
+        if not (reply.result or reply.values):
+            self._acknowledgements.setdefault(session, []).append(request_id)
+            return
+        header = {**reply.result, "id": request_id}
+        if not reply.values:
+            self.tell(session, header, now)
+            return
+        holdings = self._roster.holdings[session]
+        messages = session.downloads.start(header, reply.values, lambda value: session.local and holdings.lend(value))
+        for header, frames in messages:
+            self.tell(session, header, now, frames)
+
+    def send_more(self, session: Session, request_id: int, now: float) -> None:
+        for header, frames in session.downloads.more(request_id):
+            self.tell(session, header, now, frames)
+
+    def pull(self, request: Request, start: int, stop: int, now: float) -> None:
+        request.pulled = stop
+        self.tell(request.session, {"op": "pull", "id": request.id, "start": start, "stop": stop}, now)
+
+    def refuse(self, route: Route, header: Header, error: Error, *, rejoin: bool = False) -> None:
+        """Answers a message that never became a request. With `rejoin`, its connection has no session."""
+        self._send(route, [refusal(header, error, rejoin=rejoin)])
+
+
+def refusal(header: Header, error: Error, *, rejoin: bool = False) -> bytes:
+    answer = {**Reply.of(error).result, "id": header.get("id") if type(header.get("id")) is int else None}
+    return headers.pack({**answer, "op": "rejoin"} if rejoin else answer)

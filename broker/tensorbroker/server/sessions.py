@@ -1,0 +1,103 @@
+"""Who is connected, and what happens as a client goes quiet.
+
+A connected client that is silent for a lease, or whose socket closes, is detached: its open requests are dropped.
+After a short grace its queue items go to others. Its replies are kept for as long as it may still retry a write.
+"""
+
+import heapq
+import itertools
+from collections import OrderedDict
+
+from tensorbroker.core.engine import Engine
+from tensorbroker.monitor.connection_log import Register
+from tensorbroker.protocol.server_session import Reply, Route, Session
+from tensorbroker.shm.pool import Holdings, Pool
+from tensorbroker.wire.header import Header
+
+
+class Roster:
+    def __init__(self, engine: Engine, pool: Pool, lease: float) -> None:
+        self.lease = lease
+        self.connected: OrderedDict[Route, Session] = OrderedDict()  # by route, the longest silent first
+        self.sessions: dict[str, Session] = {}
+        self.holdings: dict[Session, Holdings] = {}
+        self.register = Register()
+        self._engine, self._pool = engine, pool
+        self._timers: list[tuple[float, int, Session, int, bool]] = []
+        self._ties = itertools.count()
+
+    def attach(self, route: Route, hello: Header, now: float) -> Session:
+        session = self.sessions.get(hello["client"]) or Session(hello["client"], hello["patience"], now)
+        for previous in {session, self.connected.get(route, session)}:
+            self.detach(previous, now, "reconnected")
+        self._engine.commons.limits.check("clients", len(self.connected) + 1, "connected clients")
+        session.route, session.attempt, session.heard, session.local = route, hello["attempt"], now, False
+        if not session.namespace:
+            session.namespace, session.name, session.host = hello["namespace"], hello["name"], hello["host"]
+            session.pid = hello["pid"]
+        self.connected[route] = self.sessions[session.id] = session
+        self.holdings[session] = Holdings(self._pool)
+        self.register.join(session, now)
+        return session
+
+    def remember(self, now: float, client: str, request_id: int, patience: float, result: Header) -> Session:
+        """Keeps the reply to a write that an earlier run applied, should its client retry it."""
+        if client not in self.sessions:
+            self.sessions[client] = Session(client, patience, now)
+            self._await_return(self.sessions[client], now)
+        self.sessions[client].remember(request_id, Reply(result))
+        return self.sessions[client]
+
+    def heard_from(self, route: Route, now: float) -> Session | None:
+        session = self.connected.get(route)
+        if session is not None:
+            session.heard = now
+            self.connected.move_to_end(route)
+        return session
+
+    def detach(self, session: Session, now: float, reason: str = "disconnected") -> None:
+        if self._disconnect(session, now, reason):
+            self._schedule(now + min(1.0, self.lease / 4), session, final=False)
+
+    def dismiss(self, session: Session, now: float, reason: str = "closed") -> None:
+        """The client said goodbye, or can no longer come back."""
+        self._disconnect(session, now, reason)
+        self._engine.forget(session, now)
+        session.confirm(list(session.replies))
+        del self.sessions[session.id]
+
+    def is_transferring(self) -> bool:
+        return any(
+            session.downloads or any(request.uploading for request in session.open.values())
+            for session in self.connected.values()
+        )
+
+    def expire(self, now: float) -> None:
+        while self.connected and (session := next(iter(self.connected.values()))).heard + self.lease < now:
+            self.detach(session, now, "silent")
+        self.register.tick(now)
+        while self._timers and self._timers[0][0] <= now:
+            _, _, session, attempt, final = heapq.heappop(self._timers)
+            if self.sessions.get(session.id) is not session or session.attempt != attempt or session.route:
+                continue
+            if final:
+                self.dismiss(session, now)
+            else:
+                self._engine.forget(session, now)
+                self._await_return(session, now)
+
+    def _await_return(self, session: Session, now: float) -> None:
+        self._schedule(now + min(session.patience, 86_400) + 10 * self.lease, session, final=True)
+
+    def _disconnect(self, session: Session, now: float, reason: str) -> bool:
+        if session.route is None:
+            return False
+        del self.connected[session.route]
+        session.route, session.local = None, False
+        self.holdings.pop(session).abandon()
+        self.register.leave(session, reason, now)
+        self._engine.interrupt(session, now)
+        return True
+
+    def _schedule(self, when: float, session: Session, *, final: bool) -> None:
+        heapq.heappush(self._timers, (when, next(self._ties), session, session.attempt, final))

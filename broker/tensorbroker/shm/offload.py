@@ -1,0 +1,75 @@
+"""What would stall a loop about large values: copying one into a segment, and freeing it. A thread does both."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from tensorbroker.shm.pool import SHARED, Pool
+from tensorbroker.wire.value import Frame, Value
+
+HEAVY = 64 << 20
+"""Freeing a value of this size takes several milliseconds."""
+
+Work = Callable[[], None]
+
+
+class Mover:
+    def __init__(self, pool: Pool, post: Callable[[Work], None]) -> None:
+        """`post` has the loop call a function."""
+        self._pool, self._post = pool, post
+        self._moving: dict[Value, list[Work]] = {}
+        self._escorted: weakref.WeakKeyDictionary[Value, tuple[list[Frame], weakref.finalize[..., Value]]]
+        self._escorted = weakref.WeakKeyDictionary()
+        self._dead: deque[list[Frame]] = deque()
+        self._thread = ThreadPoolExecutor(1, "tensorbroker-mover")
+
+    def move(self, value: Value, now: float, then: Work) -> bool:
+        """Makes a value lie in a segment, for all the clients of this host to map. `then` follows, even on failure.
+
+        False if there is nothing to wait for: it lies there already, is too small, or there is no room.
+        """
+        if value not in self._moving:
+            lease = None if value.segment or value.size < SHARED else self._pool.lease(value.size, "the mover", now)
+            if lease is None:
+                return False
+            self._moving[value] = []
+            self._thread.submit(self._copy, value, lease)
+        self._moving[value].append(then)
+        return True
+
+    def escort(self, value: Value, frames: Sequence[Frame]) -> None:
+        """Holds on to some of a value's frames for as long as it lives, and then frees them off the loop."""
+        if value not in self._escorted:
+            held: list[Frame] = []
+            self._escorted[value] = held, weakref.finalize(value, self._dead.append, held)
+        self._escorted[value][0].extend(frames)
+
+    def sweep(self) -> None:
+        while self._dead:
+            self._thread.submit(_free, self._dead.popleft())
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _copy(self, value: Value, lease: Value) -> None:
+        filled = None
+        try:
+            if self._pool.allocate(lease):
+                value.copy_to(0, lease.frames[0])
+                filled = lease
+        finally:
+            self._post(lambda: self._moved(value, filled))
+
+    def _moved(self, value: Value, lease: Value | None) -> None:
+        if lease is not None:
+            value.relocate(lease)
+            if value in self._escorted:
+                self._escorted.pop(value)[1]()
+        for then in self._moving.pop(value):
+            then()
+
+
+def _free(frames: list[Frame]) -> None:
+    while frames:  # one at a time, so that the loop gets the GIL in between
+        frames.pop()

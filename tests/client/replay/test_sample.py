@@ -1,0 +1,143 @@
+"""Samples and the prefetching iterator."""
+
+import gc
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+import tensorbroker as tb
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until_waiting
+
+
+@pytest.fixture
+def replay(client):
+    replay = client.replay("t", capacity=10)
+    replay.insert(numbered(0, 4))
+    return replay
+
+
+def test_a_uniform_sample_has_ids_weights_and_probabilities(replay):
+    sample = replay.sample(6)
+    assert (sample.ids.dtype, sample.ids.shape) == (np.int64, (6,))
+    np.testing.assert_array_equal(sample.weights, np.ones(6, np.float32), strict=True)
+    np.testing.assert_array_equal(sample.probabilities, np.full(6, 0.25, np.float32), strict=True)
+
+
+def test_a_table_of_tensors_gives_tensors_throughout(client):
+    replay = client.replay("t", capacity=10)
+    replay.insert(torch.ones(2, 3))
+    sample = replay.sample(5)
+    assert (sample.ids.dtype, sample.weights.dtype, sample.data.shape) == (torch.int64, torch.float32, (5, 3))
+
+
+def test_a_batch_may_be_larger_than_the_capacity(replay):
+    assert sorted(set(replay.sample(1000).data["n"])) == [0, 1, 2, 3]
+
+
+def test_an_id_names_one_item_for_ever(client):
+    replay, items = client.replay("t", capacity=3), {}
+    for n in range(0, 24, 2):
+        if n % 8 == 0:
+            replay.delete()
+        replay.insert(numbered(n, n + 2))
+        sample = replay.sample(64)
+        for key, item in zip(sample.ids, sample.data["n"], strict=True):
+            assert items.setdefault(key, item) == item
+
+
+@pytest.mark.parametrize("width", [3, 300_000])
+def test_writing_to_a_sample_changes_nothing_else(connect, shm, width):
+    replay = connect(shm=shm).replay("t", capacity=1)
+    replay.insert(numbered(5, 6, width))
+    first, second = replay.sample(2), replay.sample(2)
+    first.data["obs"][:] = first.weights[:] = first.ids[:] = -1
+    assert (second.data["obs"] == 5).all()
+    assert contents(replay) == [5]
+
+
+def test_samples_outlive_later_samples_the_client_and_the_broker(connect, broker):
+    held = []
+    for shm, width in itertools.product((True, False), (3, 300_000)):
+        with connect(broker.address, shm=shm) as client:
+            replay = client.replay(f"t{shm}{width}", capacity=1)
+            for n in range(4):
+                replay.insert(numbered(n, n + 1, width))
+                held.append((n, replay.sample(2).data["obs"][1:]))
+    broker.close()
+    gc.collect()
+    assert all((obs == n).all() for n, obs in held)
+
+
+@pytest.mark.parametrize("size", [0, -1, 2.5, "8", None, True])
+def test_a_batch_size_must_be_a_positive_whole_number(replay, size):
+    with pytest.raises(tb.Invalid, match="batch size"):
+        replay.sample(size)
+    with pytest.raises(tb.Invalid, match="batch size"):
+        replay.batches(size)
+
+
+@pytest.mark.parametrize("beta", [-0.1, float("nan"), float("inf"), "0.4"])
+def test_beta_must_be_finite_and_not_negative(replay, beta):
+    with pytest.raises(tb.Invalid, match="beta"):
+        replay.sample(1, beta=beta)
+    with pytest.raises(tb.Invalid, match="beta"):
+        next(replay.batches(1, beta=lambda: beta))
+
+
+def test_an_enormous_batch_is_refused_with_the_limit(replay):
+    with pytest.raises(tb.LimitExceeded, match="sample_bytes"):
+        replay.sample(10**12)
+
+
+@pytest.mark.parametrize("prefetch", [0, 1, 4])
+def test_an_iterator_samples_exactly_prefetch_batches_ahead(replay, prefetch):
+    with replay.batches(8, prefetch=prefetch) as batches:
+        assert [len(sample.ids) for sample in itertools.islice(batches, 3)] == [8, 8, 8]
+        assert stats_of(replay)["samples"] == 8 * (3 + prefetch)
+
+
+def test_a_callable_beta_anneals_batch_by_batch(client):
+    replay = client.replay("t", capacity=2, alpha=1.0)
+    replay.insert(numbered(0, 2), [1.0, 4.0])
+    betas = itertools.count(0, 0.5)
+    with replay.batches(500, beta=lambda: next(betas)) as batches:
+        assert [sample.weights.min() for sample in itertools.islice(batches, 3)] == [1, 0.5, 0.25]
+
+
+def test_an_iterator_goes_on_after_a_timeout(client):
+    replay = client.replay("t", capacity=10)
+    batches = replay.batches(2, timeout=0.01)
+    with pytest.raises(tb.Timeout):
+        next(batches)
+    replay.insert(numbered(7, 8))
+    replay.flush()
+    assert next(batches).data["n"].tolist() == [7, 7]
+
+
+def test_closing_an_iterator_from_another_thread_stops_its_consumer(client):
+    replay = client.replay("t", capacity=10)
+    batches = replay.batches(2, prefetch=3)
+    consumer = in_thread(list, batches)
+    until_waiting(replay, 3)
+    batches.close()
+    assert consumer.result(PATIENCE) == []
+    until_waiting(replay, 0)
+
+
+def test_dropping_an_iterator_withdraws_its_requests(client):
+    replay = client.replay("t", capacity=10, samples_per_insert=1, slack=0)
+    replay.insert(numbered(0, 1))
+    for _ in replay.batches(5, prefetch=3):
+        until_waiting(replay, 3)
+        break
+    until_waiting(replay, 0)
+    assert stats_of(replay)["samples"] == 5
+
+
+def test_batches_beyond_the_reply_window_keep_coming(connect):
+    replay = connect(shm=False).replay("t", capacity=1)
+    replay.insert(np.full((1, 1 << 20), 3, np.uint8))
+    with replay.batches(24, prefetch=4) as batches:
+        assert [sample.data[-1, -1] for sample in itertools.islice(batches, 5)] == [3] * 5

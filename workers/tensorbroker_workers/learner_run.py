@@ -1,0 +1,96 @@
+"""What every learner does around an algorithm's own loop, whatever its rank."""
+
+import contextlib
+import hashlib
+import io
+import math
+from collections.abc import Callable
+
+import click
+import torch
+
+import tensorbroker as tb
+from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
+from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.envs import Env
+from tensorbroker_workers.errors import Failure
+from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.state import LearnerState
+
+
+class LearnerRun:
+    """What an algorithm's learner is given. Its loop runs until the batches stop or a call raises `tb.Finished`:
+
+    run.start(network, optimizer)
+    trained = run.team.wrap(network)
+    batches = run.client.replay(...).batches(..., device=run.device, timeout=run.team.patience)
+    for sample in run.team.lockstep(batches):
+        ...  # one update of `trained`, with no call to the broker
+        run.step(loss=loss.item())
+        run.publish("policy", network)
+    """
+
+    _policy: Policy | None = None
+    _state: LearnerState
+
+    def __init__(self, client: tb.Client, env: Env, plan: Plan, team: Team) -> None:
+        self.client = client
+        self.env = env
+        self.team = team
+        self.device = team.device
+        self.updates = 0
+        self._plan = plan
+        self._metrics: dict[str, float] = {}
+
+    def start(self, policy: Policy, optimizer: torch.optim.Optimizer, **others: torch.nn.Module) -> None:
+        """Lets the actors begin; call it before using `client`.
+
+        `policy` is the network to evaluate. It, the optimizer and the other networks are saved now and then, and are
+        restored here when the run is a resumed one. Every rank leaves with those of rank 0.
+        """
+        self._policy = policy
+        self._state = LearnerState(torch.nn.ModuleDict({"policy": policy, **others}), optimizer)
+        self._open()
+        if self.team.size > 1:
+            own = io.BytesIO()
+            Checkpoint(self._plan, {"updates": self.updates}, self._state.tensors()).write(own)
+            first = Checkpoint.read(io.BytesIO(self.team.share(own.getvalue())), "rank 0's state")
+            self._state.restore(first.tensors)
+            self.updates = first.progress["updates"]
+
+    def step(self, **metrics: float) -> None:
+        """Ends one update. Raises `tb.Finished` when the run is over."""
+        self.updates += 1
+        means = dict(self._metrics)  # a copy, since the watcher's thread reads them
+        values = self.team.mean(torch.tensor([*metrics.values()], dtype=torch.float64)).tolist()
+        for name, value in zip(metrics, values, strict=True):
+            if not math.isfinite(value):
+                raise Failure(f"{name} is {value} at update {self.updates:,}: the training diverged")
+            mean = means.get(name, value)
+            means[name] = mean + (value - mean) / min(self.updates, 100)
+        self._metrics = means
+        self.team.release()
+
+    def publish(self, name: str, network: torch.nn.Module) -> None:
+        """Gives the actors a new version of the weights. Rank 0 does it for all."""
+        if self.team.rank == 0:
+            self.client.weights(name).publish(network)
+
+    def conduct(self, learn: Callable[[], None]) -> None:
+        """Runs the algorithm's loop, until any rank stops."""
+        try:
+            with contextlib.suppress(tb.Finished), self.team.stopping_together():
+                learn()
+        finally:
+            if self.team.size > 1 and self._policy is not None:
+                click.echo(f"learner-{self.team.rank} made {self.updates:,} updates; weights {digest(self._policy)}")
+
+    def _open(self) -> None:
+        """Whatever must come before any rank uses the namespace."""
+
+
+def digest(network: torch.nn.Module) -> str:
+    """A short checksum, by which ranks can be seen to agree."""
+    contents = b"".join(tensor.numpy(force=True).tobytes() for tensor in network.state_dict().values())
+    return hashlib.sha256(contents).hexdigest()[:12]

@@ -1,0 +1,90 @@
+"""The command's own process: it places the others, shows the learner's progress, and takes everything down again."""
+
+import asyncio
+import contextlib
+import signal
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from tensorbroker_workers import process
+from tensorbroker_workers.errors import Failure, Mistake
+from tensorbroker_workers.options import LearnerOptions
+from tensorbroker_workers.ray import outputs
+from tensorbroker_workers.ray.actor_pool import Crew, end
+from tensorbroker_workers.ray.folder import CLIENT_KEY, make_keys
+from tensorbroker_workers.ray.placement import Place, connected, place
+from tensorbroker_workers.ray.slot import News
+
+GRACE_SECONDS = 30.0  # for an interrupted learner's results to be written and to arrive
+
+
+def train(options: LearnerOptions, actors: int, shards: int, address: str) -> None:
+    with process.worker(), connected(address):
+        files = outputs.pack(options.out, resume=options.resume)
+        try:
+            asyncio.run(_train(options, actors, shards, make_keys(), files))
+        except asyncio.CancelledError:
+            raise KeyboardInterrupt from None
+
+
+async def _train(
+    options: LearnerOptions, actors: int, shards: int, keys: dict[str, bytes], files: dict[str, bytes]
+) -> None:
+    _cancel_on_signals()
+    async with contextlib.AsyncExitStack() as stack:
+        gpus = int(options.device.startswith("cuda"))
+        learner = await stack.enter_async_context(place("the learner", {CLIENT_KEY: keys[CLIENT_KEY]}, gpus=gpus))
+        click.echo(f"The learner is on {learner.node.ip}")
+
+        brokers, addresses = [], []
+        for index in range(shards):
+            # The first shares the learner's node, so that batches and weights pass through shared memory.
+            name, node = f"broker-{index}", None if index else learner.node
+            brokers.append(broker := await stack.enter_async_context(place(name, keys, on=node)))
+            address, page = await broker.ask("serve")
+            addresses.append(address)
+            click.echo(f"{name} is at {address}. Live page, on that node: {page}")
+
+        await learner.ask("learn", replace(options, connect=",".join(addresses)), files)
+        learning = asyncio.create_task(_follow(learner, options.out))
+        others = [asyncio.create_task(_watch(broker)) for broker in brokers]
+        others.append(asyncio.create_task(Crew(options, keys, addresses).run(actors)))
+        stack.push_async_callback(end, learning, *others)
+        try:
+            pending = {learning, *others}
+            while learning in pending:
+                done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+        finally:
+            if not learning.done():
+                learner.slot.interrupt.remote()
+                await asyncio.wait([learning], timeout=GRACE_SECONDS)
+
+
+async def _follow(learner: Place, out: Path) -> None:
+    """Passes on what the learner prints and writes, until it ends."""
+    news = News(None, "", {})
+    while news.exit_code is None:
+        news = await learner.ask("follow")
+        outputs.apply(out, news.files)
+        click.echo(news.output, nl=False)
+    if news.exit_code in (Mistake.exit_code, Failure.exit_code, process.INTERRUPTED):  # it has said why
+        raise click.exceptions.Exit(news.exit_code)
+    if news.exit_code:
+        raise Failure(f"the learner died with {process.cause(news.exit_code)}")
+
+
+async def _watch(broker: Place) -> None:
+    await broker.ask("outlive")
+    raise Failure(f"{broker.name} died")
+
+
+def _cancel_on_signals() -> None:
+    """The first signal cancels the running task. Later ones must not cut its clean-up short, which is bounded."""
+    task = asyncio.current_task()
+    assert task
+    for number in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
