@@ -37,9 +37,9 @@ def until(condition, timeout=PATIENCE):
 
 def stats_of(handle):
     """The broker's figures for one table, queue, store or weights. Empty until it exists."""
-    connection = handle._connection
-    namespaces = connection.channel.call({"op": "broker.stats"}).result["stats"]["namespaces"]
-    return namespaces.get(connection.options.namespace, {}).get(handle._kind, {}).get(handle.name, {})
+    connector = handle._connector
+    namespaces = connector.connection.call({"op": "broker.stats"}).result["stats"]["namespaces"]
+    return namespaces.get(connector.options.namespace, {}).get(handle._kind, {}).get(handle.name, {})
 
 
 def until_waiting(handle, count=1):

@@ -57,7 +57,7 @@ def note_leases(diary):
 
     def noting(source, call):
         for item_id, value in zip(call.result["items"], call.received, strict=True):
-            diary.note("lease", "leased", item_id, source._channel.decode(value)["tag"])
+            diary.note("lease", "leased", item_id, source._connection.decode(value)["tag"])
         return prepare(source, call)
 
     _Items.prepare = noting

@@ -1,19 +1,19 @@
 """Ways to break a broker on purpose, to show that the checker notices. Each patches the process that calls it."""
 
 from tensorbroker.journal.log import Log
-from tensorbroker.server.sessions import Roster
+from tensorbroker.server.sessions import Sessions
 
 
 def deduplication():
     """A client that comes back finds that the replies to its writes are forgotten."""
-    attach = Roster.attach
+    attach = Sessions.attach
 
     def forgetful(*args):
         session = attach(*args)
         session.confirm(list(session.replies))
         return session
 
-    Roster.attach = forgetful
+    Sessions.attach = forgetful
 
 
 def receipts():

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.client.lifecycle import Connection
+from tensorbroker.client.lifecycle import Connector
 from tests.helpers import contents, in_child, numbered, posix_only, until
 
 
@@ -30,7 +30,7 @@ def test_the_environment_gives_the_address_and_the_namespace(shared_broker, conn
 
 
 def test_arguments_come_before_the_environment_and_that_before_the_defaults(monkeypatch):
-    monkeypatch.setattr(Connection, "channel", None)  # so that nothing is dialled
+    monkeypatch.setattr(Connector, "connection", None)  # so that nothing is dialled
     assert "tcp://127.0.0.1:5555 namespace 'default'" in repr(tb.connect())
     monkeypatch.setenv("TENSORBROKER_ADDRESS", "127.0.0.1:1")
     monkeypatch.setenv("TENSORBROKER_NAMESPACE", "environment")

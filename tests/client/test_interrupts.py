@@ -169,7 +169,7 @@ def test_a_pop_that_is_interrupted_while_it_acknowledges_gives_its_item_to_the_n
     queue = client.queue("q", capacity=4)
     for item in "first", "second":
         queue.put(item)
-    channel = client._connection.channel
+    channel = client._connector.connection
 
     def deliver(call, deliver=channel.deliver):
         deliver(call)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.resource import Commons
+from tensorbroker.core.resource import Context
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.limits import Limits
@@ -24,8 +24,8 @@ class Rig:
 
     def __init__(self, limits=None, **settings):
         self.now, self.inserted = 1e9, 0
-        self.commons = Commons(limits or Limits(), Budget(1 << 30), _buffer, 8e8)
-        self.engine = Engine(self.commons)
+        self.context = Context(limits or Limits(), Budget(1 << 30), _buffer, 8e8)
+        self.engine = Engine(self.context)
         self._settings, self._ids = header.dumps(settings), itertools.count(1)
         self.session = self.join()
 
@@ -36,14 +36,14 @@ class Rig:
 
     def submit(self, op, *arrays, session=None, **fields):
         fields = {"op": op, "id": next(self._ids), "name": "t", "settings": self._settings, **fields}
-        request = (session or self.session).parse(fields, self.commons.limits, self.now)
+        request = (session or self.session).parse(fields, self.context.limits, self.now)
         if arrays:
             fill(data := np.zeros(span(arrays), np.uint8), arrays)
-            request.arrival = multipart.Arrival([[b"", len(data), None]], self.commons.limits, None)
-            request.arrival.add([data])
-            request.size, request.values = len(data), request.arrival.unload(bytes)
+            request.reassembler = multipart.Reassembler([[b"", len(data), None]], self.context.limits, None)
+            request.reassembler.add([data])
+            request.size, request.values = len(data), request.reassembler.finish(bytes)
         self.engine.submit(request, self.now)
-        self.commons.recorder.effects.clear()
+        self.context.change_log.effects.clear()
         return request
 
     def insert(self, count, priorities=None, **fields):

@@ -78,9 +78,9 @@ def test_finish_answers_everyone_who_waits(limited):
 def test_reset_gives_back_all_memory_and_leaves_no_trace():
     rig = Rig(capacity=1000, alpha=0.5)
     rig.insert(5)
-    assert 8000 < rig.commons.budget.used <= 1000 * (8 + 64)
+    assert 8000 < rig.context.budget.used <= 1000 * (8 + 64)
     rig.submit("namespace.reset")
-    assert (rig.commons.budget.used, rig.engine.namespaces) == (0, {})
+    assert (rig.context.budget.used, rig.engine.namespaces) == (0, {})
 
 
 def test_a_deleted_resource_frees_its_place_under_the_limit():

@@ -85,7 +85,7 @@ class Target:
             return
         for found in recovery.volumes:
             for receipt in found.receipts:
-                world.roster.remember(0, *receipt)
+                world.sessions.remember(0, *receipt)
         for resource in world.resources():
             _serve(world, resource)
         world.end()
@@ -107,12 +107,12 @@ def _opened(data):
 
 def _serve(world, resource):
     header.pack(resource.stats(0))
-    where = {"namespace": resource.home.name, "kind": resource.kind, "resource": resource.name}
+    where = {"namespace": resource.namespace.name, "kind": resource.kind, "resource": resource.name}
     reply = inspection.peek(world.engine, {**where, "start": 0, "count": 8})
-    header.pack({**reply.result, "values": multipart.load(reply.values, bool)[0]})
+    header.pack({**reply.result, "values": multipart.split(reply.values, bool)[0]})
     if not isinstance(resource, Table):
         assert all(parse(value.layout, shapes.LIMITS).size == value.size for value in reply.values)
         header.dumps(list(getattr(resource, "items", ())))  # a queue's ids
-    elif contents := resource.contents:
+    elif contents := resource.storage:
         slots = contents.sampler.draw(8, 0.4, contents.first, contents.end).slots
         assert ((slots - contents.first) % contents.ring.slots < len(contents)).all(), "it drew an item that is gone"

@@ -41,7 +41,7 @@ class Target:
             world.deaf.add(actor.route)
             world.tell(actor.route, {"op": "ping"})
             world.deaf.clear()
-        elif actor.route not in world.roster.connected and not tape.rarely(4):
+        elif actor.route not in world.sessions.connected and not tape.rarely(4):
             world.tell(actor.route, actor.hello())
         else:
             self._send(actor, move, tape)

@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 
 import tensorbroker as tb
-from tensorbroker.images.codec import Framing, squeeze
+from tensorbroker.images.codec import ImageCodec, compress_image
 from tensorbroker.wire.dtypes import STORAGE
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.leaves import KINDS
@@ -87,19 +87,19 @@ def insert(schema_data, settings_data, count, prioritized, first_frame, withheld
     """The bytes and the sections of an insert. It leaves out its first frames, as if the table held them already."""
     try:
         chosen = msgpack.unpackb(settings_data)
-        form = Framing(Schema(schema_data, LIMITS), chosen.get("frames") or {}, chosen.get("compress", True))
+        form = ImageCodec(Schema(schema_data, LIMITS), chosen.get("frames") or {}, chosen.get("compress", True))
     except Exception:  # the targets meet these same bytes, and judge what is raised
         return b"", []
     if count * form.schema.item_bytes > MOST_BYTES:
         return b"", []
     parts, sections = [b"\1" * (count * column.nbytes) for column in form.columns], []
-    for reel in form.reels:
+    for group in form.groups:
         numbers = np.arange(first_frame + withheld, first_frame + count + 1)
-        for field in reel.fields:
+        for field in group.fields:
             width = form.columns[field].shape[0]
             parts[field] = (np.arange(count)[:, None] + np.arange(width) % 2 + first_frame).tobytes()
-        frame = squeeze(bytes(reel.frame_bytes)) if form.compress else bytes(reel.frame_bytes)
-        blocks = (frame + bytes(-len(frame) % reel.block)) * len(numbers)
+        frame = compress_image(bytes(group.image_bytes)) if form.compress else bytes(group.image_bytes)
+        blocks = (frame + bytes(-len(frame) % group.block)) * len(numbers)
         sections += numbers.tobytes(), np.full(len(numbers), len(frame)).tobytes(), blocks
     priorities = [np.arange(count, dtype=float).tobytes()] if prioritized else []
     return joined([*parts, *priorities, *sections]), list(map(len, sections))

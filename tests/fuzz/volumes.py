@@ -54,9 +54,9 @@ def make(path):
 def _write(path):
     os.close(folder.claim(path))
     world, journal = World(), Journal(path, "never", lambda: None)
-    commons = world.dispatcher.commons
-    journal.resume(Recovery(path, world.engine, 0, salvage=False), commons, None, 0)
-    commons.recorder = journal
+    context = world.dispatcher.context
+    journal.resume(Recovery(path, world.engine, 0, salvage=False), context, None, 0)
+    context.change_log = journal
     world.tell(b"a", Actor("a", "shared", world).hello())
     for number, (op, name, fields, data) in enumerate(_requests(world)):
         settings = shapes.SETTINGS.get(op.split(".")[0], {}).get(name, {})
@@ -64,7 +64,7 @@ def _write(path):
         world.tell(b"a", header, [data] if data else [])
         journal.turn()
     journal.close()
-    replies = world.roster.sessions["a"].replies
+    replies = world.sessions.by_id["a"].replies
     assert len(replies) == number + 1 and not any("error" in reply.result for reply in replies.values()), replies
 
 

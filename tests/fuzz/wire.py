@@ -9,7 +9,7 @@ from tensorbroker.images import codec as framing
 from tensorbroker.protocol import settings
 from tensorbroker.wire import codec, header
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.multipart import Arrival
+from tensorbroker.wire.multipart import Reassembler
 from tensorbroker.wire.schema import Schema
 from tensorbroker.wire.value import Value
 from tests.fuzz import shapes
@@ -52,33 +52,33 @@ def values(tape):
     manifest = tape.mutate(manifest) if tape.rarely(4) else manifest
     data = tape.damage(data) if tape.rarely(2) else data
     manifest = header.loads(pack(manifest), "the manifest")
-    arrival = Arrival(manifest if type(manifest) is list else [manifest], LIMITS, _no_segment)
+    reassembler = Reassembler(manifest if type(manifest) is list else [manifest], LIMITS, _no_segment)
     while data:
         size = tape.pick((len(data), 64, 1, 7, 65, 4096))
-        arrival.add([data[:size]])
+        reassembler.add([data[:size]])
         data = data[size + -size % 64 :]
-    if not arrival.complete:
+    if not reassembler.complete:
         raise tb.Invalid("the frames are too few")
-    for value in arrival.unload(bytes):
+    for value in reassembler.finish(bytes):
         _decode(value)
 
 
 def inserts(tape):
     data, passed, count = pack(shapes.schema(tape)), pack(shapes.settings(tape, "replay")), tape.pick((1, 2, 3))
     chosen = settings.completed("replay", settings.checked("replay", header.loads(passed, "the settings")))
-    form = framing.Framing(Schema(data, LIMITS), chosen["frames"] or {}, chosen["compress"])
+    form = framing.ImageCodec(Schema(data, LIMITS), chosen["frames"] or {}, chosen["compress"])
     payload, sections = shapes.insert(data, passed, count, False, 0, 0)
     payload = tape.damage(payload) if tape.rarely(2) else payload
     if sections and tape.rarely(4):
         sections = [*sections[:-1], tape.mutate(sections[-1])]
-    columns, reels = form.split(Value(b"", len(payload), [payload]), form.columns, count, sections)
-    for frames, reel in zip(reels, form.reels, strict=True):
-        framing.check(frames, reel, form.compress)
+    columns, groups = form.split(Value(b"", len(payload), [payload]), form.columns, count, sections)
+    for frames, group in zip(groups, form.groups, strict=True):
+        framing.check(frames, group, form.compress)
         if not len(frames.lengths):
             raise tb.Invalid("the items refer to frames that are not there")
-        for field in reel.fields:  # a table turns the writer's numbers into positions
+        for field in group.fields:  # a table turns the writer's numbers into positions
             columns[field] = columns[field] % len(frames.lengths)
-    form.expanded(columns, reels, np.empty)
+    form.expanded(columns, groups, np.empty)
 
 
 def options(tape):

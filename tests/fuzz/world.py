@@ -29,20 +29,20 @@ class World:
         self.now, self.replies = 0.0, []
         self.deaf = set()  # routes that have stopped reading
         self.dispatcher = Dispatcher(_CONFIG, _NoPool(), None, self._send, lambda announcement: None, self.now)
-        self.engine, self.roster = self.dispatcher.engine, self.dispatcher.roster
+        self.engine, self.sessions = self.dispatcher.engine, self.dispatcher.sessions
 
     def tell(self, route, header, frames=()):
         """Delivers a message, and returns the headers of all that the broker sent because of it, to anyone."""
         self.replies = []
         self.dispatcher.receive(route, header if type(header) is bytes else TAG + pack(header), frames, self.now)
-        self.dispatcher.courier.end_turn(self.now)
+        self.dispatcher.responder.end_turn(self.now)
         return self._checked()
 
     def wait(self, seconds):
         self.now, self.replies = self.now + seconds, []
         self.engine.expire(self.now)
-        self.roster.expire(self.now)
-        self.dispatcher.courier.end_turn(self.now)
+        self.sessions.expire(self.now)
+        self.dispatcher.responder.end_turn(self.now)
         self._checked()
 
     def resources(self):
@@ -53,16 +53,16 @@ class World:
 
     def end(self):
         """With every client gone nothing may wait or be leased, and with every resource gone no byte is in use."""
-        engine, commons = self.engine, self.dispatcher.commons
-        for session in list(self.roster.sessions.values()):
-            self.roster.dismiss(session, self.now)
+        engine, context = self.engine, self.dispatcher.context
+        for session in list(self.sessions.by_id.values()):
+            self.sessions.dismiss(session, self.now)
         self.wait(0)
         assert not (engine._parked or engine._congested or engine.waiting_bytes), "a request outlived its client"
         assert not any(space.absent for space in engine.namespaces.values()), "a request outlived its client"
         for resource in self.resources():
-            assert not (resource.lines or resource.stats(self.now).get("leased")), f"{resource} waits for nobody"
-            resource.home.remove(resource)
-        assert (commons.budget.used, commons.resources) == (0, 0), "memory or a resource is still counted"
+            assert not (resource.wait_queues or resource.stats(self.now).get("leased")), f"{resource} waits for nobody"
+            resource.namespace.remove(resource)
+        assert (context.budget.used, context.resources) == (0, 0), "memory or a resource is still counted"
 
     def _send(self, route, message):
         self.replies.append(msgpack.unpackb(message[0][len(TAG) :], strict_map_key=False))
@@ -76,11 +76,11 @@ class World:
 
 def _fingerprint(resource):
     if isinstance(resource, Table):
-        if not (contents := resource.contents):
+        if not (contents := resource.storage):
             return None
         arrays = contents.ring.take(np.arange(min(contents.ring.slots, 8)))
         arrays += [contents.sampler.tree.leaves] if resource.settings["alpha"] else []
         return contents.first, contents.end, resource.sampled, [array[:8].tobytes() for array in arrays]
     if isinstance(resource, Queue):
         return [(item.id, item.holder) for item in resource.items.values()]
-    return dict(resource.entries) if isinstance(resource, Store) else (resource.version, resource.edition.values)
+    return dict(resource.entries) if isinstance(resource, Store) else (resource.version, resource.newest.values)

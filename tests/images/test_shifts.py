@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorbroker.images.shifts import Overlap
+from tensorbroker.images.shifts import ShiftFinder
 
 
 def stacks(steps, envs, depth, ahead):
@@ -18,7 +18,7 @@ def pixels(fields, size=16):
 
 @pytest.mark.parametrize(("envs", "depth", "ahead"), [(1, 4, 3), (16, 4, 1), (1, 1, 5), (3, 8, 0)])
 def test_a_learned_shift_finds_nearly_every_copy(envs, depth, ahead):
-    fields, overlap = stacks(50, envs, depth, ahead), Overlap()
+    fields, overlap = stacks(50, envs, depth, ahead), ShiftFinder()
     overlap.learn(fields)
     originals, numbers = overlap.originals(pixels(fields)), np.concatenate(fields)
     assert (numbers[originals] == numbers).all()
@@ -27,7 +27,7 @@ def test_a_learned_shift_finds_nearly_every_copy(envs, depth, ahead):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_wrong_guess_never_joins_frames_that_differ(seed):
-    rng, overlap = np.random.default_rng(seed), Overlap()
+    rng, overlap = np.random.default_rng(seed), ShiftFinder()
     for _ in range(20):
         overlap.learn([rng.integers(3, size=rng.integers(1, 60)) for _ in range(3)])
         fields = [rng.integers(3, size=rng.integers(1, 60)) for _ in range(3)]

@@ -7,11 +7,11 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.core.budget import Budget
-from tensorbroker.core.replay.storage import Contents, Rows
+from tensorbroker.core.replay.storage import Rows, Storage
 from tensorbroker.images import codec as framing
 from tensorbroker.images import dedup
 from tensorbroker.images.dedup import Deduplicator
-from tensorbroker.images.store import Missing
+from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.settings import completed
 from tensorbroker.wire import schema
 from tensorbroker.wire.limits import Limits
@@ -23,46 +23,46 @@ class Table:
 
     def __init__(self, shapes, max_memory=1 << 30, **settings):
         self.settings = completed("replay", {"frames": dict.fromkeys(shapes, 1), **settings})
-        self.commons, self.bytes = types.SimpleNamespace(budget=Budget(max_memory)), 0
+        self.context, self.bytes = types.SimpleNamespace(budget=Budget(max_memory)), 0
         like = {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
-        self.contents = Contents(self, schema.infer(like, Limits(), batched=False))
+        self.storage = Storage(self, schema.infer(like, Limits(), batched=False))
         self.writer, self.items, self.resends = Deduplicator(), [], 0
 
     def charge(self, size):
         self.bytes += size
-        self.commons.budget.take(size)
+        self.context.budget.take(size)
 
     def insert(self, *columns, writer=None):
         writer, count = writer or self.writer, len(columns[0])
-        encoded = writer.encode(self.contents.framing, columns)
+        encoded = writer.encode(self.storage.framing, columns)
         try:
             self._append(encoded, False, count, writer)
-        except Missing:
+        except UnknownImage:
             self.resends += 1
             self._append(encoded, True, count, writer)
         self.items += [[column[row].tobytes() for column in columns] for row in range(count)]
 
     def _append(self, encoded, whole, count, writer):
-        form, sections = self.contents.framing, dedup.sections([encoded], whole=whole)
+        form, sections = self.storage.framing, dedup.sections([encoded], whole=whole)
         parts = encoded.columns + sections
         last = max(index for index, part in enumerate(parts) if part)
         data = b"".join(part + padding(len(part)) for part in parts[:last]) + parts[last]
         sizes = list(map(len, sections))
-        columns, reels = form.split(Value(b"", len(data), [data]), form.columns, count, sizes)
-        for frames, reel in zip(reels, form.reels, strict=True):
-            framing.check(frames, reel, form.compress)
-        self.contents.append(Rows(columns, reels), None, writer, encoded.floor)
+        columns, groups = form.split(Value(b"", len(data), [data]), form.columns, count, sizes)
+        for images, group in zip(groups, form.groups, strict=True):
+            framing.check(images, group, form.compress)
+        self.storage.append(Rows(columns, groups), None, writer, encoded.floor)
 
     def check(self):
-        contents = self.contents
-        slots = np.arange(contents.first, contents.end) % contents.ring.slots
-        if contents.framing.compress:
-            outs = contents.framing.expanded(*contents.rows(slots), np.empty)
+        storage = self.storage
+        slots = np.arange(storage.first, storage.end) % storage.ring.slots
+        if storage.framing.compress:
+            outs = storage.framing.expanded(*storage.rows(slots), np.empty)
         else:
-            outs = [np.empty((len(slots), *column.shape), np.uint8) for column in contents.schema.columns]
-            contents.gather(slots, outs)
-        assert [[out[row].tobytes() for out in outs] for row in range(len(slots))] == self.items[contents.first :]
-        assert 0 < contents.stored_bytes <= self.bytes <= (self.settings["max_bytes"] or self.commons.budget.limit)
+            outs = [np.empty((len(slots), *column.shape), np.uint8) for column in storage.schema.columns]
+            storage.gather(slots, outs)
+        assert [[out[row].tobytes() for out in outs] for row in range(len(slots))] == self.items[storage.first :]
+        assert 0 < storage.stored_bytes <= self.bytes <= (self.settings["max_bytes"] or self.context.budget.limit)
 
 
 @pytest.fixture
@@ -76,19 +76,19 @@ def noise(rng, *shape):
 
 def film(rng, seen, count, shape):
     """Stacks of frames that are new, recent or ancient, and that compress well, somewhat or not at all."""
-    novelty, frames = rng.choice([0, 0.2, 1]), []
+    novelty, images = rng.choice([0, 0.2, 1]), []
     for _ in range(count * shape[0]):
         if not seen or rng.random() < novelty:
             seen.append(noise(rng, shape[1]))
             seen[-1][rng.integers(2 * shape[1]) :] = 0
-        frames.append(seen[-1 - rng.integers(min(len(seen), rng.choice([1, 8, 1000])))])
-    return np.reshape(frames, (count, *shape))
+        images.append(seen[-1 - rng.integers(min(len(seen), rng.choice([1, 8, 1000])))])
+    return np.reshape(images, (count, *shape))
 
 
 @pytest.mark.parametrize("seed", range(36))
 def test_a_table_holds_exactly_its_newest_items_whatever_its_writers_do(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(dedup, "_FRAMES", rng.choice([4, 256]))
+    monkeypatch.setattr(dedup, "_IMAGES", rng.choice([4, 256]))
     if seed % 4 == 0:
         monkeypatch.setattr(dedup, "fingerprint", lambda frame: frame[0] % 5)
     size = int(rng.choice([7, 64, 300]))
@@ -101,15 +101,15 @@ def test_a_table_holds_exactly_its_newest_items_whatever_its_writers_do(seed, mo
         writer, count = writers[rng.choice(3, p=[0.7, 0.25, 0.05])], int(rng.integers(1, 6))
         columns = [film(rng, seen.setdefault(shape[1], []), count, shape) for shape in shapes.values()]
         if (accident := rng.random()) < 0.03:  # the message is never sent
-            writer.encode(table.contents.framing, columns)
+            writer.encode(table.storage.framing, columns)
             continue
         if accident < 0.06:
-            table.contents.frames.writers.pop(writer, None)
+            table.storage.images.writers.pop(writer, None)
         table.insert(*columns, writer=writer)
         table.check()
         if seed % 3 == 0:
-            assert len(table.contents) == min(len(table.items), table.settings["capacity"])
-    assert table.contents.first > 0
+            assert len(table.storage) == min(len(table.items), table.settings["capacity"])
+    assert table.storage.first > 0
 
 
 def test_a_stuck_environment_does_not_pin_the_frames_that_came_after_its_own(rng):
@@ -118,16 +118,16 @@ def test_a_stuck_environment_does_not_pin_the_frames_that_came_after_its_own(rng
         table.insert(still, writer=stuck)
         table.insert(noise(rng, 9, 1, 1000))
     table.check()
-    assert (len(table.contents), table.resends) == (100, 0)
+    assert (len(table.storage), table.resends) == (100, 0)
     assert table.bytes < 130_000  # of 2.7 MB that passed through
 
 
 def test_frames_are_freed_with_their_last_item(rng):
     table = Table({"a": (1, 1000)}, capacity=100)
     table.insert(noise(rng, 100, 1, 1000))
-    assert table.contents.stored_bytes > 100_000
+    assert table.storage.stored_bytes > 100_000
     table.insert(np.zeros((100, 1, 1000), np.uint8))
-    assert table.contents.stored_bytes < 6000
+    assert table.storage.stored_bytes < 6000
 
 
 def test_an_insert_far_above_the_capacity_stores_only_the_frames_of_its_last_items(rng):
@@ -135,15 +135,15 @@ def test_an_insert_far_above_the_capacity_stores_only_the_frames_of_its_last_ite
     for _ in range(2):
         table.insert(noise(rng, 10_000, 1, 32))
         table.check()
-    assert len(table.contents) == 10
+    assert len(table.storage) == 10
     assert table.bytes < 2000
 
 
 def test_an_insert_whose_old_frames_pin_every_page_brings_its_own_copies(rng):
     table = Table({"a": (1, 32)}, capacity=200, max_bytes=1600 + 64 * 32, compress=False)
-    frames = noise(rng, 60, 1, 32)
-    table.insert(frames)
-    table.insert(np.concatenate([frames[::3], noise(rng, 20, 1, 32)]))
+    images = noise(rng, 60, 1, 32)
+    table.insert(images)
+    table.insert(np.concatenate([images[::3], noise(rng, 20, 1, 32)]))
     table.check()
     assert table.resends == 1
 
@@ -161,7 +161,7 @@ def test_a_field_that_was_blank_while_another_filled_the_table_still_finds_room(
         for _ in range(40):
             table.insert(noise(rng, 12, 1, 1000), noise(rng, 12, 1, 2000) * (not blank))
     table.check()
-    assert len(table.contents) >= 24
+    assert len(table.storage) >= 24
 
 
 def test_an_insert_that_cannot_fit_changes_nothing(rng):
@@ -170,13 +170,13 @@ def test_an_insert_that_cannot_fit_changes_nothing(rng):
     with pytest.raises(tb.LimitExceeded, match="max_bytes 20,000"):
         table.insert(noise(rng, 30, 1, 1000))
     table.check()
-    assert len(table.contents) == 5
+    assert len(table.storage) == 5
 
 
 def test_neither_end_remembers_more_and_more_frames(rng):
     table = Table({"a": (1, 16)}, capacity=100_000)
     for _ in range(200):
         table.insert(noise(rng, 50, 1, 16))
-    (history,) = table.contents.frames.writers[table.writer]
+    (history,) = table.storage.images.writers[table.writer]
     assert history.shape[1] <= 1000
-    assert sum(len(known) for known, _ in table.writer._reels.values()) <= 1000
+    assert sum(len(known) for known, _ in table.writer._groups.values()) <= 1000

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.resource import Commons
+from tensorbroker.core.resource import Context
 from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.records import scan
@@ -28,8 +28,8 @@ _ids = itertools.count(1)
 
 def recover(path, salvage=False):
     """An engine with what the folder holds, and the report. Nothing is written."""
-    commons = Commons(LIMITS, Budget(1 << 30), lambda _, size, now: Value(b"", size, [np.zeros(size, "u1")]), 0)
-    engine = Engine(commons)
+    context = Context(LIMITS, Budget(1 << 30), lambda _, size, now: Value(b"", size, [np.zeros(size, "u1")]), 0)
+    engine = Engine(context)
     return engine, Recovery(path, engine, time.time(), salvage=salvage)
 
 
@@ -47,8 +47,8 @@ def _held(resource):
     if resource.kind == "queue":
         return [decode(item.value, LIMITS) for item in resource.items.values()]
     if resource.kind == "weights":
-        return resource.version and (resource.version, decode(resource.edition.values[0], LIMITS))
-    if (contents := resource.contents) is None:
+        return resource.version and (resource.version, decode(resource.newest.values[0], LIMITS))
+    if (contents := resource.storage) is None:
         return []
     slots = np.arange(contents.first, contents.end) % contents.ring.slots
     n, obs = contents.rows(slots).columns
@@ -96,8 +96,8 @@ class Rig:
         self.session.namespace = "n"
         self.engine, self.recovery = recover(path, salvage)
         self.journal = Journal(path, fsync, self._news.set)
-        self.journal.resume(self.recovery, self.engine.commons, self._remember, time.time())
-        self.engine.commons.recorder = self.journal
+        self.journal.resume(self.recovery, self.engine.context, self._remember, time.time())
+        self.engine.context.change_log = self.journal
 
     def __enter__(self):
         return self
@@ -119,10 +119,10 @@ class Rig:
             fields["settings"] = header.dumps(fields["settings"])
         request = self.session.parse(fields, LIMITS, time.time())
         if values:
-            manifest, messages = multipart.load(values, lambda value: False)
-            request.arrival = multipart.Arrival(list(map(list, manifest)), LIMITS, None)
-            request.arrival.add([frame for frames in messages for frame in frames])
-            request.size, request.values = request.arrival.expected, request.arrival.unload(bytes)
+            manifest, messages = multipart.split(values, lambda value: False)
+            request.reassembler = multipart.Reassembler(list(map(list, manifest)), LIMITS, None)
+            request.reassembler.add([frame for frames in messages for frame in frames])
+            request.size, request.values = request.reassembler.expected, request.reassembler.finish(bytes)
         self.last_id = request.id
         self.engine.submit(request, time.time())
         return self.session.replies[request.id]

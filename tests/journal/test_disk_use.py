@@ -36,7 +36,7 @@ def test_a_table_that_turns_over(rig, rows, inserts, alpha):
 def test_a_table_that_only_has_its_priorities_updated(rig, count):
     rig.insert(0, 1000, capacity=1000, alpha=1.0)
     used = peak(rig, lambda n: rig.update(range(n, n + count), [n] * count), 500)
-    assert used <= 2 * rig.resource("replay").contents.stored_bytes + FIXED
+    assert used <= 2 * rig.resource("replay").storage.stored_bytes + FIXED
 
 
 def test_a_table_that_is_only_sampled(rig):

@@ -23,7 +23,7 @@ def stacks(start, stop):
     return {"n": n, "obs": FILM[n[:, None] + np.arange(4)], "next_obs": FILM[n[:, None] + np.arange(1, 5)]}
 
 
-def census(replay):
+def collector(replay):
     """Each item's id and its chance of being drawn, by its `n`."""
     size, seen = len(replay), {}
     while len(seen) < size:
@@ -39,7 +39,7 @@ FRAMED = list(enumerate(["obs", "next_obs"]))
 
 
 def chances(replay):
-    return [chance for _, (_, chance) in sorted(census(replay).items())]
+    return [chance for _, (_, chance) in sorted(collector(replay).items())]
 
 
 @either_way
@@ -57,15 +57,15 @@ def test_tables_keep_their_items_ids_chances_and_eviction_order(site, client, ho
         for start in range(0, 450, 9):
             table.insert(items(start, start + 9), np.arange(1, 10) if table.settings["alpha"] else None)
             table.flush()
-    before = [(census(table), table.settings) for table in tables]
+    before = [(collector(table), table.settings) for table in tables]
     assert all(50 < len(items) < 450 for items, _ in before)
     site.restart(how)
-    assert [(census(client.replay(t.name)), client.replay(t.name).settings) for t in tables] == before
+    assert [(collector(client.replay(t.name)), client.replay(t.name).settings) for t in tables] == before
 
     for (table, items), (old, _) in zip(tables.items(), before, strict=True):
         table.insert(items(450, 480))
         table.flush()
-        now = census(table)
+        now = collector(table)
         assert sorted(now) == list(range(min(now), 480))
         assert min(old) < min(now) < 450
         assert {number - n for n, (number, _) in now.items()} == {old[449][0] - 449}
@@ -76,7 +76,7 @@ def test_priorities_survive_and_ids_from_before_update_the_right_items(site, cli
     replay = client.replay("t", capacity=4, alpha=1.0)
     replay.insert(numbered(0, 3), [1, 2, 3])
     replay.flush()
-    ids = {n: number for n, (number, _) in census(replay).items()}
+    ids = {n: number for n, (number, _) in collector(replay).items()}
     replay.update_priorities([ids[1]], [4])
     replay.insert(numbered(3, 4), [8])
     replay.flush()
@@ -283,10 +283,10 @@ def test_a_kill_in_the_middle_of_recovery_is_harmless(site, path, connect):
     before = image(path)
     stall_at_the_first_rows = """if True:
         import sys, time
-        from tensorbroker.journal.table_recovery import TableReplay
+        from tensorbroker.journal.table_recovery import TableRecovery
         from tensorbroker.config.options import configure
         from tensorbroker.server.broker import Server
-        TableReplay.apply = lambda *_, **__: (print("recovering", flush=True), time.sleep(600))
+        TableRecovery.apply = lambda *_, **__: (print("recovering", flush=True), time.sleep(600))
         Server(configure(bind="tcp://127.0.0.1:0", http="127.0.0.1:0", data_dir=sys.argv[1]))
     """
     with start_python("-c", stall_at_the_first_rows, path) as process:

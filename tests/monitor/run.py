@@ -6,9 +6,9 @@ import numpy as np
 
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.resource import Commons
+from tensorbroker.core.resource import Context
 from tensorbroker.monitor.query import Query
-from tensorbroker.server.sessions import Roster
+from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.wire import header, multipart
 from tensorbroker.wire.limits import Limits
@@ -26,24 +26,24 @@ class _NoPool(tuple):
 class Run:
     def __init__(self):
         self.now, self._ids = 1000.0, itertools.count(1)
-        commons = Commons(Limits(), Budget(1 << 30), lambda _, n, now: Value(b"", n, [np.zeros(n, np.uint8)]), 1.7e9)
-        self.engine = Engine(commons)
-        self.roster = Roster(self.engine, _NoPool(), LEASE)
-        self.reporter = Reporter(self.engine, self.roster, _NoPool(), self.now)
+        context = Context(Limits(), Budget(1 << 30), lambda _, n, now: Value(b"", n, [np.zeros(n, np.uint8)]), 1.7e9)
+        self.engine = Engine(context)
+        self.sessions = Sessions(self.engine, _NoPool(), LEASE)
+        self.reporter = Reporter(self.engine, self.sessions, _NoPool(), self.now)
 
     def join(self, name="client", namespace="n", pid=1):
         key = str(next(self._ids))
         hello = {"client": key, "patience": 60, "attempt": 0, "namespace": namespace, "name": name}
-        return self.roster.attach(key.encode(), {**hello, "host": "here", "pid": pid}, self.now)
+        return self.sessions.attach(key.encode(), {**hello, "host": "here", "pid": pid}, self.now)
 
     def ask(self, session, op, name="t", values=(), frames=(), **fields):
         request = session.parse({"op": op, "id": next(self._ids), "name": name, **fields}, Limits(), self.now)
         if values:
-            request.arrival = multipart.Arrival(values, Limits(), None)
-            request.arrival.add(frames)
-            request.values = request.arrival.unload(bytes)
+            request.reassembler = multipart.Reassembler(values, Limits(), None)
+            request.reassembler.add(frames)
+            request.values = request.reassembler.finish(bytes)
         self.engine.submit(request, self.now)
-        self.engine.commons.recorder.effects.clear()
+        self.engine.context.change_log.effects.clear()
         return request
 
     def create(self, session, kind, name="t", **settings):

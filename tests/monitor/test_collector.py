@@ -6,7 +6,7 @@ import random
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.core.publish_times import Versions
+from tensorbroker.core.publish_times import PublishTimes
 from tensorbroker.monitor.query import Query
 from tests.monitor.helpers import HOSTILE
 from tests.monitor.run import Run
@@ -42,7 +42,7 @@ def test_time_blocked_counts_overlapping_waits_once():
 
 
 def test_a_lag_in_seconds_is_within_a_fifth_and_the_history_stays_small():
-    versions, times, chance = Versions(), [0.0], random.Random(0)
+    versions, times, chance = PublishTimes(), [0.0], random.Random(0)
     for version in range(1, 20_001):
         times.append(times[-1] + chance.expovariate(10))
         versions.add(version, times[-1])
@@ -57,7 +57,7 @@ def test_pages_cover_every_client_once_whoever_spoke_last():
     sessions = [run.join(f"c{n}", "odd" if n % 2 else "even") for n in range(250)]
     names = []
     for offset in 0, 100, 200:
-        run.roster.heard_from(sessions[offset].route, run.now)
+        run.sessions.heard_from(sessions[offset].route, run.now)
         page = run.stats(offset=offset)
         names += [client["name"] for client in page["clients"]]
     assert names == [session.name for session in sessions]
@@ -95,12 +95,12 @@ def test_one_client_cannot_pile_up_requests_for_stats():
 
 def test_departures_are_bounded_in_the_stats_and_in_the_log(caplog):
     run = Run()
-    run.roster.dismiss(run.join("a script that polls"), run.now)
+    run.sessions.dismiss(run.join("a script that polls"), run.now)
     assert run.stats()["departed"] == []
     for n in range(1200):
         run.create(session := run.join(HOSTILE[n % len(HOSTILE)]), "store")
-        run.roster.detach(session, run.now)
-    run.roster.expire(run.now + 60)
+        run.sessions.detach(session, run.now)
+    run.sessions.expire(run.now + 60)
     stats = run.stats()
     assert (stats["paging"]["departed"], stats["broker"]["departures"]["disconnected"]) == (1000, 1200)
     lines = [record.getMessage() for record in caplog.records if record.levelno >= logging.INFO]

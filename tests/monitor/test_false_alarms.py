@@ -30,7 +30,7 @@ def test_processes_that_start_in_any_order_and_then_warm_up(run):
     list(run.seconds(LEASE - 1))
     for _ in run.seconds(5 * LEASE):
         run.insert(actor, 5)
-    run.roster.dismiss(actor, run.now)
+    run.sessions.dismiss(actor, run.now)
     run.wait(LEASE + 1)
     assert run.codes() == ["below_min_size"]
 
@@ -112,7 +112,7 @@ def test_a_finished_run(run):
     run.create(actor, "queue", capacity=1)
     run.put(actor), run.put(actor), run.sample(learner)
     run.wait(1)
-    run.roster.detach(run.put(run.join()).session, run.now)
+    run.sessions.detach(run.put(run.join()).session, run.now)
     run.wait(2 * LEASE)
     assert run.codes() == ["missing_name", "client_lost", "queue_full"]
     run.ask(learner, "namespace.finish")
@@ -128,7 +128,7 @@ def test_actors_that_leave_cleanly_or_pause_by_habit_and_a_loader_of_demonstrati
         if second < LEASE:
             run.insert(leaver)
         elif second == LEASE:
-            run.roster.dismiss(leaver, run.now)
+            run.sessions.dismiss(leaver, run.now)
         if second % (2 * LEASE) == 0:
             run.insert(episodic)
     run.wait(LEASE)
@@ -143,9 +143,9 @@ def test_a_lost_client_that_is_replaced_or_long_gone(run):
     run.create(first, "replay", capacity=100)
     run.insert(second)
     run.wait(5)
-    run.roster.detach(watcher, run.now)
+    run.sessions.detach(watcher, run.now)
     assert run.codes() == []
-    run.roster.detach(first, run.now), run.roster.detach(second, run.now)
+    run.sessions.detach(first, run.now), run.sessions.detach(second, run.now)
     run.wait(1)
     assert "lost 2 clients" in run.stats()["diagnosis"][0]["message"]
     run.join("actor-77", pid=77)

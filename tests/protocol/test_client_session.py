@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.protocol.client_session import Call, Outbox
+from tensorbroker.protocol.client_session import Call, ClientSession
 from tensorbroker.wire import codec, header
 from tensorbroker.wire.limits import CHUNK, Limits
 
@@ -17,16 +17,16 @@ class Wire:
     def __init__(self):
         self._sent = []
         no_segments = SimpleNamespace(is_leased=lambda value: False, take_releases=dict)
-        self.outbox = Outbox(lambda head, frames: self._sent.append((header.unpack(head), frames)), no_segments)
-        self.outbox.resume(False, 0)
+        self.session = ClientSession(lambda head, frames: self._sent.append((header.unpack(head), frames)), no_segments)
+        self.session.resume(False, 0)
 
     def submit(self, op, size=None, deadline=None):
         values = [] if size is None else [codec.Flat(np.zeros(size, np.uint8), Limits()).snapshot()]
-        self.outbox.submit(call := Call({"op": op}, values, deadline), 0)
+        self.session.submit(call := Call({"op": op}, values, deadline), 0)
         return call
 
     def reply(self, call, **fields):
-        self.outbox.receive({"id": call.id, **fields}, [], 0)
+        self.session.receive({"id": call.id, **fields}, [], 0)
 
     def take(self):
         """The headers sent since the last look, each with the size of its frames."""
@@ -59,20 +59,20 @@ def test_an_error_from_a_newer_broker_is_a_plain_error(wire):
 def test_open_calls_are_sent_again_in_order_with_their_ids_and_the_time_that_is_left(wire):
     first, answered = wire.submit(WRITE, 100, deadline=10), wire.submit(WRITE)
     wire.reply(answered)
-    wire.outbox.online = False
+    wire.session.online = False
     wire.take()
     last = wire.submit(READ, deadline=3)
     assert wire.take() == []
-    wire.outbox.resume(False, 4)
+    wire.session.resume(False, 4)
     assert [(sent.id, sent.timeout, sent.size) for sent in wire.take()] == [(first.id, 6, 100), (last.id, 0, 0)]
 
 
 def test_a_broker_that_has_forgotten_us_gets_no_write_twice(wire):
     write, read = wire.submit(WRITE), wire.submit(READ)
-    wire.outbox.online = False
+    wire.session.online = False
     unsent = wire.submit(WRITE)
     wire.take()
-    wire.outbox.resume(True, 0)
+    wire.session.resume(True, 0)
     assert isinstance(write.error, tb.Unavailable)
     assert [sent.id for sent in wire.take()] == [read.id, unsent.id]
 
@@ -81,20 +81,20 @@ def test_a_broker_that_has_forgotten_us_gets_no_write_twice(wire):
     ("op", "online", "error"), [(WRITE, True, tb.Unavailable), (WRITE, False, tb.Timeout), (READ, True, tb.Timeout)]
 )
 def test_a_timeout_is_claimed_only_when_nothing_can_have_been_applied(wire, op, online, error):
-    wire.outbox.online = online
-    wire.outbox.give_up(call := wire.submit(op), "silence")
+    wire.session.online = online
+    wire.session.give_up(call := wire.submit(op), "silence")
     assert type(call.error) is error
     wire.take()
-    wire.outbox.resume(False, 0)
+    wire.session.resume(False, 0)
     assert [sent.op for sent in wire.take()] == ["cancel"] * online
 
 
 def test_a_reply_that_crosses_a_cancel_is_handed_back(wire):
     call, orphans = wire.submit(READ), []
     call.on_orphan = orphans.append
-    wire.outbox.abandon(call, tb.Error("cancelled"))
+    wire.session.abandon(call, tb.Error("cancelled"))
     wire.reply(call, answer=1)
-    assert (orphans, wire.outbox.calls) == ([call], {})
+    assert (orphans, wire.session.calls) == ([call], {})
 
 
 def test_a_large_value_is_sent_only_as_fast_as_it_is_pulled(wire):
@@ -109,7 +109,7 @@ def test_a_large_value_is_sent_only_as_fast_as_it_is_pulled(wire):
 
 
 def test_a_header_above_the_brokers_limit_fails_its_call_and_is_never_sent(wire):
-    wire.outbox.limits = Limits(header_bytes=100)
-    wire.outbox.submit(call := Call({"op": READ, "name": "x" * 100}), 0)
+    wire.session.limits = Limits(header_bytes=100)
+    wire.session.submit(call := Call({"op": READ, "name": "x" * 100}), 0)
     assert isinstance(call.error, tb.LimitExceeded)
     assert READ not in [sent.op for sent in wire.take()]

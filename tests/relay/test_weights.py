@@ -80,7 +80,7 @@ def test_a_hosts_subscribers_map_one_segment_of_the_relay(connect, relay):
     connect().weights("w").publish(np.ones(3 * LARGE))
     subscribers = [connect(relay.address).weights("w").subscribe() for _ in range(3)]
     assert all(subscriber.latest().data.all() for subscriber in subscribers)
-    (segment,) = {subscriber._state.feed.held.tree.segment for subscriber in subscribers}
+    (segment,) = {subscriber._state.subscription.held.tree.segment for subscriber in subscribers}
     assert segment is not None
 
 
@@ -131,7 +131,7 @@ def test_a_version_still_crosses_once_after_the_broker_has_restarted(connect, va
                     until(lambda: subscriber.load_into(target))
                     assert (target == step).all()
                     until_waiting(weights)  # one watch, and none left from the last broker
-                until(lambda: subscriber._state.feed.is_pushed)
+                until(lambda: subscriber._state.subscription.is_pushed)
                 assert stats_of(weights)["fetches"] - before == 4
 
 
@@ -144,7 +144,7 @@ def test_notices_resume_without_another_publish(connect, brisk_broker, event):
         tb.serve(upstream=proxy.address) as relay,
         connect(relay.address) as client,
     ):
-        feed = client.weights("w").subscribe()._state.feed
+        feed = client.weights("w").subscribe()._state.subscription
         until(lambda: feed.announced[1] == 1 and feed.is_pushed)  # so that no echo of it is still on its way
         until_waiting(weights)
         proxy.cut() if event == "cut" else weights.delete()

@@ -58,7 +58,7 @@ def client(connect, locked, key):
 
 
 @pytest.fixture
-def guest(keyring):
+def downstream(keyring):
     """The key of one more client, who was added to the running broker."""
     return keyring.add(next(_names))
 
@@ -172,9 +172,9 @@ def add_one(pickled):
 
 
 @posix_only
-def test_a_pickled_handle_connects_without_the_keys_file(connect, locked, guest):
-    store = connect(locked.address, key=guest).store()
-    guest.unlink()
+def test_a_pickled_handle_connects_without_the_keys_file(connect, locked, downstream):
+    store = connect(locked.address, key=downstream).store()
+    downstream.unlink()
     assert in_child(add_one, pickle.dumps(store)) == store["k"] == 1
 
 
@@ -203,34 +203,36 @@ def test_pub_tells_a_stranger_nothing(request, connect, locked, client, key, lis
     assert heard(stranger) == b""
 
 
-def test_a_revoked_client_is_dropped_and_its_lease_goes_to_another(connect, locked, keyring, client, guest):
-    mine, theirs = client.queue("q", capacity=1), (leaver := connect(locked.address, key=guest)).queue("q")
+def test_a_revoked_client_is_dropped_and_its_lease_goes_to_another(connect, locked, keyring, client, downstream):
+    mine, theirs = client.queue("q", capacity=1), (leaver := connect(locked.address, key=downstream)).queue("q")
     mine.put("item")
     with contextlib.suppress(tb.Unauthorized), theirs.get():
         waiting = in_thread(theirs.pop)
         until_waiting(mine)
-        keyring.revoke(guest.stem)
+        keyring.revoke(downstream.stem)
         assert isinstance(waiting.exception(PATIENCE), tb.Unauthorized)
         assert mine.pop(timeout=PATIENCE) == "item"
     assert is_refused(leaver)
-    assert is_refused(connect(locked.address, key=guest))
+    assert is_refused(connect(locked.address, key=downstream))
 
 
-def test_a_revoked_peer_that_keeps_its_connection_cannot_say_hello_again(locked, keyring, namespace, guest):
-    with Peer(locked.address, namespace, **ClientKey.read(guest).socket_options()) as peer:
+def test_a_revoked_peer_that_keeps_its_connection_cannot_say_hello_again(locked, keyring, namespace, downstream):
+    with Peer(locked.address, namespace, **ClientKey.read(downstream).socket_options()) as peer:
         assert peer.greet()["op"] == "welcome"
-        keyring.revoke(guest.stem)
+        keyring.revoke(downstream.stem)
         assert peer.receive()["error"] == "Unauthorized"
         assert peer.greet(client="someone else")["error"] == "Unauthorized"
         assert peer.ask("broker.stats")["error"] == "Unauthorized"
 
 
-def test_a_revoked_subscriber_hears_no_more_and_the_others_go_on(connect, locked, keyring, client, key, guest, listen):
-    (leaver, monitor), (member, _), weights = listen(guest), listen(key), client.weights("w")
+def test_a_revoked_subscriber_hears_no_more_and_the_others_go_on(
+    connect, locked, keyring, client, key, downstream, listen
+):
+    (leaver, monitor), (member, _), weights = listen(downstream), listen(key), client.weights("w")
     subscription = connect(locked.address, key=key, shm=False).weights("w").subscribe(push=True)
     publish_until_heard(weights, leaver, "before")
     assert subscription.latest().data == "before"
-    keyring.revoke(guest.stem)
+    keyring.revoke(downstream.stem)
     until(lambda: recv_monitor_message(monitor)["event"] == zmq.EVENT_HANDSHAKE_FAILED_AUTH)
     publish_until_heard(weights, member, "afterwards")
     assert b"afterwards" not in heard(leaver)

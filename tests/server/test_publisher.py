@@ -5,7 +5,7 @@ import pytest
 import zmq
 
 from tensorbroker.protocol.topics import DATA, NOTICE, Topic
-from tensorbroker.protocol.weights_version import Edition
+from tensorbroker.protocol.weights_version import WeightsVersion
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.wire import header
 from tensorbroker.wire.limits import Limits
@@ -54,7 +54,7 @@ def test_a_relays_part_of_a_version_is_pushed_only_to_those_who_follow_no_more()
         publisher = Publisher(pub, lambda _: None, "epoch", 30)
         for only in (), ("a",), ("a", "b"):
             sub.subscribe(Topic("epoch", DATA, "n", "w", only=only).encode())
-        publisher.announce(("n", "w"), Edition(limits, [1, 1], values, keys=("a",)), 0)
+        publisher.announce(("n", "w"), WeightsVersion(limits, [1, 1], values, keys=("a",)), 0)
         while len(sent) < 3 and sub.poll(1000 * PATIENCE):
             topic, head, *_ = sub.recv_multipart()
             sent[Topic.decode(topic).only] = "values" in header.unpack(head)

@@ -14,13 +14,13 @@ NOISE = np.random.default_rng(0).integers(0, 256, 2 * CHUNK + 200, np.uint8)
 
 def ship(values, keep=bytearray):
     """The values as the other end gets them, and the frames of each message."""
-    manifest, messages = multipart.load(values, lambda value: False)
-    arrival = multipart.Arrival(manifest, LIMITS, None)
+    manifest, messages = multipart.split(values, lambda value: False)
+    reassembler = multipart.Reassembler(manifest, LIMITS, None)
     for frames in messages:
-        assert not (frames and arrival.complete)
-        arrival.add([bytes(frame) for frame in frames])
-    assert arrival.complete
-    return arrival.unload(keep), messages
+        assert not (frames and reassembler.complete)
+        reassembler.add([bytes(frame) for frame in frames])
+    assert reassembler.complete
+    return reassembler.finish(keep), messages
 
 
 def encode(tree):

@@ -10,12 +10,12 @@ from tensorbroker.wire.value import Value
 
 
 def _sent(value):
-    manifest, messages = multipart.load([value], lambda _: False)
-    arrival = multipart.Arrival(map(list, manifest), Limits(), None)
+    manifest, messages = multipart.split([value], lambda _: False)
+    reassembler = multipart.Reassembler(map(list, manifest), Limits(), None)
     for frames in messages:
-        arrival.add(frames)
-    assert arrival.complete
-    return arrival.unload(bytes)[0]
+        reassembler.add(frames)
+    assert reassembler.complete
+    return reassembler.finish(bytes)[0]
 
 
 @pytest.mark.parametrize("seed", range(30))

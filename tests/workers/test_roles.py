@@ -7,7 +7,7 @@ from click.testing import CliRunner
 import tensorbroker as tb
 from tensorbroker.server.keyring import Keyring
 from tensorbroker_workers import cli
-from tensorbroker_workers.coordination import Board, Plan
+from tensorbroker_workers.coordination import Coordinator, Plan
 from tensorbroker_workers.errors import Mistake
 from tests.workers.commands import CORRIDOR, command, result
 
@@ -41,7 +41,7 @@ def test_an_early_actor_and_its_learner_carry_on_when_the_broker_restarts(tmp_pa
 
             with tb.serve(bind=broker.address), tb.connect(broker.address) as client:
                 wait_for_updates(learner, broker.address)
-                assert Board(client).wait_for_plan().env == CORRIDOR  # for actors that join later
+                assert Coordinator(client).wait_for_plan().env == CORRIDOR  # for actors that join later
                 client.finish()
                 assert learner.wait() == 0, learner.output
                 assert actor.wait() == 0, actor.output
@@ -70,19 +70,19 @@ def test_a_namespace_serves_one_run_after_another_in_either_order(broker, tmp_pa
 
 @pytest.mark.parametrize("by_learner", [True, False])
 def test_a_new_run_empties_a_finished_namespace(client, by_learner):
-    board = Board(client)
-    board.open(Plan("apex", "CartPole-v1", {}))
+    coordinator = Coordinator(client)
+    coordinator.open(Plan("apex", "CartPole-v1", {}))
     client.store()["old"] = 1
-    (board.close if by_learner else client.finish)()
-    board.open(Plan("apex", "Acrobot-v1", {}))
-    assert board.wait_for_plan().env == "Acrobot-v1"
+    (coordinator.close if by_learner else client.finish)()
+    coordinator.open(Plan("apex", "Acrobot-v1", {}))
+    assert coordinator.wait_for_plan().env == "Acrobot-v1"
     assert "old" not in client.store()
 
 
 def test_a_run_does_not_take_over_another_kind_of_run(client):
-    Board(client).open(Plan("apex", "CartPole-v1", {}))
+    Coordinator(client).open(Plan("apex", "CartPole-v1", {}))
     with pytest.raises(Mistake, match="holds a run of apex on CartPole-v1, not of apex on Acrobot-v1"):
-        Board(client).open(Plan("apex", "Acrobot-v1", {}))
+        Coordinator(client).open(Plan("apex", "Acrobot-v1", {}))
 
 
 @pytest.mark.system

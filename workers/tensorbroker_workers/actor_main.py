@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 import tensorbroker as tb
 from tensorbroker_workers import algorithms, envs
-from tensorbroker_workers.coordination import Board, Totals
+from tensorbroker_workers.coordination import Coordinator, Totals
 from tensorbroker_workers.options import ActorOptions, changed
 from tensorbroker_workers.process import connect
 
@@ -38,7 +38,7 @@ class ActorRun:
 
     def make_envs(self, count: int) -> envs.Envs:
         """Vector environments whose steps and returns reach the learner's progress and results."""
-        return _Reporting(self.env.make(count), Board(self.client))
+        return _Reporting(self.env.make(count), Coordinator(self.client))
 
 
 def main(options: ActorOptions, *, quiet: bool = False) -> None:
@@ -50,7 +50,7 @@ def main(options: ActorOptions, *, quiet: bool = False) -> None:
     say = (lambda _: None) if quiet else click.echo
     with contextlib.suppress(tb.Finished), connect(options, options.name) as client:
         say("Waiting for a learner.")
-        plan = Board(client).wait_for_plan()
+        plan = Coordinator(client).wait_for_plan()
         plan.expect(options.algorithm, options.env)
         say(f"Playing {env.id}.")
         with torch.no_grad():
@@ -59,9 +59,9 @@ def main(options: ActorOptions, *, quiet: bool = False) -> None:
 
 
 class _Reporting(VectorWrapper):
-    def __init__(self, env: envs.Envs, board: Board) -> None:
+    def __init__(self, env: envs.Envs, coordinator: Coordinator) -> None:
         super().__init__(env)
-        self._board = board
+        self._coordinator = coordinator
         self._totals = Totals()
         self._returns = np.zeros(env.num_envs)
         self._resetting = 0
@@ -78,6 +78,6 @@ class _Reporting(VectorWrapper):
             self._totals.returns += float(self._returns[done].sum())
             self._returns[done] = 0
         if time.monotonic() >= self._report_at:
-            self._board.post_totals(self._totals)
+            self._coordinator.post_totals(self._totals)
             self._report_at = time.monotonic() + REPORT_SECONDS
         return result

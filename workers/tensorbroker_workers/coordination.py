@@ -42,7 +42,7 @@ class Totals:
     returns: float = 0.0
 
 
-class Board:
+class Coordinator:
     def __init__(self, client: tb.Client) -> None:
         self._client = client
         self._run = client.store("run")

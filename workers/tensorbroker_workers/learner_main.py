@@ -14,7 +14,7 @@ import torch
 import tensorbroker as tb
 from tensorbroker_workers import algorithms, envs, progress
 from tensorbroker_workers.checkpoint import Checkpoint
-from tensorbroker_workers.coordination import Board, Plan, Tally
+from tensorbroker_workers.coordination import Coordinator, Plan, Tally
 from tensorbroker_workers.ddp import Deserted, Team, join
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.evaluation import EPISODES, Evaluator
@@ -83,7 +83,7 @@ class LeadingRun(LearnerRun):
         self._target = env.threshold if options.target is None else options.target
         self._evaluator = Evaluator(env, options.seed + self.updates, self._target)
         self._pause = ATARI_EVALUATE_SECONDS if env.atari else EVALUATE_SECONDS
-        self._board = Board(client)
+        self._coordinator = Coordinator(client)
         self._tally = Tally({})
         self._solved = False
         self._background = contextlib.ExitStack()
@@ -92,9 +92,9 @@ class LeadingRun(LearnerRun):
     def _open(self) -> None:
         if self._earlier:
             self._state.restore(self._earlier.tensors)
-        self._board.open(self._plan)
+        self._coordinator.open(self._plan)
         self._results.prepare()
-        self._tally = Tally(self._board.totals())
+        self._tally = Tally(self._coordinator.totals())
         self._started = time.monotonic()
         self._deadline = self._started + (self._options.seconds or math.inf)
         self._evaluate_at = self._started + self._pause
@@ -104,7 +104,7 @@ class LeadingRun(LearnerRun):
         def refresh() -> None:
             show(self._now(), self._results.scores)
 
-        self._background.enter_context(watching(self._board, self._plan, self._tally, refresh, self._deadline))
+        self._background.enter_context(watching(self._coordinator, self._plan, self._tally, refresh, self._deadline))
 
     def step(self, **metrics: float) -> None:
         """Also evaluates the policy and saves the state, when those are due."""
@@ -122,8 +122,8 @@ class LeadingRun(LearnerRun):
         try:
             with self._background:
                 super().conduct(learn)
-            self._board.close()
-            self._tally.update(self._board.totals())
+            self._coordinator.close()
+            self._tally.update(self._coordinator.totals())
         except (KeyboardInterrupt, tb.Unavailable, Deserted):
             # The namespace stays open: its actors and its experience wait for another learner.
             if self._started < math.inf:

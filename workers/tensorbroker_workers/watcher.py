@@ -6,24 +6,26 @@ import time
 from collections.abc import Callable, Iterator
 
 import tensorbroker as tb
-from tensorbroker_workers.coordination import Board, Plan, Tally
+from tensorbroker_workers.coordination import Coordinator, Plan, Tally
 
 TICK_SECONDS = 0.5
 
 
 @contextlib.contextmanager
-def watching(board: Board, plan: Plan, tally: Tally, show: Callable[[], None], deadline: float) -> Iterator[None]:
+def watching(
+    coordinator: Coordinator, plan: Plan, tally: Tally, show: Callable[[], None], deadline: float
+) -> Iterator[None]:
     """Keeps the plan posted, the tally fresh and the progress shown, and ends the run at monotonic `deadline`."""
     stop = threading.Event()
 
     def watch() -> None:
         while not stop.wait(TICK_SECONDS):
             with contextlib.suppress(tb.Error):  # the learner meets the same trouble, and reports it
-                tally.update(board.totals())
+                tally.update(coordinator.totals())
                 if time.monotonic() >= deadline:
-                    board.close()
+                    coordinator.close()
                 elif not stop.is_set():
-                    board.post_plan(plan)
+                    coordinator.post_plan(plan)
             if not stop.is_set():
                 show()
 

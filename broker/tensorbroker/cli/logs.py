@@ -12,9 +12,6 @@ from pathlib import Path
 from tensorbroker._errors import Error
 from tensorbroker.cli.options import escaped
 
-FORMATS = "text", "json"
-LEVELS = "debug", "info", "warning", "error"
-
 log = logging.getLogger("tensorbroker")
 
 

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tensorbroker.cli import logs, options
+from tensorbroker.cli import options
+from tensorbroker.config import LOG_FORMATS, LOG_LEVELS
 from tensorbroker.net.address import DEFAULT
 
 if TYPE_CHECKING:
@@ -43,8 +44,8 @@ if TYPE_CHECKING:
 @click.option(
     "--log-file", metavar="FILE", type=options.FILE, help="[default: standard error; a daemon's is beside its pid file]"
 )
-@click.option("--log-format", type=click.Choice(logs.FORMATS), help="One line for each record.  [default: text]")
-@click.option("--log-level", type=click.Choice(logs.LEVELS, case_sensitive=False), help="[default: info]")
+@click.option("--log-format", type=click.Choice(LOG_FORMATS), help="One line for each record.  [default: text]")
+@click.option("--log-level", type=click.Choice(LOG_LEVELS, case_sensitive=False), help="[default: info]")
 def serve(daemon: bool, **flags: Any) -> None:
     """Run a broker until it is stopped.
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished
-from tensorbroker.client.condition import Signal
+from tensorbroker.client.condition import Condition
 from tensorbroker.protocol.client_session import Call
 
 
@@ -14,7 +14,7 @@ class Background:
     def __init__(self) -> None:
         self.taken = self.settled = 0  # how far the writes have come, and how far the broker's answers
         self.failure: Error | None = None
-        self.progress = Signal()
+        self.progress = Condition()
         self.in_flight: deque[Call] = deque()
         self._excused: tuple[type[Error] | None, int] = None, 0
 

@@ -22,7 +22,7 @@ from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Value, padding
 
 if TYPE_CHECKING:
-    from tensorbroker.client.io_thread import Link
+    from tensorbroker.client.io_thread import IoThread
 
 WINDOW = 8 << 20
 """Unacknowledged bytes at which the next write waits."""
@@ -40,12 +40,12 @@ class Write(NamedTuple):
     credit: int
 
 
-class Pipeline(Background):
-    def __init__(self, link: "Link", table: str) -> None:
+class Batcher(Background):
+    def __init__(self, io: "IoThread", table: str) -> None:
         super().__init__()  # it counts in bytes of credit
         self.table = table
-        self.partner: Pipeline | None = None  # whose writes ours must not overtake by lingering less
-        self._link = link
+        self.partner: Batcher | None = None  # whose writes ours must not overtake by lingering less
+        self._io = io
         self._queue: deque[tuple[Write, int]] = deque()
         self._ends: deque[int] = deque()  # `settled`, once each call in flight is done
         self._adding = threading.Lock()
@@ -55,7 +55,7 @@ class Pipeline(Background):
 
     @property
     def message_bytes(self) -> int:
-        return min(CHUNK, self._link.outbox.limits.value_bytes)
+        return min(CHUNK, self._io.session.limits.value_bytes)
 
     def has_credit(self) -> bool:
         return self.taken - self.settled < WINDOW or self.failure is not None
@@ -76,13 +76,13 @@ class Pipeline(Background):
         if not self._announced:
             try:
                 self._announced = True
-                self._link.post(self._announce)
+                self._io.post(self._announce)
             except BaseException:  # Ctrl-C
                 self._announced = False
                 raise
 
     def hurry(self) -> None:
-        self._link.post(self._rush)
+        self._io.post(self._rush)
 
     # Everything below runs on the I/O thread.
 
@@ -92,11 +92,11 @@ class Pipeline(Background):
 
     def _announce(self) -> None:
         self._announced = True
-        self._link.backlog[self._drain] = None
+        self._io.backlog[self._drain] = None
         if self._urgent or time.monotonic() >= self._sent + _LINGER or self.taken - self.settled >= WINDOW // 4:
             self._pump(_IN_FLIGHT)
         else:
-            self._link.later(self._sent + _LINGER, self._announce)
+            self._io.later(self._sent + _LINGER, self._announce)
 
     def _drain(self, spared: int) -> None:
         if len(self._queue) > spared:
@@ -109,19 +109,19 @@ class Pipeline(Background):
             call.on_done = self._finished
             self.in_flight.append(call)
             self._ends.append(end)
-            self._link.submit(call)
+            self._io.submit(call)
             self._sent = time.monotonic()
         if self._queue:
             return
         self._urgent = False
         if before < self._sent < before + 2 * _LINGER:  # a busy caller, who is spared waking us for each write
-            self._link.later(self._sent + _LINGER, self._announce)
+            self._io.later(self._sent + _LINGER, self._announce)
             return
         self._announced = False
         if self._queue:  # a caller slipped in, and saw the flag still set
-            self._link.post(self._announce)
+            self._io.post(self._announce)
         else:
-            self._link.backlog.pop(self._drain, None)
+            self._io.backlog.pop(self._drain, None)
 
     def _next_message(self) -> tuple[Call, int]:
         (header, count, data, size), end = self._queue.popleft()
@@ -152,7 +152,7 @@ class Pipeline(Background):
         else:
             self.settled = self._ends.popleft()
         self.progress.notify()
-        if (self._queue or call.error) and self._link.stopped is None:  # a failure may have emptied the queue
+        if (self._queue or call.error) and self._io.stopped is None:  # a failure may have emptied the queue
             self._announce()
 
     def _fail(self, error: Error, end: int) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
 
 from tensorbroker._errors import Error, Invalid, quote
-from tensorbroker.client.lifecycle import Connection
+from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import Options, deadline_of, seconds
 from tensorbroker.client.queue.handle import Queue
 from tensorbroker.client.replay.handle import Replay
 from tensorbroker.client.shards import admin
-from tensorbroker.client.shards.cluster import Fleet
+from tensorbroker.client.shards.cluster import Cluster
 from tensorbroker.client.shards.replay import ShardedReplay
 from tensorbroker.client.store.handle import Store
 from tensorbroker.client.weights.handle import Weights
@@ -31,9 +31,9 @@ class Client:
     in a table or queue that this call creates.
     """
 
-    def __init__(self, connection: Connection, *others: Connection) -> None:
-        self._connection = connection  # all but the tables live here
-        self._shards = (connection, *others) if others else ()
+    def __init__(self, connector: Connector, *others: Connector) -> None:
+        self._connector = connector  # all but the tables live here
+        self._shards = (connector, *others) if others else ()
 
     def replay(
         self,
@@ -66,7 +66,7 @@ class Client:
             "frames": frames,
             "compress": compress,
         }
-        return ShardedReplay(self._shards, name, passed) if self._shards else Replay(self._connection, name, passed)
+        return ShardedReplay(self._shards, name, passed) if self._shards else Replay(self._connector, name, passed)
 
     def queue(
         self,
@@ -91,15 +91,15 @@ class Client:
             "max_lag": max_lag,
             "max_deliveries": max_deliveries,
         }
-        return Queue(self._connection, name, passed)
+        return Queue(self._connector, name, passed)
 
     def store(self, name: str = "default") -> Store:
         """A mapping of strings to trees."""
-        return Store(self._connection, name, {})
+        return Store(self._connector, name, {})
 
     def weights(self, name: str) -> Weights:
         """Versioned weights, to publish or to subscribe to."""
-        return Weights(self._connection, name, {})
+        return Weights(self._connector, name, {})
 
     def stats(
         self, *, namespace: str | None = None, offset: int = 0, limit: int = 100, timeout: float | None = None
@@ -115,18 +115,18 @@ class Client:
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the namespace's run: producers get `Finished`, queues drain, and iterators stop."""
         if self._shards:
-            admin.finish(Fleet.of(self._shards), deadline_of(timeout))
+            admin.finish(Cluster.of(self._shards), deadline_of(timeout))
         else:
             self._call("namespace.finish", timeout)
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties the namespace, and starts a new run in it."""
         if self._shards:
-            admin.remove(Fleet.of(self._shards), {"op": "namespace.reset"}, deadline_of(timeout))
+            admin.remove(Cluster.of(self._shards), {"op": "namespace.reset"}, deadline_of(timeout))
             return
         self._call("namespace.reset", timeout)
-        for pipeline in self._connection.channel.pipelines:
-            pipeline.forgive_finish()
+        for batcher in self._connector.connection.batchers:
+            batcher.forgive_finish()
 
     def close(self, *, timeout: float | None = None) -> None:
         """Flushes, then frees the thread and the sockets. Results stay valid. Closing twice is harmless."""
@@ -143,19 +143,19 @@ class Client:
                 self._close(None, hurried=issubclass(kind, KeyboardInterrupt | Error))
 
     def __repr__(self) -> str:
-        addresses = ",".join(each.options.address.url() for each in self._shards or [self._connection])
-        return f"<tensorbroker.Client {addresses} namespace {quote(self._connection.options.namespace)}>"
+        addresses = ",".join(each.options.address.url() for each in self._shards or [self._connector])
+        return f"<tensorbroker.Client {addresses} namespace {quote(self._connector.options.namespace)}>"
 
     def _close(self, timeout: float | None, *, hurried: bool) -> None:
         if self._shards:
             admin.close(self._shards, timeout, hurried=hurried)
         else:
-            self._connection.close(timeout, hurried=hurried)
+            self._connector.close(timeout, hurried=hurried)
 
     def _call(self, op: str, timeout: float | None, **fields: Any) -> header.Header:
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        channel.catch_up(weights=op != "broker.stats")
-        return channel.call({"op": op, **fields}, deadline=deadline).result
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        connection.catch_up(weights=op != "broker.stats")
+        return connection.call({"op": op, **fields}, deadline=deadline).result
 
 
 def connect(
@@ -195,13 +195,13 @@ def connect(
         shm=shm,
         numpy=numpy,
     )
-    connections = [
-        Connection(options(secrets.token_hex(8), each, shard=(index, len(addresses)) if addresses[1:] else None))
+    connectors = [
+        Connector(options(secrets.token_hex(8), each, shard=(index, len(addresses)) if addresses[1:] else None))
         for index, each in enumerate(addresses)
     ]
-    for connection in connections:
-        _ = connection.channel  # starts connecting
-    return Client(*connections)
+    for connector in connectors:
+        _ = connector.connection  # starts connecting
+    return Client(*connectors)
 
 
 def _addresses(given: object) -> list[Address]:

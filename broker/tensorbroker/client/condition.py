@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Signal:
+class Condition:
     def __init__(self) -> None:
         self._waiters: deque[threading.Lock] = deque()
 

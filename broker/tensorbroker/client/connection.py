@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from tensorbroker._errors import Error, Timeout, Unavailable
 from tensorbroker.client.background import Background
-from tensorbroker.client.borrower import Leases
+from tensorbroker.client.borrower import Borrower
 from tensorbroker.client.device import Delivery, delivery_to, resolve
-from tensorbroker.client.io_thread import Link
+from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.heartbeat import GRACE
@@ -29,14 +29,14 @@ T = TypeVar("T")
 _SLICE = 0.5  # Windows delivers Ctrl-C only between waits
 
 
-class Channel:
+class Connection:
     def __init__(self, options: Options) -> None:
-        self.link = Link(options)
+        self.io = IoThread(options)
         self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
         self._on_host = Delivery(self.revive)
-        self.leases = Leases(self)
+        self.borrower = Borrower(self)
         self.closing = False
-        self.pipelines: list[Background] = []
+        self.batchers: list[Background] = []
         self.streams: weakref.WeakSet[Any] = weakref.WeakSet()  # of the iterators
         self._state: dict[Hashable, Any] = {}
 
@@ -47,18 +47,18 @@ class Channel:
 
     def connected(self, deadline: float | None) -> Limits:
         """The broker's limits. Only a client that has never reached its broker waits here."""
-        link = self.link
-        if link.epoch is None:
+        io = self.io
+        if io.epoch is None:
             started = time.monotonic()
-            while not link.changed.wait(lambda: link.epoch or link.refusal or link.stopped, _SLICE / 10):
+            while not io.changed.wait(lambda: io.epoch or io.refusal or io.stopped, _SLICE / 10):
                 now = time.monotonic()
-                if now - started > link.pulse.patience:
-                    raise Unavailable(link.describe_silence())
-                if deadline is not None and now > deadline and link.pulse.silence(now) > GRACE:
-                    raise Timeout(link.describe_silence())
-            if link.epoch is None:
-                raise _fresh(link.stopped or link.refusal or Error())
-        return link.outbox.limits
+                if now - started > io.heartbeat.patience:
+                    raise Unavailable(io.describe_silence())
+                if deadline is not None and now > deadline and io.heartbeat.silence(now) > GRACE:
+                    raise Timeout(io.describe_silence())
+            if io.epoch is None:
+                raise _fresh(io.stopped or io.refusal or Error())
+        return io.session.limits
 
     def call(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> Call:
         return self.run(Call(header, values, deadline))
@@ -67,8 +67,8 @@ class Channel:
         """Sends a call and waits for its reply. An interrupt withdraws it."""
         try:
             if not call.done:
-                self.link.post(call)
-            if self.link.stopped or not call.wait(_SLICE):
+                self.io.post(call)
+            if self.io.stopped or not call.wait(_SLICE):
                 self.wait(call.wait, lambda: call, None)
         except BaseException:
             self.abandon(call)
@@ -78,17 +78,17 @@ class Channel:
         return call
 
     def abandon(self, call: Call) -> None:
-        self.link.post(lambda: self.link.outbox.abandon(call, Error("cancelled")))
+        self.io.post(lambda: self.io.session.abandon(call, Error("cancelled")))
 
     def wait(self, step: Callable[[float], bool], blocker: Callable[[], Call | None], deadline: float | None) -> None:
         """Repeats `step(seconds)` until it is true, saying now and then what the `blocker` is waiting for."""
         started = time.monotonic()
-        pause = self.link.pulse.lease / 3
+        pause = self.io.heartbeat.lease / 3
         next_report, deadline = started + pause, math.inf if deadline is None else deadline
-        while not step(0 if self.link.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
-            if self.link.stopped:
-                raise _fresh(self.link.stopped)
-            self.link.ring()
+        while not step(0 if self.io.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
+            if self.io.stopped:
+                raise _fresh(self.io.stopped)
+            self.io.ring()
             if (now := time.monotonic()) < min(deadline, next_report):
                 continue
             answer = self._explain(blocker)
@@ -109,42 +109,42 @@ class Channel:
 
         def ask() -> None:
             question.header["request"] = call.id if (call := blocker()) else 0
-            self.link.submit(question)
+            self.io.submit(question)
 
-        self.link.post(ask)
-        while not question.wait(_SLICE) and not self.link.stopped:
+        self.io.post(ask)
+        while not question.wait(_SLICE) and not self.io.stopped:
             pass
-        question.error = question.error or self.link.stopped
+        question.error = question.error or self.io.stopped
         return question
 
-    def settle(self, pipeline: Background, condition: Callable[[], bool], deadline: float | None) -> None:
+    def settle(self, batcher: Background, condition: Callable[[], bool], deadline: float | None) -> None:
         """Waits until a pipeline has come far enough, and raises its failure if it has one."""
         if not condition():
-            pipeline.hurry()
-            self.wait(lambda seconds: pipeline.progress.wait(condition, seconds), pipeline.blocker, deadline)
-        pipeline.raise_failure()
+            batcher.hurry()
+            self.wait(lambda seconds: batcher.progress.wait(condition, seconds), batcher.blocker, deadline)
+        batcher.raise_failure()
 
-    def flush(self, pipeline: Background, deadline: float | None) -> None:
-        self.settle(pipeline, pipeline.flushed(), deadline)
+    def flush(self, batcher: Background, deadline: float | None) -> None:
+        self.settle(batcher, batcher.flushed(), deadline)
 
     def catch_up(self, *, weights: bool = False) -> None:
         """Waits for the pipelined writes that nothing holds up, so that what follows sees them.
 
         Weights may take long to send, so they are waited for only by what would otherwise lose or revive them.
         """
-        for pipeline in [pipeline for pipeline in self.pipelines if weights or pipeline.table is not None]:
-            flushed = pipeline.flushed()
-            while not (flushed() or self.link.stopped):
-                pipeline.hurry()
-                answer = self._explain(pipeline.blocker)
+        for batcher in [batcher for batcher in self.batchers if weights or batcher.table is not None]:
+            flushed = batcher.flushed()
+            while not (flushed() or self.io.stopped):
+                batcher.hurry()
+                answer = self._explain(batcher.blocker)
                 if answer.error or answer.result["parked"]:
                     break
-                pipeline.progress.wait(flushed, 0.05)
+                batcher.progress.wait(flushed, 0.05)
 
     def deliver(self, call: Call) -> None:
         """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
-        self.link.post(call)
-        while not (call.wait(_SLICE) or self.link.stopped or self._explain(lambda: call).error):
+        self.io.post(call)
+        while not (call.wait(_SLICE) or self.io.stopped or self._explain(lambda: call).error):
             pass
 
     def encode(self, tree: Any, deadline: float | None, *, tie: bool = False, cast: str | None = None) -> Value:
@@ -152,7 +152,7 @@ class Channel:
         return self.snapshot(flat.data, flat.layout.size, flat.arrays)
 
     def decode(self, value: Value) -> Any:
-        return codec.decode(value, self.link.outbox.limits, self.revive)
+        return codec.decode(value, self.io.session.limits, self.revive)
 
     def delivery(self, device: Any) -> Delivery:
         if device is None:
@@ -162,7 +162,7 @@ class Channel:
 
     def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array]) -> Value:
         """The one copy of a caller's arrays: into a segment if they are large and there is one, else into frames."""
-        value = self.leases.take(size) if size >= SHARED else None
+        value = self.borrower.take(size) if size >= SHARED else None
         if value is None:
             return Value(layout, size, snapshot(arrays))
         fill(value.frames[0], arrays)

@@ -52,7 +52,7 @@ def _process_name() -> str:
     return f"{script[:100] or 'python'}-{os.getpid()}"
 
 
-class Handshakes:
+class HandshakeCheck:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._failures = 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tensorbroker._errors import quote
-from tensorbroker.client.lifecycle import Connection
+from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.registry import settings_in
 from tensorbroker.protocol import settings
@@ -21,17 +21,17 @@ class Handle:
 
     _kind: ClassVar[str]
 
-    def __init__(self, connection: Connection, name: str, passed: Settings) -> None:
+    def __init__(self, connector: Connector, name: str, passed: Settings) -> None:
         self.name = settings.text("the name", name)
-        self._connection = connection
+        self._connector = connector
         passed = settings.checked(self._kind, passed)
         # Every request carries them, so that whichever comes first creates the resource, after a reset too.
         self._address: Header = {"name": name, "settings": headers.dumps(passed) if passed else None}
         self._key = self._kind, name, self._address["settings"]
         if passed and settings.creates(self._kind, passed):
             settings.completed(self._kind, passed)
-            link, key = connection.channel.link, (self._kind, name)
-            link.post(lambda: link.registry.create(key, passed, link.outbox.online))
+            io, key = connector.connection.io, (self._kind, name)
+            io.post(lambda: io.registry.create(key, passed, io.session.online))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -41,26 +41,26 @@ class Handle:
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
         deadline = deadline_of(timeout)
-        self._connection.channel.catch_up(weights=self._kind == "weights")
+        self._connector.connection.catch_up(weights=self._kind == "weights")
         self._call("delete", deadline)
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
-        return f"<tensorbroker.{type(self).__name__} {quote(self.name)} at {self._connection.options.address.url()}>"
+        return f"<tensorbroker.{type(self).__name__} {quote(self.name)} at {self._connector.options.address.url()}>"
 
     def _header(self, verb: str, **fields: Any) -> Header:
         return {"op": f"{self._kind}.{verb}", **self._address, **fields}
 
     def _call(self, verb: str, deadline: float | None, values: Sequence[Value] = (), **fields: Any) -> Call:
-        return self._connection.channel.call(self._header(verb, **fields), values, deadline)
+        return self._connector.connection.call(self._header(verb, **fields), values, deadline)
 
     def _open(self, deadline: float | None, **fields: Any) -> Settings:
-        channel, call = self._connection.channel, Call(self._header("open", **fields), deadline=deadline)
-        call.on_done = functools.partial(channel.link.registry.learn, (self._kind, self.name))
-        return settings_in(channel.run(call))
+        connection, call = self._connector.connection, Call(self._header("open", **fields), deadline=deadline)
+        call.on_done = functools.partial(connection.io.registry.learn, (self._kind, self.name))
+        return settings_in(connection.run(call))
 
     def _attach(self, deadline: float | None) -> Settings:
         """Its settings, which the client keeps, to create it again should the broker restart."""
-        return self._connection.channel.link.registry.known.get((self._kind, self.name)) or self._open(deadline)
+        return self._connector.connection.io.registry.known.get((self._kind, self.name)) or self._open(deadline)

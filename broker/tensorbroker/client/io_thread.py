@@ -20,15 +20,15 @@ from zmq.utils.monitor import parse_monitor_message
 from tensorbroker._errors import BY_NAME, Error, Unavailable
 from tensorbroker.client import dialer
 from tensorbroker.client.buffers import expect_large_blocks
-from tensorbroker.client.condition import Signal
+from tensorbroker.client.condition import Condition
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import Registry
-from tensorbroker.client.shm import Sharing
-from tensorbroker.client.weights.subscription import Feeds
+from tensorbroker.client.shm import SharedMemory
+from tensorbroker.client.weights.subscription import Subscriptions
 from tensorbroker.net import transport
-from tensorbroker.net.waker import Doorbell
-from tensorbroker.protocol.client_session import Call, Outbox
-from tensorbroker.protocol.heartbeat import GRACE, Pulse
+from tensorbroker.net.waker import Waker
+from tensorbroker.protocol.client_session import Call, ClientSession
+from tensorbroker.protocol.heartbeat import GRACE, Heartbeat
 from tensorbroker.protocol.server_session import REPLY_WINDOW
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
@@ -41,16 +41,16 @@ _OVERDUE = 0.05  # seconds between looks at a call whose deadline has passed
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # a release or a confirmation waits this long for a message to ride on
 
 
-class Link:
+class IoThread:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.pulse = Pulse(options.timeout, time.monotonic())
-        self.sharing = Sharing(options.shm, self._wake_for_release)
-        self.outbox = Outbox(self._send, self.sharing)
-        self.feeds = Feeds(self)
+        self.heartbeat = Heartbeat(options.timeout, time.monotonic())
+        self.shm = SharedMemory(options.shm, self._wake_for_release)
+        self.session = ClientSession(self._send, self.shm)
+        self.subscriptions = Subscriptions(self)
         self.epoch: str | None = None  # of the broker that last welcomed us
         self.refusal: Error | None = None  # why it did not
-        self.changed = Signal()  # welcomed, refused or stopped
+        self.changed = Condition()  # welcomed, refused or stopped
         self.stopped: Error | None = None
         self.will_report = False  # what subscribers have loaded
         self.registry = Registry(self.submit)
@@ -60,9 +60,9 @@ class Link:
         self._id, self._attempt, self._session = secrets.token_hex(12), 0, None
         self._inbox: deque[Call | Callable[[], None]] = deque()
         self._timers: dict[Callable[[], None], float] = {}
-        self._doorbell, self._rung = Doorbell(), False
-        self._bell = self._doorbell.fileno()
-        self._handshakes = dialer.Handshakes(options)
+        self._waker, self._rung = Waker(), False
+        self._bell = self._waker.fileno()
+        self._handshakes = dialer.HandshakeCheck(options)
         self._dealer: transport.Socket
         self._monitor: transport.Socket
         self._next_check = self._note_due = self._leave_by = math.inf
@@ -77,7 +77,7 @@ class Link:
         if not self._rung:
             try:
                 self._rung = True
-                self._doorbell.ring()
+                self._waker.wake()
             except BaseException:  # Ctrl-C
                 self._rung = False
                 raise
@@ -89,10 +89,10 @@ class Link:
 
     def ring(self) -> None:
         """Wakes the thread even if an interrupt cut `wake` short."""
-        self._doorbell.ring()
+        self._waker.wake()
 
     def describe_silence(self) -> str:
-        silence = self.pulse.silence(time.monotonic())
+        silence = self.heartbeat.silence(time.monotonic())
         digits = 1 if silence < 0.95 else 0
         return f"the broker at {self.options.address.url()} has not answered for {silence:.{digits}f} s"
 
@@ -100,10 +100,10 @@ class Link:
 
     def submit(self, call: Call) -> None:
         now = time.monotonic()
-        if not self.outbox.calls:
-            self.pulse.expect(now)
-        self.outbox.submit(call, now)
-        due = self.pulse.next_ping(waiting=True) if self.pulse.silent_since is None else now
+        if not self.session.calls:
+            self.heartbeat.expect(now)
+        self.session.submit(call, now)
+        due = self.heartbeat.next_ping(waiting=True) if self.heartbeat.silent_since is None else now
         self._next_check = min(self._next_check, due, math.inf if call.deadline is None else call.deadline + _OVERDUE)
 
     def later(self, when: float, work: Callable[[], None]) -> None:
@@ -112,14 +112,14 @@ class Link:
     def report_loads(self) -> None:
         """What subscribers have loaded rides on the next message. A quiet client sends one for it, in a while."""
         self.will_report = True
-        self._timers.setdefault(self._report_loads, time.monotonic() + self.pulse.lease / 15)
+        self._timers.setdefault(self._report_loads, time.monotonic() + self.heartbeat.lease / 15)
 
     def leave(self) -> None:
         """Says goodbye, which hands our leases to others at once, and ends the thread."""
         if self._leave_by == math.inf:
-            self._leave_by = time.monotonic() + (GRACE if self.outbox.online else 0)
-            if self.outbox.online:
-                self.outbox.tell({"op": "bye"})
+            self._leave_by = time.monotonic() + (GRACE if self.session.online else 0)
+            if self.session.online:
+                self.session.tell({"op": "bye"})
 
     def _run(self) -> None:
         reason = Error("the client is closed")
@@ -134,16 +134,16 @@ class Link:
             reason = Error(f"the client's I/O thread failed: {error!r}")
         finally:
             self.stopped = reason
-            for call in [*self.outbox.calls.values(), *list(self._inbox)]:
+            for call in [*self.session.calls.values(), *list(self._inbox)]:
                 if isinstance(call, Call):
                     call.finish(reason)
             self._inbox.clear()
-            self.sharing.end()
-            self.outbox.calls.clear()
-            self.feeds.clear()
-            self.feeds.disconnect()
+            self.shm.end()
+            self.session.calls.clear()
+            self.subscriptions.clear()
+            self.subscriptions.disconnect()
             self.context.destroy(linger=0)
-            self._doorbell.close()
+            self._waker.close()
             self.changed.notify()
 
     def _turn(self) -> None:
@@ -151,12 +151,12 @@ class Link:
         ready = dict(self.poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
         now = time.monotonic()  # before reading, so that a pause of our own is not taken for the broker's silence
         if self._bell in ready:
-            self._doorbell.clear()
+            self._waker.clear()
         self._rung = False
         if self._inbox:
             self._read_inbox()
-        if self.feeds.socket in ready:
-            self.feeds.read(now)
+        if self.subscriptions.socket in ready:
+            self.subscriptions.read(now)
         if self._dealer in ready:
             self._read_replies(now)
         if self._monitor in ready:
@@ -171,18 +171,18 @@ class Link:
     def _send_note(self, now: float) -> None:
         """Confirmations and releases ride on other messages, but the broker's memory must not wait long for one."""
         due, self._note_due = self._note_due, math.inf  # first, so that a release from now on wakes us
-        if not (self.outbox.online and (self.outbox.unconfirmed >= 4 * SMALL or self.sharing.has_releases)):
+        if not (self.session.online and (self.session.unconfirmed >= 4 * SMALL or self.shm.has_releases)):
             return
         if now >= due:
-            self.outbox.tell({"op": "note"})
+            self.session.tell({"op": "note"})
         else:
-            pressing = self.outbox.unconfirmed >= REPLY_WINDOW // 2
+            pressing = self.session.unconfirmed >= REPLY_WINDOW // 2
             self._note_due = min(due, now + (_PRESSING_NOTE_DELAY if pressing else _NOTE_DELAY))
 
     def _report_loads(self) -> None:
         self.will_report = False
-        if self.outbox.loaded and self.outbox.online:
-            self.outbox.tell({"op": "note"})
+        if self.session.loaded and self.session.online:
+            self.session.tell({"op": "note"})
 
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
@@ -202,7 +202,7 @@ class Link:
             try:
                 self._handle(headers.unpack(message[0].bytes), message[1:], now)
             except OSError as error:  # a segment would not map: the broker sends that reply again
-                self.sharing.fail(error)
+                self.shm.fail(error)
                 self._reconnect()
             except Error as error:
                 self._refuse(error)
@@ -223,20 +223,20 @@ class Link:
             self._leave_by = now
         elif op == "rejoin":
             self._reconnect()
-        elif self.outbox.online:
-            self.pulse.heard(now)
+        elif self.session.online:
+            self.heartbeat.heard(now)
             if op == "removed":
                 self._forget(header["kind"], header["name"])
             elif "id" in header:
-                self.outbox.receive(header, frames, now)
+                self.session.receive(header, frames, now)
         elif "error" in header:
             raise BY_NAME.get(header["error"], Error)(header["message"])
 
     def _forget(self, kind: str | None, name: str) -> None:
-        self.outbox.era += 1
-        self.registry.forget(None if kind is None else (kind, name), self.outbox.era)
+        self.session.era += 1
+        self.registry.forget(None if kind is None else (kind, name), self.session.era)
         if kind in (None, "weights"):
-            self.feeds.clear(kind and name)
+            self.subscriptions.clear(kind and name)
 
     def _connect(self) -> None:
         """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
@@ -244,18 +244,18 @@ class Link:
         self._dealer, self._monitor = dialer.dial(self.context, self.options, self._attempt, sndhwm=0)
         for source in self._dealer, self._monitor:
             self.poller.register(source, zmq.POLLIN)
-        hello = dialer.hello(self.options, self._id, self._attempt, list(self.outbox.calls))
+        hello = dialer.hello(self.options, self._id, self._attempt, list(self.session.calls))
         self._send(headers.pack(hello), ())
         self._next_check = time.monotonic()
-        self.pulse.ask(self._next_check)
+        self.heartbeat.ask(self._next_check)
 
     def _reconnect(self) -> None:
-        if not self.outbox.online:
+        if not self.session.online:
             time.sleep(0.25 if self.refusal else 0.05)  # something accepts connections, and drops them
-        self.outbox.online = False
+        self.session.online = False
         self._handshakes.restart()
-        self.sharing.end()
-        self.feeds.disconnect()
+        self.shm.end()
+        self.subscriptions.disconnect()
         self._dealer.disable_monitor()
         for source in self._dealer, self._monitor:
             self.poller.unregister(source)
@@ -265,14 +265,14 @@ class Link:
     def _welcome(self, welcome: Header, now: float) -> None:
         same_data = welcome["epoch"] == self.epoch
         forgotten = same_data and welcome["session"] != self._session
-        self.pulse.lease = welcome["lease"]
-        self.pulse.heard(now)
-        self.outbox.limits = Limits.announced(welcome["limits"])
-        self.sharing.relayed = bool(welcome.get("relay"))
-        if nonce := self.sharing.begin(welcome["shm"]):
+        self.heartbeat.lease = welcome["lease"]
+        self.heartbeat.heard(now)
+        self.session.limits = Limits.announced(welcome["limits"])
+        self.shm.relayed = bool(welcome.get("relay"))
+        if nonce := self.shm.begin(welcome["shm"]):
             self._send(headers.pack({"op": "prove", "nonce": nonce}), ())
-        self.feeds.connect(self.options.address._replace(port=welcome["pub"]), welcome["epoch"])
-        self.outbox.resume(forgotten, now)
+        self.subscriptions.connect(self.options.address._replace(port=welcome["pub"]), welcome["epoch"])
+        self.session.resume(forgotten, now)
         if not same_data:
             self.registry.reopen()
         self.epoch, self._session, self.refusal, self._next_check = welcome["epoch"], welcome["session"], None, now
@@ -285,32 +285,38 @@ class Link:
 
     def _check(self, now: float) -> None:
         """Pings, and ends the calls that a silent broker cannot."""
-        pulse, outbox = self.pulse, self.outbox
-        if pulse.is_dead(now) or (self.refusal and not outbox.online and now - pulse.asked > 1):
+        heartbeat, session = self.heartbeat, self.session
+        if heartbeat.is_dead(now) or (self.refusal and not session.online and now - heartbeat.asked > 1):
             self._reconnect()
-        silence, deadline = pulse.silence(now), math.inf
-        for call in [call for call in outbox.calls.values() if not call.abandoned]:
-            if self.refusal and not outbox.online:
-                outbox.abandon(call, self.refusal)
-            elif min(silence, now - call.since) > pulse.patience:
-                outbox.abandon(call, Unavailable(self.describe_silence()))
+        silence, deadline = heartbeat.silence(now), math.inf
+        for call in [call for call in session.calls.values() if not call.abandoned]:
+            if self.refusal and not session.online:
+                session.abandon(call, self.refusal)
+            elif min(silence, now - call.since) > heartbeat.patience:
+                session.abandon(call, Unavailable(self.describe_silence()))
             elif call.deadline is not None and call.deadline <= now and silence > GRACE:
-                outbox.give_up(call, self.describe_silence())
+                session.give_up(call, self.describe_silence())
             elif call.deadline is not None:
                 deadline = min(deadline, call.deadline)
-        if pulse.silent_since is None and (now >= pulse.next_ping(waiting=bool(outbox.calls)) or deadline <= now):
-            if pulse.wants_answer(now, waiting=bool(outbox.calls)):
-                outbox.tell({"op": "ping"})
-                pulse.ask(now)
+        if heartbeat.silent_since is None and (
+            now >= heartbeat.next_ping(waiting=bool(session.calls)) or deadline <= now
+        ):
+            if heartbeat.wants_answer(now, waiting=bool(session.calls)):
+                session.tell({"op": "ping"})
+                heartbeat.ask(now)
             else:
-                outbox.tell({"op": "note"})
-        if self.sharing.mappings is not None:
-            self.sharing.mappings.prune()
-        answered = pulse.silent_since is None
-        due = pulse.next_ping(waiting=bool(outbox.calls)) if answered else now + min(pulse.patience, pulse.lease, 1) / 4
+                session.tell({"op": "note"})
+        if self.shm.mappings is not None:
+            self.shm.mappings.prune()
+        answered = heartbeat.silent_since is None
+        due = (
+            heartbeat.next_ping(waiting=bool(session.calls))
+            if answered
+            else now + min(heartbeat.patience, heartbeat.lease, 1) / 4
+        )
         self._next_check = min(due, max(deadline, now) + _OVERDUE)
 
     def _send(self, head: bytes, frames: Sequence[Frame]) -> None:
         with contextlib.suppress(zmq.Again):  # a failed handshake has ended this socket, as its monitor will tell
             transport.send(self._dealer, [head, *frames])
-        self.pulse.sent(time.monotonic())
+        self.heartbeat.sent(time.monotonic())

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Generic, Protocol, Self, TypeVar
 
 from tensorbroker._errors import Error, Finished, Unavailable
-from tensorbroker.client.condition import Signal
-from tensorbroker.client.connection import Channel
+from tensorbroker.client.condition import Condition
+from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
-from tensorbroker.client.lifecycle import Connection
+from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of, seconds
 from tensorbroker.client.registry import Key
 from tensorbroker.protocol.client_session import Call
@@ -35,20 +35,20 @@ class Carrier(Protocol):
 
 
 class _OneBroker:
-    def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
 
     def post(self, call: Call) -> None:
-        self._channel.link.post(call)
+        self._connection.io.post(call)
 
     def abandon(self, call: Call) -> None:
-        self._channel.abandon(call)
+        self._connection.abandon(call)
 
     def wait(self, step: Callable[[float], bool], call: Call, deadline: float | None) -> None:
-        self._channel.wait(step, lambda: call, deadline)
+        self._connection.wait(step, lambda: call, deadline)
 
     def is_answering(self) -> bool:
-        return self._channel.link.pulse.silent_since is None
+        return self._connection.io.heartbeat.silent_since is None
 
 
 class Source(abc.ABC, Generic[T]):
@@ -70,8 +70,8 @@ class Source(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def prepare(self, call: Call) -> Staged[T]: ...
 
-    def carrier(self, channel: Channel) -> Carrier:
-        return _OneBroker(channel)
+    def carrier(self, connection: Connection) -> Carrier:
+        return _OneBroker(connection)
 
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
@@ -92,17 +92,17 @@ class _Slot(Generic[T]):
 
 
 class _Stream(Generic[T]):
-    def __init__(self, channel: Channel, source: Source[T], prefetch: int) -> None:
-        self.channel, self.source = channel, source
+    def __init__(self, connection: Connection, source: Source[T], prefetch: int) -> None:
+        self.connection, self.source = connection, source
         self.lock = threading.Lock()
         self.closed = False
         self.worker: threading.Thread | None = None
-        self._carrier, self._prefetch = source.carrier(channel), prefetch
+        self._carrier, self._prefetch = source.carrier(connection), prefetch
         self._ahead: deque[_Slot[T]] = deque()
         self._in_hand: deque[Call] = deque()
-        self._changed = Signal()
+        self._changed = Condition()
         self._work: queue.SimpleQueue[_Slot[T] | None] = queue.SimpleQueue()
-        channel.streams.add(self)
+        connection.streams.add(self)
 
     def next(self, deadline: float | None) -> T:
         self.source.advance(deadline)
@@ -111,7 +111,7 @@ class _Stream(Generic[T]):
         if self._carrier.is_answering():  # an outage that is over is no news
             self._discard(Unavailable)
         slot = self._await_first(deadline)
-        while slot.call.error is None and self.channel.link.registry.removed_since(self.source.key, slot.call.era):
+        while slot.call.error is None and self.connection.io.registry.removed_since(self.source.key, slot.call.era):
             self._ahead.popleft()  # its items went with their table or queue
             slot = self._await_first(deadline)
         outcome = slot.outcome or self._prepare(slot.call)
@@ -141,7 +141,7 @@ class _Stream(Generic[T]):
         return self.source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
 
     def ending(self) -> Exception:
-        return Error("the client is closed") if self.channel.closing else StopIteration()
+        return Error("the client is closed") if self.connection.closing else StopIteration()
 
     def join(self) -> None:
         if self.worker is not None and self.worker is not threading.current_thread():
@@ -167,7 +167,7 @@ class _Stream(Generic[T]):
         while len(self._ahead) < depth:
             slot = _Slot[T](self.source.request())
             slot.call.on_done = functools.partial(self._arrived, slot)
-            slot.call.era = self.channel.link.outbox.era  # which stands for a round of shards, as it has no one reply
+            slot.call.era = self.connection.io.session.era  # which stands for a round of shards, as it has no one reply
             self._ahead.append(slot)
             self._carrier.post(slot.call)
             if self.closed:  # by another thread, just now
@@ -205,9 +205,9 @@ class Batches(Generic[T]):
     """An iterator that survives a `Timeout` or a Ctrl-C, and stops at `finish()`. Dropping it closes it."""
 
     def __init__(
-        self, connection: Connection, make: Callable[[Channel], Source[T]], prefetch: int, timeout: float | None
+        self, connector: Connector, make: Callable[[Connection], Source[T]], prefetch: int, timeout: float | None
     ) -> None:
-        self._connection, self._make = connection, make
+        self._connector, self._make = connector, make
         self._prefetch = integer("prefetch", prefetch, least=0)
         self._timeout = None if timeout is None else seconds(timeout)
         self._start()
@@ -218,7 +218,7 @@ class Batches(Generic[T]):
     def __next__(self) -> T:
         if self._stream.closed:
             raise self._stream.ending()
-        if self._stream.channel is not self._connection.channel:  # this is a forked child
+        if self._stream.connection is not self._connector.connection:  # this is a forked child
             self._start()
         stream = self._stream
         try:
@@ -233,11 +233,11 @@ class Batches(Generic[T]):
         self._close(consumed=True)
 
     def _close(self, *, consumed: bool) -> None:
-        stream, link = self._stream, self._stream.channel.link
+        stream, io = self._stream, self._stream.connection.io
         last = stream.close(consumed)
-        if link.stopped is None:
+        if io.stopped is None:
             if last is not None:
-                stream.channel.deliver(last)
+                stream.connection.deliver(last)
             stream.join()
 
     def __enter__(self) -> Self:
@@ -247,6 +247,6 @@ class Batches(Generic[T]):
         self._close(consumed=kind is None)
 
     def _start(self) -> None:
-        channel = self._connection.channel
-        self._stream = _Stream(channel, self._make(channel), self._prefetch)
+        connection = self._connector.connection
+        self._stream = _Stream(connection, self._make(connection), self._prefetch)
         weakref.finalize(self, self._stream.close).atexit = False

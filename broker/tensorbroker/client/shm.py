@@ -13,7 +13,7 @@ from tensorbroker.wire.value import Frame, Value
 log = logging.getLogger("tensorbroker")
 
 
-class Sharing:
+class SharedMemory:
     def __init__(self, wanted: bool, wake: Callable[[], None]) -> None:
         self.mappings: Mappings | None = None
         self.relayed = False  # the segments are a relay's, which has them for weights alone

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.cli import logs
+from tensorbroker.config import LOG_FORMATS, LOG_LEVELS
 from tensorbroker.config import file as config_file
 from tensorbroker.config.options import Config, configure
 from tensorbroker.config.parsing import parse_path, suggestion
@@ -54,8 +54,8 @@ def gather(
             log_file = log_file or pid_file.parent / f"{pid_file.stem}.log"
         if pid_file and pid_file == log_file:
             raise Invalid(f"{pid_file} cannot be both the pid_file and the log_file")
-        log_format = _choice(options, "log_format", logs.FORMATS, "text")
-        log_level = _choice(options, "log_level", logs.LEVELS, "info")
+        log_format = _choice(options, "log_format", LOG_FORMATS, "text")
+        log_level = _choice(options, "log_level", LOG_LEVELS, "info")
         return Setup(configure(**options), pid_file, log_file, log_format, log_level, _misspelt(environ))
     except Invalid as error:
         named = (name for name in origins if re.search(rf"(?<!\w){re.escape(name)}\b", str(error).replace("-", "_")))

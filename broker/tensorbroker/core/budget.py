@@ -6,7 +6,7 @@ from tensorbroker.wire.value import Value
 _OVERHEAD = 400  # Python's objects around one stored value
 
 
-def weight(value: Value) -> int:
+def footprint(value: Value) -> int:
     return value.size + len(value.layout) + _OVERHEAD
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.weights_version import Edition
+from tensorbroker.protocol.weights_version import WeightsVersion
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.value import Value
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tensorbroker.core.resource import Resource
     from tensorbroker.core.weights import Weights
 
-Key = str | int
+EntryKey = str | int
 
 
 class Stored(NamedTuple):
@@ -36,7 +36,7 @@ class Upload(NamedTuple):
 
 class Announce(NamedTuple):
     weights: "Weights"
-    edition: Edition
+    version: WeightsVersion
 
 
 class Removed(NamedTuple):
@@ -48,7 +48,7 @@ class Removed(NamedTuple):
 Effect = Answer | Upload | Announce | Removed
 
 
-class Recorder:
+class ChangeLog:
     def __init__(self) -> None:
         self.effects: deque[Effect] = deque()
 
@@ -64,10 +64,10 @@ class Recorder:
     def finished(self, namespace: "Namespace") -> None:
         """A namespace's run has ended, or begun anew."""
 
-    def stored(self, resource: "Resource", key: Key, stored: Stored) -> None:
+    def stored(self, resource: "Resource", key: EntryKey, stored: Stored) -> None:
         pass
 
-    def dropped(self, resource: "Resource", keys: Iterable[Key]) -> None:
+    def dropped(self, resource: "Resource", keys: Iterable[EntryKey]) -> None:
         pass
 
     def inserted(self, table: "Resource", columns: list[Array], masses: Array | None) -> None:

@@ -9,9 +9,9 @@ from tensorbroker._errors import Error, Finished, Timeout, quote
 from tensorbroker.core.change_log import Answer, Removed, Upload
 from tensorbroker.core.deadlines import Deadlines
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.resource import Again, Commons, Resource, Wait
-from tensorbroker.core.wait_queues import Lines
-from tensorbroker.core.wait_stats import Missing, Side
+from tensorbroker.core.resource import Again, Context, Resource, Wait
+from tensorbroker.core.wait_queues import WaitQueues
+from tensorbroker.core.wait_stats import AbsentWaits, WaitStats
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
@@ -24,21 +24,21 @@ WAITING_ROOM = 64 << 20
 class _Spot(NamedTuple):
     """Where a request is parked, and whose waiting that counts as."""
 
-    lines: Lines
+    wait_queues: WaitQueues
     resource: Resource | None = None
-    side: Side | None = None
+    side: WaitStats | None = None
 
 
 class Engine:
-    def __init__(self, commons: Commons) -> None:
-        self.commons = commons
+    def __init__(self, context: Context) -> None:
+        self.context = context
         self.namespaces: dict[str, Namespace] = {}
         self.waiting_bytes = 0
-        self.missing = Missing()
+        self.missing = AbsentWaits()
         self._ready: deque[Request] = deque()
         self._parked: dict[Request, _Spot] = {}
-        self._unsettled: set[Side] = set()
-        self._congested = Lines()  # reads whose client has yet to confirm what it was sent
+        self._unsettled: set[WaitStats] = set()
+        self._congested = WaitQueues()  # reads whose client has yet to confirm what it was sent
         self._deadlines = Deadlines()
 
     @property
@@ -92,12 +92,12 @@ class Engine:
 
     def explain(self, request: Request, now: float) -> str:
         request = request.session.stream_of(request)[0]
-        lines, resource, _ = self._parked.get(request, (None, None, None))
+        wait_queues, resource, _ = self._parked.get(request, (None, None, None))
         if resource is not None:
             return resource.explain(request, now)
-        if lines is self._congested:
+        if wait_queues is self._congested:
             return "this client has yet to read the replies that it was sent"
-        if lines is None:
+        if wait_queues is None:
             return f"a value of {request.size:,} bytes is still on its way to {request.kind} {quote(request.name)}"
         return (
             f"nobody has created {request.kind} {quote(request.name)} in namespace {quote(request.session.namespace)}; "
@@ -106,18 +106,18 @@ class Engine:
 
     def namespace(self, name: str) -> Namespace:
         if name not in self.namespaces:
-            self.namespaces[name] = Namespace(name, self.commons)
+            self.namespaces[name] = Namespace(name, self.context)
         return self.namespaces[name]
 
     def _run(self, now: float) -> None:
-        commons = self.commons
+        context = self.context
         while True:
-            if commons.budget.freed:
-                commons.budget.freed = False
-                commons.stirred.update(commons.starved)
-                commons.starved.clear()
-            if commons.stirred:  # before the ready ones, so that a client's next write joins the end of the line
-                requests = commons.stirred.popitem()[0].candidates()
+            if context.budget.freed:
+                context.budget.freed = False
+                context.notified.update(context.starved)
+                context.starved.clear()
+            if context.notified:  # before the ready ones, so that a client's next write joins the end of the line
+                requests = context.notified.popitem()[0].candidates()
             elif self._ready:
                 requests = [self._ready.popleft()]
             else:
@@ -126,7 +126,7 @@ class Engine:
                 if request.session.open.get(request.id) is request:
                     self._attempt(request, now)
         while self._unsettled:
-            self._unsettled.pop().settle(now)
+            self._unsettled.pop().update(now)
 
     def _attempt(self, request: Request, now: float) -> None:
         namespace = self.namespace(request.session.namespace)
@@ -161,13 +161,13 @@ class Engine:
 
     def _serve(self, resource: Resource, request: Request, now: float) -> None:
         if request.operation.write and request.verb != "remove":
-            self.commons.recorder.require_room(request, now)
+            self.context.change_log.require_room(request, now)
         outcome = resource.handle(request, now)
         side = resource.writers if request.operation.write else resource.readers
         if isinstance(outcome, Wait):
             side.clients.add(request.session)
             watching = request.verb == "fetch" and request.args.get("notice")  # a relay does, whether or not any waits
-            self._park(request, outcome.line, _Spot(resource.lines, resource, None if watching else side))
+            self._park(request, outcome.line, _Spot(resource.wait_queues, resource, None if watching else side))
             return
         if isinstance(outcome, Reply):
             if _is_service(request):
@@ -180,18 +180,18 @@ class Engine:
             self._unpark(request)
             request.again = isinstance(outcome, Again)
             if request.size > CHUNK and not request.reserved:
-                self.commons.budget.require(request.size, f"a value for {resource}")
-                self.commons.budget.take(request.size)
+                self.context.budget.require(request.size, f"a value for {resource}")
+                self.context.budget.take(request.size)
                 request.reserved = request.size
             request.uploading = True
-            self.commons.recorder.effects.append(Upload(request, request.again))
-        resource.stir()
+            self.context.change_log.effects.append(Upload(request, request.again))
+        resource.notify()
 
     def _finish(self, namespace: Namespace) -> None:
         namespace.finished = True
-        self.commons.recorder.finished(namespace)
-        for lines in namespace.absent, *(resource.lines for resource in namespace.resources.values()):
-            self._retry(lines.everyone())
+        self.context.change_log.finished(namespace)
+        for wait_queues in namespace.absent, *(resource.wait_queues for resource in namespace.resources.values()):
+            self._retry(wait_queues.everyone())
 
     def _remove(self, namespace: Namespace, key: tuple[str, str] | None) -> None:
         """Deletes one resource, or with None resets the namespace."""
@@ -200,14 +200,14 @@ class Engine:
             self._dislodge(resource)
         if key is None:
             namespace.finished = False
-            self.commons.recorder.finished(namespace)
+            self.context.change_log.finished(namespace)
         for resource in resources:
             namespace.remove(resource)
-        self.commons.recorder.effects.append(Removed(namespace.name, *(key or (None, ""))))
+        self.context.change_log.effects.append(Removed(namespace.name, *(key or (None, ""))))
 
     def _dislodge(self, resource: Resource) -> None:
         """Writes that wait for a doomed resource fail, so that none spills into its successor. Reads wait for that."""
-        for parked in resource.lines.everyone():
+        for parked in resource.wait_queues.everyone():
             if parked.operation.ordered:
                 for write in reversed(parked.session.stream_of(parked)):
                     self._answer(write, Reply.of(Finished(f"{resource} was removed while this write was waiting")))
@@ -231,21 +231,21 @@ class Engine:
         self._ready += requests
 
     def _park(self, request: Request, key: Hashable, spot: _Spot) -> None:
-        if request in self._parked and self._parked[request].lines is not spot.lines:
+        if request in self._parked and self._parked[request].wait_queues is not spot.wait_queues:
             self._unpark(request)
-        spot.lines.park(request, key)
+        spot.wait_queues.park(request, key)
         if request not in self._parked:
             self._parked[request] = spot
             self._count_waiting(spot.side, 1)
 
     def _unpark(self, request: Request) -> None:
         if spot := self._parked.pop(request, None):
-            spot.lines.remove(request)
+            spot.wait_queues.remove(request)
             self._count_waiting(spot.side, -1)
             if spot.resource is not None:
-                spot.resource.stir()
+                spot.resource.notify()
 
-    def _count_waiting(self, side: Side | None, change: int) -> None:
+    def _count_waiting(self, side: WaitStats | None, change: int) -> None:
         if side is not None:
             side.waiting += change
             self._unsettled.add(side)
@@ -254,13 +254,13 @@ class Engine:
         """Bounds the memory and the time of a request that is still waiting."""
         if request.session.open.get(request.id) is not request or request.uploading:
             return
-        if request.arrival and request.values and not (request.reserved or request.waiting_bytes):
-            if self.waiting_bytes + request.arrival.expected <= WAITING_ROOM:
-                request.waiting_bytes = request.arrival.expected
+        if request.reassembler and request.values and not (request.reserved or request.waiting_bytes):
+            if self.waiting_bytes + request.reassembler.expected <= WAITING_ROOM:
+                request.waiting_bytes = request.reassembler.expected
                 self.waiting_bytes += request.waiting_bytes
             elif request.operation.ordered:
                 request.values = None
-                request.arrival.discard()
+                request.reassembler.discard()
         if request.deadline is not None:
             self._deadlines.add(request, request.deadline)
             self.expire(now)
@@ -269,15 +269,15 @@ class Engine:
         self._release(request)
         if following := request.session.close(request, reply):
             self._ready.append(following)
-        self.commons.recorder.emit(Answer(request, reply))
+        self.context.change_log.emit(Answer(request, reply))
 
     def _release(self, request: Request) -> None:
         self._unpark(request)
         if request.reserved:
-            self.commons.budget.give(request.reserved)
+            self.context.budget.give(request.reserved)
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
-        request.values, request.arrival = (), None
+        request.values, request.reassembler = (), None
 
 
 def _is_service(request: Request) -> bool:

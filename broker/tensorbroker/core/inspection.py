@@ -10,7 +10,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.queue import Queue
 from tensorbroker.core.replay.selectors import Prioritized
-from tensorbroker.core.replay.storage import Contents
+from tensorbroker.core.replay.storage import Storage
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Resource
 from tensorbroker.core.store import Store
@@ -47,41 +47,46 @@ def peek(engine: Engine, args: Header) -> Reply:
 
 def _describe(resource: Resource, now: float) -> dict[str, Any]:
     stats = resource.stats(now)
-    described = {"namespace": resource.home.name, "kind": resource.kind, "name": resource.name}
+    described = {"namespace": resource.namespace.name, "kind": resource.kind, "name": resource.name}
     described |= {key: stats[key] for key in ("size", "version", "fields") if key in stats}
     extra: dict[str, Any] = {"bytes": stats.get("stored_bytes", resource.bytes), "settings": resource.settings}
-    if isinstance(resource, Table) and (contents := resource.contents):
-        if len(contents) <= _SURVEYED:
-            numbers = np.arange(contents.first, contents.end)
+    if isinstance(resource, Table) and (storage := resource.storage):
+        if len(storage) <= _SURVEYED:
+            numbers = np.arange(storage.first, storage.end)
         else:
-            numbers = np.random.default_rng().integers(contents.first, contents.end, _SURVEYED)
-        if (priorities := _priorities(contents, numbers)) is not None:
+            numbers = np.random.default_rng().integers(storage.first, storage.end, _SURVEYED)
+        if (priorities := _priorities(storage, numbers)) is not None:
             found = np.percentile(priorities, _PERCENTILES).tolist()
             extra["priorities"] = {f"p{rank}": value for rank, value in zip(_PERCENTILES, found, strict=True)}
     return described | extra
 
 
-def _priorities(contents: Contents, numbers: Array) -> Array | None:
-    sampler = contents.sampler
+def _priorities(storage: Storage, numbers: Array) -> Array | None:
+    sampler = storage.sampler
     if not isinstance(sampler, Prioritized):
         return None
     with np.errstate(over="ignore"):
-        priorities: Array = sampler.tree.leaves.take(numbers % contents.ring.slots) ** (1 / sampler.alpha)
+        priorities: Array = sampler.tree.leaves.take(numbers % storage.ring.slots) ** (1 / sampler.alpha)
     return priorities.clip(max=np.finfo(float).max)
 
 
 def _rows(table: Table, start: int, count: int) -> Reply:
-    contents = table.contents
-    if not contents or start >= contents.end:
+    storage = table.storage
+    if not storage or start >= storage.end:
         return Reply({"count": 0})
-    start, most = max(start, contents.first), max(1, CHUNK // (contents.schema.item_bytes + 16))
-    numbers = np.arange(start, min(start + min(count, most), contents.end))
-    columns, reels = contents.rows(numbers % contents.ring.slots)
-    priorities = _priorities(contents, numbers)
-    arrays = [numbers + table.origin, *([] if priorities is None else [priorities]), *columns, *itertools.chain(*reels)]
-    result = {"count": len(numbers), "next": start + len(numbers), "schema": contents.schema.data}
+    start, most = max(start, storage.first), max(1, CHUNK // (storage.schema.item_bytes + 16))
+    numbers = np.arange(start, min(start + min(count, most), storage.end))
+    columns, groups = storage.rows(numbers % storage.ring.slots)
+    priorities = _priorities(storage, numbers)
+    arrays = [
+        numbers + table.origin,
+        *([] if priorities is None else [priorities]),
+        *columns,
+        *itertools.chain(*groups),
+    ]
+    result = {"count": len(numbers), "next": start + len(numbers), "schema": storage.schema.data}
     value = Value(b"", span(arrays), [flat_bytes(array) for array in arrays])
-    return Reply({**result, "settings": table.settings, "sections": section_sizes(reels)}, [value])
+    return Reply({**result, "settings": table.settings, "sections": section_sizes(groups)}, [value])
 
 
 def _entries(resource: Resource, start: int) -> Iterator[tuple[int, str, Value]]:
@@ -92,7 +97,7 @@ def _entries(resource: Resource, start: int) -> Iterator[tuple[int, str, Value]]
         entries = itertools.islice(enumerate(resource.entries.items()), start, None)
         yield from ((index, key, entry.value) for index, (key, entry) in entries)
     elif isinstance(resource, Weights):
-        yield from list(zip(range(2), ("data", "meta"), resource.edition.values, strict=False))[start:]
+        yield from list(zip(range(2), ("data", "meta"), resource.newest.values, strict=False))[start:]
 
 
 def _page(entries: Iterable[tuple[int, str, Value]]) -> Reply:

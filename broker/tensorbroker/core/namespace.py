@@ -3,12 +3,12 @@
 import functools
 
 from tensorbroker._errors import Finished, quote
-from tensorbroker.core.publish_times import Versions
+from tensorbroker.core.publish_times import PublishTimes
 from tensorbroker.core.queue import Queue
 from tensorbroker.core.replay.table import Table
-from tensorbroker.core.resource import Commons, Resource
+from tensorbroker.core.resource import Context, Resource
 from tensorbroker.core.store import Store
-from tensorbroker.core.wait_queues import Lines
+from tensorbroker.core.wait_queues import WaitQueues
 from tensorbroker.core.weights import Weights
 from tensorbroker.protocol import settings
 from tensorbroker.protocol.server_session import Request
@@ -23,12 +23,12 @@ def _passed(kind: str, data: bytes | None) -> settings.Settings:
 
 
 class Namespace:
-    def __init__(self, name: str, commons: Commons) -> None:
-        self.name, self.commons = name, commons
+    def __init__(self, name: str, context: Context) -> None:
+        self.name, self.context = name, context
         self.finished = False
         self.resources: dict[tuple[str, str], Resource] = {}
-        self.absent = Lines()  # requests that wait for someone to create their resource
-        self.versions: dict[str, Versions] = {}  # of each weights
+        self.absent = WaitQueues()  # requests that wait for someone to create their resource
+        self.versions: dict[str, PublishTimes] = {}  # of each weights
         self._followers: dict[str, list[Queue]] = {}  # the queues that count lag against each weights
 
     def open(self, request: Request, now: float) -> Resource | None:
@@ -53,25 +53,25 @@ class Namespace:
         return Finished(f"the run in namespace {quote(self.name)} is finished; {cure}")
 
     def create(self, kind: str, name: str, chosen: settings.Settings, now: float) -> Resource:
-        self.commons.limits.check("resources", self.commons.resources + 1, "tables, queues, stores and weights")
+        self.context.limits.check("resources", self.context.resources + 1, "tables, queues, stores and weights")
         resource = self.resources[kind, name] = _CLASSES[kind](name, chosen, self, now)
-        self.commons.resources += 1
+        self.context.resources += 1
         if isinstance(resource, Queue) and chosen["max_lag"] is not None:
             self._followers.setdefault(chosen["weights"], []).append(resource)
         if chosen:  # stores and weights need no defining
-            self.commons.recorder.defined(resource)
+            self.context.change_log.defined(resource)
         return resource
 
     def remove(self, resource: Resource) -> None:
         del self.resources[resource.kind, resource.name]
-        self.commons.resources -= 1
-        self.commons.recorder.removed(resource)
-        self.commons.starved.pop(resource, None)
+        self.context.resources -= 1
+        self.context.change_log.removed(resource)
+        self.context.starved.pop(resource, None)
         resource.charge(-resource.bytes)
         if isinstance(resource, Weights):
             self.versions.pop(resource.name, None)
         if isinstance(resource, Table):  # one that filled faster than the clock ticks
-            self.commons.skip_stamps(resource.origin + resource.inserted)
+            self.context.skip_origins(resource.origin + resource.inserted)
         if isinstance(resource, Queue) and resource.settings["max_lag"] is not None:
             self._followers[resource.settings["weights"]].remove(resource)
 
@@ -81,6 +81,6 @@ class Namespace:
 
     def published(self, name: str) -> None:
         if (weights := self.weights(name)) and weights.publishes.last is not None:
-            self.versions.setdefault(name, Versions()).add(weights.version, weights.publishes.last)
+            self.versions.setdefault(name, PublishTimes()).add(weights.version, weights.publishes.last)
         for queue in self._followers.get(name, ()):
             queue.drop_stale()

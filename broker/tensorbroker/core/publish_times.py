@@ -5,7 +5,7 @@ import bisect
 _MOST = 256
 
 
-class Versions:
+class PublishTimes:
     """Older ones are thinned out, so a lag may be understated by a fifth, and is never overstated."""
 
     def __init__(self) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
-from tensorbroker.core.budget import weight
-from tensorbroker.core.change_log import Key, Stored
+from tensorbroker.core.budget import footprint
+from tensorbroker.core.change_log import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
@@ -34,8 +34,8 @@ class Item:
 class Queue(Resource):
     kind = "queue"
 
-    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
-        super().__init__(name, settings, home, now)
+    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+        super().__init__(name, settings, namespace, now)
         self.items: dict[int, Item] = {}  # all that are not acknowledged yet
         self._ready: OrderedDict[int, Item] = OrderedDict()
         self._holding: Counter[Consumer] = Counter()
@@ -58,18 +58,18 @@ class Queue(Resource):
                 return Reply({"len": len(self.items)})
         return Reply({"settings": self.settings})
 
-    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
+    def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         """Leases do not outlive the broker: every item is ready again."""
         for item_id, (version, (value,)) in sorted(entries.items()):
             self._append(Item(integer("id", item_id), value, None if version is None else int(version)))
-        self._next_id = max(self._next_id, self.commons.stamp(now))
+        self._next_id = max(self._next_id, self.context.stamp(now))
 
     def candidates(self) -> list[Request]:
         """The head of each line, except that a consumer with nothing to work on goes before one that prefetches."""
-        chosen = self.lines.heads()
+        chosen = self.wait_queues.heads()
         for index, head in enumerate(chosen):
             if head.verb == "get" and (count := head.args["count"]) <= len(self._ready):
-                idle = (request for request in self.lines.line(count) if _consumer(request) not in self._holding)
+                idle = (request for request in self.wait_queues.line(count) if _consumer(request) not in self._holding)
                 chosen[index] = next(idle, head)
         return chosen
 
@@ -78,7 +78,7 @@ class Queue(Resource):
         (value,) = declared(request, 1)
         limits = (
             ("max_bytes", self.settings["max_bytes"], _size(value)),
-            ("max_memory", self.commons.budget.limit, weight(value)),
+            ("max_memory", self.context.budget.limit, footprint(value)),
         )
         for limit, allowed, size in limits:
             if allowed is not None and size > allowed:
@@ -111,46 +111,46 @@ class Queue(Resource):
                 return False
             self._note_full(lack)
             victims.append(victim)
-            payload, memory = payload + _size(victim.value), memory + weight(victim.value)
+            payload, memory = payload + _size(victim.value), memory + footprint(victim.value)
         for victim in victims:
-            if request.values is not None or value.size > self.commons.budget.free:
+            if request.values is not None or value.size > self.context.budget.free:
                 self._drop(victim, "full")
         return True
 
     def _wait_for_room(self, request: Request, value: Value) -> Wait | None:
         # Puts that hold reserved memory have a line of their own, or they could wait behind one that needs it.
         line = "put reserved" if request.reserved else "put"
-        if (self.lines.head("put reserved") or self.lines.head(line) or request) is not request:
+        if (self.wait_queues.head("put reserved") or self.wait_queues.head(line) or request) is not request:
             return Wait(line)
         if lack := self._lack(value, request.reserved):
             self._note_full(lack)
             if lack == "max_memory":
-                self.commons.starved[self] = None
+                self.context.starved[self] = None
             return Wait(line)
         return None
 
     def _lack(self, value: Value, reserved: int, items: int = 0, payload: int = 0, memory: int = 0) -> str | None:
         """The limit that leaves no room for a value, if any, were so many items and bytes dropped first."""
-        budget, capacity, max_bytes = self.commons.budget, self.settings["capacity"], self.settings["max_bytes"]
+        budget, capacity, max_bytes = self.context.budget, self.settings["capacity"], self.settings["max_bytes"]
         if capacity is not None and len(self.items) - items >= capacity:
             return "capacity"
         if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
             return "max_bytes"
         room = memory + (budget.free - budget.limit // 20 if len(self.items) > items else budget.free)
-        return "max_memory" if not reserved and weight(value) > room else None
+        return "max_memory" if not reserved and footprint(value) > room else None
 
     def _note_full(self, lack: str) -> None:
-        ours_alone = lack == "max_bytes" or self.bytes > self.commons.budget.limit / 2
+        ours_alone = lack == "max_bytes" or self.bytes > self.context.budget.limit / 2
         if lack != "capacity" and ours_alone and self.items and not self._holding and not self._crammed:
             self._crammed = True
-            self.stir()
+            self.notify()
 
     def _append(self, item: Item) -> None:
         self.items[item.id] = self._ready[item.id] = item
         self._next_id = item.id + 1
         self._payload += _size(item.value)
-        self.charge(weight(item.value))
-        self.commons.recorder.stored(self, item.id, Stored(item.version, (item.value,)))
+        self.charge(footprint(item.value))
+        self.context.change_log.stored(self, item.id, Stored(item.version, (item.value,)))
 
     def _get(self, request: Request) -> Outcome:
         count, capacity = integer("the batch size", request.args["count"]), self.settings["capacity"]
@@ -158,7 +158,7 @@ class Queue(Resource):
             raise Invalid(f"a batch of {count:,} can never fill: {self} has capacity {capacity:,}")
         if not self._ready:
             self.require_running()
-        if len(self._ready) < count and not self.home.finished:
+        if len(self._ready) < count and not self.namespace.finished:
             if self._cannot_fill(count):
                 raise Invalid(
                     f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
@@ -178,8 +178,8 @@ class Queue(Resource):
         if not (self._crammed and self._ready):
             return False
         if self.settings["on_full"] == "block":
-            return bool(self.lines.head("put") or self.lines.head("put reserved"))
-        most = self.settings["max_bytes"] or self.commons.budget.limit
+            return bool(self.wait_queues.head("put") or self.wait_queues.head("put reserved"))
+        most = self.settings["max_bytes"] or self.context.budget.limit
         return bool(count * min(_size(item.value) for item in self._ready.values()) > most)
 
     def _settle(self, request: Request, now: float) -> Outcome:
@@ -200,7 +200,7 @@ class Queue(Resource):
             held = [item for item in self.items.values() if item.holder == consumer]
             in_hand = min(item.grant for item in held)
             self._take_back(held, {item.id for item in held if consumer[1] is not None and item.grant != in_hand})
-            self.stir()
+            self.notify()
 
     def _take_back(self, items: list[Item], unused: set[int]) -> None:
         """Puts leased items at the front, in their order. A delivery that nobody looked at does not count."""
@@ -219,12 +219,12 @@ class Queue(Resource):
         for item in [item for item in self._ready.values() if self._is_stale(item.version)]:
             self._drop(item, "stale")
             self._crammed = False
-        self.stir()
+        self.notify()
 
     def _is_stale(self, version: int | None) -> bool:
         if version is None or self.settings["max_lag"] is None:
             return False
-        weights = self.home.weights(self.settings["weights"])
+        weights = self.namespace.weights(self.settings["weights"])
         return weights is not None and weights.version - version > self.settings["max_lag"]
 
     def _drop(self, item: Item, reason: str) -> None:
@@ -236,8 +236,8 @@ class Queue(Resource):
         del self.items[item.id]
         self._ready.pop(item.id, None)
         self._payload -= _size(item.value)
-        self.charge(-weight(item.value))
-        self.commons.recorder.dropped(self, [item.id])
+        self.charge(-footprint(item.value))
+        self.context.change_log.dropped(self, [item.id])
 
     def _end_lease(self, item: Item) -> None:
         if item.holder is not None:
@@ -254,7 +254,7 @@ class Queue(Resource):
                 f"leased; {ago(self._puts.last, now, 'put')}"
             )
         lack = self._lack(declared(request, 1)[0], request.reserved) or "max_bytes"
-        limit = self.settings.get(lack) or self.commons.budget.limit
+        limit = self.settings.get(lack) or self.context.budget.limit
         held = "1 item" if len(self.items) == 1 else f"{len(self.items):,} items"
         return (
             f"{self} is full: it holds {held} ({leased:,} leased) and {self._payload:,} bytes, and "
@@ -262,7 +262,7 @@ class Queue(Resource):
         )
 
     def stats(self, now: float) -> dict[str, Any]:
-        waiting = {_consumer(request) for request in self.lines.everyone() if request.verb == "get"}
+        waiting = {_consumer(request) for request in self.wait_queues.everyone() if request.verb == "get"}
         return {
             "size": len(self.items),
             "capacity": self.settings["capacity"],

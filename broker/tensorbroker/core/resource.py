@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import Budget
-from tensorbroker.core.change_log import Key, Recorder, Stored
-from tensorbroker.core.wait_queues import Lines
-from tensorbroker.core.wait_stats import Side
+from tensorbroker.core.change_log import ChangeLog, EntryKey, Stored
+from tensorbroker.core.wait_queues import WaitQueues
+from tensorbroker.core.wait_stats import WaitStats
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.limits import Limits
@@ -37,15 +37,15 @@ Outcome = Reply | Wait | Pull | Again
 
 
 @dataclass
-class Commons:
+class Context:
     """What all the resources of one broker share."""
 
     limits: Limits
     budget: Budget
     allocate: Callable[[Session, int, float], Value]  # a buffer for a reply, in shared memory if the client can map it
     clock_offset: float  # Unix time less the `now` that the core is given
-    recorder: Recorder = field(default_factory=Recorder)
-    stirred: dict["Resource", None] = field(default_factory=dict)  # their parked requests may now be served
+    change_log: ChangeLog = field(default_factory=ChangeLog)
+    notified: dict["Resource", None] = field(default_factory=dict)  # their parked requests may now be served
     starved: dict["Resource", None] = field(default_factory=dict)  # they wait for memory that others hold
     resources: int = 0
     _stamp: int = 0
@@ -55,7 +55,7 @@ class Commons:
         self._stamp = max(self._stamp + 1, int((now + self.clock_offset - 1_577_836_800) / 32e-9))
         return self._stamp
 
-    def skip_stamps(self, used: int) -> None:
+    def skip_origins(self, used: int) -> None:
         """An earlier run has used the stamps up to this one, whatever the clock says now."""
         self._stamp = max(self._stamp, used)
 
@@ -63,14 +63,14 @@ class Commons:
 class Resource(abc.ABC):
     kind: ClassVar[str]
 
-    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
-        self.name, self.settings, self.home = name, settings, home
-        self.commons = home.commons
+    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+        self.name, self.settings, self.namespace = name, settings, namespace
+        self.context = namespace.context
         self.created = now
-        self.lines = Lines()
-        self.readers, self.writers = Side(now), Side(now)
+        self.wait_queues = WaitQueues()
+        self.readers, self.writers = WaitStats(now), WaitStats(now)
         self.bytes = 0  # its share of the memory limit
-        self.origin = self.commons.stamp(now)
+        self.origin = self.context.stamp(now)
 
     def __str__(self) -> str:
         return f"{self.kind} {quote(self.name)}"
@@ -87,7 +87,7 @@ class Resource(abc.ABC):
 
     def candidates(self) -> list[Request]:
         """The parked requests to try again, now that something has changed."""
-        return self.lines.heads()
+        return self.wait_queues.heads()
 
     def accept(self, passed: Settings) -> None:
         """Raises unless the settings that a client passed are this resource's."""
@@ -99,29 +99,29 @@ class Resource(abc.ABC):
     def forget(self, session: Session, now: float) -> None:  # noqa: B027
         """Takes back whatever a lost client held."""
 
-    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:  # noqa: B027
+    def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:  # noqa: B027
         """Takes back the entries that it had given the recorder, in an earlier run."""
 
-    def stir(self) -> None:
-        if self.lines:
-            self.commons.stirred[self] = None
+    def notify(self) -> None:
+        if self.wait_queues:
+            self.context.notified[self] = None
 
     def charge(self, size: int) -> None:
         """Takes bytes from the memory limit, or with a negative size returns them."""
         self.bytes += size
         if size < 0:
-            self.commons.budget.give(-size)
+            self.context.budget.give(-size)
         else:
-            self.commons.budget.take(size)
+            self.context.budget.take(size)
 
     def require_running(self) -> None:
-        if self.home.finished:
-            raise self.home.over()
+        if self.namespace.finished:
+            raise self.namespace.over()
 
 
 def declared(request: Request, count: int, *, trees: bool = True) -> Sequence[Value]:
     """The layouts and sizes of a request's values, whether or not their bytes have arrived."""
-    values = request.arrival.values if request.arrival else ()
+    values = request.reassembler.values if request.reassembler else ()
     if len(values) != count:
         raise Invalid(f"{request.kind}.{request.verb} takes {count:,} values, but the message has {len(values):,}")
     if trees and not all(value.layout for value in values):

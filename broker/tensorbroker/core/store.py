@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.core.budget import weight
-from tensorbroker.core.change_log import Key, Stored
+from tensorbroker.core.budget import footprint
+from tensorbroker.core.change_log import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
@@ -30,8 +30,8 @@ class Entry(NamedTuple):
 class Store(Resource):
     kind = "store"
 
-    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
-        super().__init__(name, settings, home, now)
+    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+        super().__init__(name, settings, namespace, now)
         self.entries: dict[str, Entry] = {}
         self._revision = self.origin
         self._awaited: list[str] = []  # keys that were just set, and that requests wait for
@@ -58,14 +58,14 @@ class Store(Resource):
                 return Reply({"len": len(self.entries)})
         return Reply({"settings": self.settings})
 
-    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
-        self._revision = self.commons.stamp(now)
+    def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
+        self._revision = self.context.stamp(now)
         self._put({str(key): value for key, (_, (value,)) in entries.items()}, now)
         self._writes = Meter(now)
 
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
-        return [request for key in keys for request in self.lines.line(key)]
+        return [request for key in keys for request in self.wait_queues.line(key)]
 
     def _get(self, request: Request, now: float) -> Outcome:
         try:
@@ -91,7 +91,7 @@ class Store(Resource):
         return Reply({"applied": True})
 
     def _add(self, key: str, amount: float, now: float) -> Outcome:
-        limits, entry = self.commons.limits, self.entries.get(key)
+        limits, entry = self.context.limits, self.entries.get(key)
         if entry and (len(entry.value.layout) > _LONGEST_NUMBER or parse(entry.value.layout, limits).leaves):
             return Reply()  # arrays and huge integers are added by the client, off the loop
         current = decode(entry.value, limits) if entry else 0
@@ -106,10 +106,10 @@ class Store(Resource):
         if key is not None and not (key in self.entries and self._is_at(key, revision)):
             return Reply({"applied": False})
         keys = list(self.entries) if key is None else [key]
-        self.charge(-sum(_weight(key, self.entries.pop(key).value) for key in keys))
+        self.charge(-sum(_footprint(key, self.entries.pop(key).value) for key in keys))
         self._writes.add(len(keys), now)
         if keys:
-            self.commons.recorder.dropped(self, keys)
+            self.context.change_log.dropped(self, keys)
         return Reply({"applied": bool(keys)})
 
     def _share(self, request: Request, now: float) -> Outcome:
@@ -127,27 +127,27 @@ class Store(Resource):
     def _require_room(self, values: dict[str, Value], reserved: int = 0) -> None:
         growth = -reserved
         for key, value in values.items():
-            self.commons.limits.check("name_length", len(key), "characters in a key")
-            growth += _weight(key, value)
+            self.context.limits.check("name_length", len(key), "characters in a key")
+            growth += _footprint(key, value)
             if old := self.entries.get(key):
                 if old.live:
                     raise Invalid(f"key {quote(key)} of {self} is a shared buffer: write into it, or delete it first")
-                growth -= _weight(key, old.value)
-        self.commons.budget.require(growth, f"this write to {self}")
+                growth -= _footprint(key, old.value)
+        self.context.budget.require(growth, f"this write to {self}")
 
     def _put(self, values: dict[str, Value], now: float, *, live: bool = False) -> None:
         growth = 0
         for key, value in values.items():
             old = self.entries.get(key)
-            growth += _weight(key, value) - (_weight(key, old.value) if old else 0)
+            growth += _footprint(key, value) - (_footprint(key, old.value) if old else 0)
             self._revision += 1
             self.entries[key] = Entry(value, self._revision, live)
             if not live:
-                self.commons.recorder.stored(self, key, Stored(None, (value,)))
+                self.context.change_log.stored(self, key, Stored(None, (value,)))
         self.charge(growth)
         self._writes.add(len(values), now)
-        if self.lines:
-            self._awaited += filter(self.lines.head, values)
+        if self.wait_queues:
+            self._awaited += filter(self.wait_queues.head, values)
 
     def explain(self, request: Request, now: float) -> str:
         missing = next((key for key in request.args["keys"] if key not in self.entries), None)
@@ -163,5 +163,5 @@ class Store(Resource):
         }
 
 
-def _weight(key: str, value: Value) -> int:
-    return len(key) + weight(value)
+def _footprint(key: str, value: Value) -> int:
+    return len(key) + footprint(value)

@@ -9,7 +9,7 @@ from tensorbroker.protocol.server_session import Session
 _RETRY = 1.0  # a wait that times out goes on if it is taken up again within this many seconds
 
 
-class Side:
+class WaitStats:
     """The engine moves `waiting` up and down as it works, and calls `settle` when it is done."""
 
     __slots__ = ("_began", "_duty", "_ended", "_since", "clients", "served", "waiting")
@@ -32,7 +32,7 @@ class Side:
             self._began = now
         self._ended = now
 
-    def settle(self, now: float) -> None:
+    def update(self, now: float) -> None:
         if self.waiting and self._since is None:
             if now - self._ended > _RETRY or self._began >= self._ended:
                 self._began = now
@@ -55,17 +55,17 @@ class Side:
         return {"waiting": self.waiting, "seconds": seconds, "share": share, "stalled": self.stalled(now), "idle": idle}
 
 
-class Missing:
+class AbsentWaits:
     """The waits for tables and queues that nobody has created, by namespace, kind and name."""
 
     def __init__(self) -> None:
-        self._sides: dict[tuple[str, str, str], Side] = {}
+        self._sides: dict[tuple[str, str, str], WaitStats] = {}
         self._prune_at = 64
 
-    def side(self, key: tuple[str, str, str], now: float) -> Side:
+    def side(self, key: tuple[str, str, str], now: float) -> WaitStats:
         if key not in self._sides:
             if len(self._sides) >= self._prune_at:
                 self._sides = {other: side for other, side in self._sides.items() if side.waiting or side.stalled(now)}
                 self._prune_at = 64 + 2 * len(self._sides)
-            self._sides[key] = Side(now)
+            self._sides[key] = WaitStats(now)
         return self._sides[key]

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.budget import weight
-from tensorbroker.core.change_log import Announce, Key, Stored
+from tensorbroker.core.budget import footprint
+from tensorbroker.core.change_log import Announce, EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition, only_of
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, only_of
 
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace
@@ -21,14 +21,14 @@ class Weights(Resource):
 
     kind = "weights"
 
-    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
-        super().__init__(name, settings, home, now)
+    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+        super().__init__(name, settings, namespace, now)
         self.version = 0
-        self.edition = Edition(self.commons.limits)
+        self.newest = WeightsVersion(self.context.limits)
         self.publishes, self.pushes, self.fetches = Meter(now), Meter(now), Meter(now)
         self._claims: dict[Session, int] = {}  # the numbers of versions that are on their way
 
-    def restore(self, entries: Mapping[Key, Stored], now: float) -> None:
+    def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         for version, (tree, meta) in entries.values():
             self._adopt(Stored(integer("version", version), (tree, meta)))
 
@@ -50,25 +50,25 @@ class Weights(Resource):
         pending = request.args.get("pending")
         version = self._number(request.args.get("version"), max(self.version, pending or 0))
         if pending is None:  # else the memory that it will take is still reserved for that one
-            self.commons.budget.require(request.args["size"], f"version {version} of {self}")
+            self.context.budget.require(request.args["size"], f"version {version} of {self}")
         self._claims[request.session] = version
         return Reply({"version": version})
 
     def _publish(self, request: Request, now: float) -> Outcome:
         asked = request.args.get("version")
         if request.args.get("claimed") and integer("version", asked) < self.version:  # overtaken on its way
-            return Reply(self.edition.notice())
+            return Reply(self.newest.notice())
         version, values = self._number(asked, self.version), declared(request, 2)
-        growth = sum(map(weight, values)) - self.bytes
-        self.commons.budget.require(growth - request.reserved, f"version {version} of {self}")
+        growth = sum(map(footprint, values)) - self.bytes
+        self.context.budget.require(growth - request.reserved, f"version {version} of {self}")
         if request.values is None:
             return Pull()
         self._adopt(stored := Stored(version, values))
         self.publishes.add(1, now)
-        self.commons.recorder.stored(self, 0, stored)
-        self.commons.recorder.emit(Announce(self, self.edition))
-        self.home.published(self.name)
-        return Reply(self.edition.notice())
+        self.context.change_log.stored(self, 0, stored)
+        self.context.change_log.emit(Announce(self, self.newest))
+        self.namespace.published(self.name)
+        return Reply(self.newest.notice())
 
     def _number(self, asked: int | None, newest: int) -> int:
         version = integer("version", max([newest, *self._claims.values()]) + 1 if asked is None else asked)
@@ -78,24 +78,24 @@ class Weights(Resource):
 
     def _adopt(self, stored: Stored) -> None:
         self.version = stored.info
-        self.edition = Edition(self.commons.limits, [self.origin, self.version], stored.values)
-        self.charge(sum(map(weight, stored.values)) - self.bytes)
+        self.newest = WeightsVersion(self.context.limits, [self.origin, self.version], stored.values)
+        self.charge(sum(map(footprint, stored.values)) - self.bytes)
 
     def _fetch(self, request: Request, now: float) -> Outcome:
         """`have` is what the subscriber's target holds. `held`, `pushed` and `notice` say that it can get the data
         elsewhere."""
-        args, edition, only = request.args, self.edition, only_of(request.args)
-        if self.version < max(args["min_version"], 1) or edition.stamp == args.get("have"):
+        args, newest, only = request.args, self.newest, only_of(request.args)
+        if self.version < max(args["min_version"], 1) or newest.stamp == args.get("have"):
             if not args.get("wait"):
-                return Reply(edition.notice(only))
+                return Reply(newest.notice(only))
             self.require_running()
             return Wait(args["min_version"])
-        notice = edition.notice(only)
+        notice = newest.notice(only)
         pushed = args.get("pushed") and notice["size"] <= PUSH_LIMIT
-        if pushed or args.get("notice") or edition.stamp == args.get("held"):
+        if pushed or args.get("notice") or newest.stamp == args.get("held"):
             return Reply(notice)
         self.fetches.add(1, now)
-        return Reply(notice, edition.part(only, mapped=request.session.local), common=True)
+        return Reply(notice, newest.part(only, mapped=request.session.local), common=True)
 
     def explain(self, request: Request, now: float) -> str:
         if not self.version:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded
-from tensorbroker.images.codec import Frames, Reel
+from tensorbroker.images.codec import ImageGroup, Images
 from tensorbroker.wire.dtypes import Array
 
 _LENGTH_BITS = 27
@@ -20,7 +20,7 @@ _LARGEST_PAGE = 1 << 20
 class Placement(NamedTuple):
     """Where some frames would go. Nothing has changed until it is committed."""
 
-    frames: Frames
+    images: Images
     runs: list[tuple[int, int, int]]  # first block in the arena, then first and last block in `frames`
     addresses: Array
     growth: int  # bytes
@@ -28,17 +28,17 @@ class Placement(NamedTuple):
 
 
 class Arena:
-    def __init__(self, reel: Reel, slots: int, frames_per_item: int, limit: int, share: int) -> None:
+    def __init__(self, group: ImageGroup, slots: int, images_per_item: int, limit: int, share: int) -> None:
         """It may grow to `limit` bytes, of which `share` are its part beside the table's other reels."""
-        self.reel = reel
-        frame_blocks = -(-reel.frame_bytes // reel.block)
-        padded = frame_blocks * reel.block
+        self.group = group
+        image_blocks = -(-group.image_bytes // group.block)
+        padded = image_blocks * group.block
         # Pages are small beside the table, and hold a whole number of frames that do not compress.
-        frames_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), share // (16 * padded)))
-        self._page_blocks = frames_per_page * frame_blocks
-        self.page_bytes = frames_per_page * padded
-        pages = min(limit // self.page_bytes, 4 * slots * frames_per_item // frames_per_page + 1024)
-        self.blocks = _reserve(pages, self._page_blocks, reel.block)
+        images_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), share // (16 * padded)))
+        self._page_blocks = images_per_page * image_blocks
+        self.page_bytes = images_per_page * padded
+        pages = min(limit // self.page_bytes, 4 * slots * images_per_item // images_per_page + 1024)
+        self.blocks = _reserve(pages, self._page_blocks, group.block)
         self._last_use = np.zeros(0, np.int64)  # of each page in use so far
         self._cursor = self._room = 0  # the next block to fill, and how many its page has left
 
@@ -49,12 +49,12 @@ class Arena:
     def live_bytes(self, first: int) -> int:
         live = self._last_use >= first
         unfilled = self._room if self._room and live[self._cursor // self._page_blocks] else 0
-        return int(live.sum()) * self.page_bytes - unfilled * self.reel.block
+        return int(live.sum()) * self.page_bytes - unfilled * self.group.block
 
-    def place(self, frames: Frames, keep: Array, first: int, allowance: int) -> Placement | None:
+    def place(self, images: Images, keep: Array, first: int, allowance: int) -> Placement | None:
         """Plans room for frames, growing by `allowance` bytes at most, and sparing the addresses in `keep`."""
-        starts, cuts, room = frames.starts(), [0], self._room
-        while cuts[-1] < len(frames.lengths):
+        starts, cuts, room = images.starts(), [0], self._room
+        while cuts[-1] < len(images.lengths):
             cuts.append(int(starts.searchsorted(starts[cuts[-1]] + room, side="right")) - 1)
             room = self._page_blocks
         needed = len(cuts) - 2  # pages, beyond the one that is being filled
@@ -67,8 +67,8 @@ class Arena:
         spans = zip(targets, cuts, cuts[1:], strict=False)
         runs = [(at, int(starts[low]), int(starts[high])) for at, low, high in spans]
         shifts = np.repeat([at - low for at, low, _ in runs], np.diff(cuts)).astype(np.int64)
-        addresses = (starts[:-1] + shifts) << _LENGTH_BITS | frames.lengths
-        return Placement(frames, runs, addresses, grown * self.page_bytes, first)
+        addresses = (starts[:-1] + shifts) << _LENGTH_BITS | images.lengths
+        return Placement(images, runs, addresses, grown * self.page_bytes, first)
 
     def commit(self, placement: Placement, used: Array, last_item: int) -> None:
         """Stores the frames, and notes that they and the addresses in `used` live as long as `last_item`."""
@@ -76,42 +76,42 @@ class Arena:
             self._last_use = np.append(self._last_use, np.zeros(placement.growth // self.page_bytes, np.int64))
         for at, low, high in placement.runs:
             if high > low:
-                self.blocks[at : at + high - low] = placement.frames.blocks[low:high]
+                self.blocks[at : at + high - low] = placement.images.blocks[low:high]
                 self._last_use[at // self._page_blocks] = last_item
                 self._cursor = at + high - low
                 self._room = -self._cursor % self._page_blocks
         self._last_use[self._pages(used)] = last_item
 
-    def read(self, addresses: Array) -> Frames:
+    def read(self, addresses: Array) -> Images:
         """Copies of some frames, numbered by their first blocks here."""
         starts, lengths = addresses >> _LENGTH_BITS, addresses & ((1 << _LENGTH_BITS) - 1)
-        return Frames(starts, lengths, take_runs(self.blocks, starts, lengths))
+        return Images(starts, lengths, take_runs(self.blocks, starts, lengths))
 
-    def growth_for(self, frames: Frames) -> int:
+    def growth_for(self, images: Images) -> int:
         """The bytes that `restore` would add."""
-        if (frames.numbers < 0).any():
+        if (images.numbers < 0).any():
             raise Invalid("a frame lies before the start of its reel")
-        end = int((frames.numbers.astype(float) + np.diff(frames.starts())).max(initial=0))
+        end = int((images.numbers.astype(float) + np.diff(images.starts())).max(initial=0))
         if end > len(self.blocks):
-            raise LimitExceeded(f"frames reach to {end * self.reel.block:,} bytes, of {self.blocks.nbytes:,} allowed")
+            raise LimitExceeded(f"frames reach to {end * self.group.block:,} bytes, of {self.blocks.nbytes:,} allowed")
         return max(-(-end // self._page_blocks) - len(self._last_use), 0) * self.page_bytes
 
-    def restore(self, frames: Frames, last_item: int) -> Array:
+    def restore(self, images: Images, last_item: int) -> Array:
         """Puts frames back where `read` found them, in an earlier run, and returns their addresses.
 
         So they are shared, and fill the arena, exactly as they did. That run's pages may have had another size.
         """
-        self._last_use = np.append(self._last_use, np.full(self.growth_for(frames) // self.page_bytes, -1))
-        counts = np.diff(frames.starts())
-        self.blocks[_run_indices(frames.numbers, counts)] = frames.blocks
-        for blocks in frames.numbers, frames.numbers + counts - 1:
+        self._last_use = np.append(self._last_use, np.full(self.growth_for(images) // self.page_bytes, -1))
+        counts = np.diff(images.starts())
+        self.blocks[_run_indices(images.numbers, counts)] = images.blocks
+        for blocks in images.numbers, images.numbers + counts - 1:
             self._last_use[blocks // self._page_blocks] = last_item
-        addresses: Array = frames.numbers << _LENGTH_BITS | frames.lengths
+        addresses: Array = images.numbers << _LENGTH_BITS | images.lengths
         return addresses
 
     def gather_raw(self, addresses: Array, out: Array) -> None:
         """For a reel that is not compressed, where a block is a frame."""
-        rows = out.reshape(-1).view(np.uint8).reshape(-1, self.reel.block)
+        rows = out.reshape(-1).view(np.uint8).reshape(-1, self.group.block)
         self.blocks.take(addresses.reshape(-1) >> _LENGTH_BITS, axis=0, out=rows, mode="clip")
 
     def _choose(self, count: int, keep: Array, first: int, allowance: int, *, filling: bool) -> tuple[list[int], int]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorbroker.wire.dtypes import Array
 
-FEWEST_FRAMES = 12  # below which NumPy's overhead outweighs the hashing that it saves
+FEWEST_IMAGES = 12  # below which NumPy's overhead outweighs the hashing that it saves
 _PROBES = 4  # frames whose copies suggest a shift, and copies of each
 
 
@@ -28,7 +28,7 @@ class _Shift(NamedTuple):
         return start, field[start:stop], source[start - self.by : stop - self.by]
 
 
-class Overlap:
+class ShiftFinder:
     def __init__(self) -> None:
         self._shifts: dict[int, _Shift] = {}
 
@@ -42,7 +42,7 @@ class Overlap:
         words = np.uint8 if fields[0].shape[1] % 8 else np.uint64
         for index, shift in list(self._shifts.items()):
             start, mine, theirs = shift.align(fields[index].view(words), fields[shift.source].view(words))
-            if len(mine) >= FEWEST_FRAMES:
+            if len(mine) >= FEWEST_IMAGES:
                 same, at = (mine == theirs).all(axis=1), offsets[index] + start
                 found[at : at + len(same)] -= same * (offsets[index] - offsets[shift.source] + shift.by)
                 if 4 * np.count_nonzero(same) < len(same):
@@ -55,7 +55,7 @@ class Overlap:
         """Takes each field's best shift from a batch, given the numbers of its frames."""
         for index, numbers in enumerate(fields):
             best = 0
-            for shift in _candidates(fields, index) if len(numbers) >= FEWEST_FRAMES else ():
+            for shift in _candidates(fields, index) if len(numbers) >= FEWEST_IMAGES else ():
                 _, mine, theirs = shift.align(numbers, fields[shift.source])
                 if (matches := int(np.count_nonzero(mine == theirs))) > best:
                     best, self._shifts[index] = matches, shift

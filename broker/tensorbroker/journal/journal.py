@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import LimitExceeded, Unavailable
-from tensorbroker.core.change_log import Announce, Answer, Key, Recorder, Stored
+from tensorbroker.core.change_log import Announce, Answer, ChangeLog, EntryKey, Stored
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.replay.table import Table
-from tensorbroker.core.resource import Commons, Resource
+from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
 from tensorbroker.journal.repair import Remember, ResourceLog, reopen, volume_for
 from tensorbroker.journal.table import TableLog
-from tensorbroker.journal.writer import Fsync, Writer
+from tensorbroker.journal.writer import DiskWriter, Fsync
 from tensorbroker.protocol.server_session import Reply, Request
 from tensorbroker.wire.dtypes import Array
 
@@ -26,12 +26,12 @@ _MARGIN = 256 << 10  # of the disk, kept for the records that free space: acknow
 _NOTHING = Stored(None, ())
 
 
-class Journal(Recorder):
+class Journal(ChangeLog):
     def __init__(self, path: Path, fsync: Fsync, wake: Callable[[], None]) -> None:
         """`wake` is called, on another thread, when there is news for the next `turn`."""
         super().__init__()
         self.path = path
-        self._writer = Writer(fsync, wake)
+        self._writer = DiskWriter(fsync, wake)
         self._own: KeyedLog  # which runs are finished, and which volumes are being deleted
         self._logs: dict[tuple[str, str, str], ResourceLog] = {}
         self._changed: dict[ResourceLog, None] = {}  # by the request in hand
@@ -42,9 +42,9 @@ class Journal(Recorder):
         self._failure: OSError | None = None
         self._ceiling, self._measured = 0, -1.0  # what `submitted_bytes` may reach, and when we last asked the disk
 
-    def resume(self, recovery: Recovery, commons: Commons, remember: Remember, now: float) -> None:
+    def resume(self, recovery: Recovery, context: Context, remember: Remember, now: float) -> None:
         self._measure(now)
-        self._own, logs = reopen(recovery, self.path, self._writer, commons, remember, now)
+        self._own, logs = reopen(recovery, self.path, self._writer, context, remember, now)
         self._logs = {_key(resource): found for resource, found in logs.items()}
         for found in self._own, *logs.values():
             self._touch(found, hold=True)
@@ -63,7 +63,7 @@ class Journal(Recorder):
     def require_room(self, request: Request, now: float) -> None:
         if now - self._measured > 0.01:
             self._measure(now)
-        size = sum(value.size + len(value.layout) for value in request.arrival.values) if request.arrival else 0
+        size = sum(value.size + len(value.layout) for value in request.reassembler.values) if request.reassembler else 0
         if self._failure is not None:
             raise LimitExceeded(f"{self._describe(self._failure)}; nothing is written until it can")
         if size >= self.room:
@@ -72,7 +72,7 @@ class Journal(Recorder):
             )
 
     def defined(self, resource: Resource) -> None:
-        if resource.home.resources.get((resource.kind, resource.name)) is resource:  # else it is still being made
+        if resource.namespace.resources.get((resource.kind, resource.name)) is resource:  # else it is still being made
             known = _key(resource) in self._logs
             found = self._log_of(resource)
             if known:
@@ -93,10 +93,10 @@ class Journal(Recorder):
             self._own.drop([FINISHED + namespace.name])
         self._changed[self._own] = None
 
-    def stored(self, resource: Resource, key: Key, stored: Stored) -> None:
+    def stored(self, resource: Resource, key: EntryKey, stored: Stored) -> None:
         self._keyed(resource).store(key, stored)
 
-    def dropped(self, resource: Resource, keys: Iterable[Key]) -> None:
+    def dropped(self, resource: Resource, keys: Iterable[EntryKey]) -> None:
         self._keyed(resource).drop(keys)
 
     def inserted(self, table: Resource, columns: list[Array], masses: Array | None) -> None:
@@ -257,4 +257,4 @@ class Journal(Recorder):
 
 
 def _key(resource: Resource) -> tuple[str, str, str]:
-    return resource.home.name, resource.kind, resource.name
+    return resource.namespace.name, resource.kind, resource.name

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from tensorbroker.core.change_log import Key, Stored
+from tensorbroker.core.change_log import EntryKey, Stored
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record
 
@@ -19,10 +19,10 @@ class Index:
     """The live entries, and the file that each was last written to."""
 
     def __init__(self) -> None:
-        self.entries: dict[Key, _Entry] = {}
+        self.entries: dict[EntryKey, _Entry] = {}
         self.size = 0
 
-    def apply(self, file: File, stored: dict[Key, Stored], dropped: Sequence[Key]) -> None:
+    def apply(self, file: File, stored: dict[EntryKey, Stored], dropped: Sequence[EntryKey]) -> None:
         for key in *dropped, *stored:
             if old := self.entries.get(key):
                 del old.file.keys[key]
@@ -41,7 +41,7 @@ class Index:
         stored = {key: Stored(info, [next(values) for _ in range(count)]) for key, info, count in record.header["set"]}
         self.apply(file, stored, list(dict.fromkeys(key for key in record.header["drop"] if key not in stored)))
 
-    def contents(self) -> dict[Key, Stored]:
+    def contents(self) -> dict[EntryKey, Stored]:
         return {key: entry.stored for key, entry in self.entries.items()}
 
 
@@ -55,18 +55,18 @@ class KeyedLog:
     def __init__(self, volume: Volume, index: Index | None = None, files: Sequence[File] = ()) -> None:
         self.volume, self.index = volume, index or Index()
         self.log = Log(volume, ".log", files)
-        self._stored: dict[Key, Stored] = {}
-        self._dropped: dict[Key, None] = {}
+        self._stored: dict[EntryKey, Stored] = {}
+        self._dropped: dict[EntryKey, None] = {}
 
     @property
     def size(self) -> int:
         return self.log.size
 
-    def store(self, key: Key, stored: Stored) -> None:
+    def store(self, key: EntryKey, stored: Stored) -> None:
         self._dropped.pop(key, None)
         self._stored[key] = stored
 
-    def drop(self, keys: Iterable[Key]) -> None:
+    def drop(self, keys: Iterable[EntryKey]) -> None:
         for key in keys:
             self._stored.pop(key, None)
             if key in self.index.entries:
@@ -96,8 +96,8 @@ class KeyedLog:
             self.write_all({key: entry.stored for key, entry in entries.items()})
         return True
 
-    def write_all(self, entries: dict[Key, Stored]) -> None:
-        batch: dict[Key, Stored] = {}
+    def write_all(self, entries: dict[EntryKey, Stored]) -> None:
+        batch: dict[EntryKey, Stored] = {}
         size = 0
         for key, entry in entries.items():
             if batch and size + _size(key, entry) > SMALLEST_FILE:
@@ -111,7 +111,7 @@ class KeyedLog:
     def close(self) -> None:
         self.log.close()
 
-    def _write(self, stored: dict[Key, Stored], dropped: list[Key], receipts: Receipts) -> None:
+    def _write(self, stored: dict[EntryKey, Stored], dropped: list[EntryKey], receipts: Receipts) -> None:
         values = [value for entry in stored.values() for value in entry.values]
         file, target = self.log.newest, file_size(self.index.size)
         # A large record gets a file to itself, which can then be deleted or moved without copying anything.
@@ -122,5 +122,5 @@ class KeyedLog:
         self.index.apply(self.log.newest, stored, dropped)
 
 
-def _size(key: Key, entry: Stored) -> int:
+def _size(key: EntryKey, entry: Stored) -> int:
     return _OVERHEAD + len(str(key).encode()) + sum(value.size + len(value.layout) for value in entry.values)

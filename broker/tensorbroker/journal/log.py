@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorbroker import _posix
-from tensorbroker.core.change_log import Announce, Answer, Key
+from tensorbroker.core.change_log import Announce, Answer, EntryKey
 from tensorbroker.journal.records import FILE_HEADER, Draft
-from tensorbroker.journal.writer import Job, Lane, Sink, Writer, rewrite, step
+from tensorbroker.journal.writer import DiskWriter, Job, Lane, Sink, rewrite, step
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Value
@@ -35,7 +35,7 @@ class File:
     records: int = 0  # of data
     start: int = 0  # of a table's file: its items
     stop: int = 0
-    keys: dict[Key, None] = field(default_factory=dict)  # of any other: the entries that still live in it
+    keys: dict[EntryKey, None] = field(default_factory=dict)  # of any other: the entries that still live in it
     changes: int = 0  # and how many keys its records set or drop
 
 
@@ -46,7 +46,7 @@ def file_size(live_bytes: int) -> int:
 class Volume:
     """A resource's folder, with the lane that writes to it and the replies that wait for that lane."""
 
-    def __init__(self, path: Path, writer: Writer, identity: Callable[[], Header]) -> None:
+    def __init__(self, path: Path, writer: DiskWriter, identity: Callable[[], Header]) -> None:
         self.path, self.writer, self.identity = path, writer, identity
         self.lane = Lane()
         self.needed = 0  # the last job that a reply must not overtake
@@ -66,14 +66,14 @@ class Volume:
         self.receipts = {key: result for key, result in self.receipts.items() if key[1] in key[0].replies}
         return self.receipts
 
-    def settle(self, folder: Path) -> None:
+    def sync_folder(self, folder: Path) -> None:
         """Makes what was renamed or deleted in a folder as safe as what is written."""
         if self.writer.durable:
             self.do(functools.partial(_posix.sync_folder, folder))
 
     def erase(self, volume: Path) -> None:
         self.do(lambda: shutil.rmtree(volume) if volume.exists() else None)
-        self.settle(volume.parent)
+        self.sync_folder(volume.parent)
 
     def destroy(self) -> None:
         """Gives up what is yet to be written, which may be waiting for the very room that this frees."""
@@ -114,7 +114,7 @@ class Log:
         self.size -= self._forget_oldest().size
         self.sync()
         self.volume.do(functools.partial(path.unlink, missing_ok=True))
-        self.volume.settle(self.volume.path)
+        self.volume.sync_folder(self.volume.path)
 
     def recycle(self) -> None:
         """Makes the oldest file the newest but one, which copies all its records forward for nothing."""
@@ -122,7 +122,7 @@ class Log:
         ended = self._end()
         file.number = ended.number + 1
         self.volume.do(functools.partial(old_path.rename, self._path(file)))
-        self.volume.settle(self.volume.path)
+        self.volume.sync_folder(self.volume.path)
         self.files.append(file)
         self._go_on(ended)
 

@@ -14,7 +14,7 @@ from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import Index
 from tensorbroker.journal.log import File
 from tensorbroker.journal.records import Flaw, Record, scan
-from tensorbroker.journal.table_recovery import TableReplay
+from tensorbroker.journal.table_recovery import TableRecovery
 from tensorbroker.protocol import settings
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.layout import parse
@@ -57,7 +57,7 @@ class Recovery:
 
     def _read(self, found: Found) -> None:
         kind, origin = folder.kind_and_origin(found.path)
-        self._engine.commons.skip_stamps(origin)
+        self._engine.context.skip_origins(origin)
         try:
             if found.path.name in self._removed:
                 raise _Superseded
@@ -133,7 +133,7 @@ class Recovery:
             self._table.apply(file, record, may_skip=self._salvage and bool(found.damage))
         else:
             for value in record.values:
-                if parse(value.layout, self._engine.commons.limits).size != value.size:
+                if parse(value.layout, self._engine.context.limits).size != value.size:
                     raise Invalid("a value's layout disagrees with its size")
             found.index.replay(file, record)
         for client, request_id, patience, result in header.get("receipts", ()):
@@ -155,7 +155,7 @@ class Recovery:
                 found.resource = namespace.create(kind, begin["name"], chosen, self._now)
                 found.resource.origin = origin
             if isinstance(found.resource, Table):
-                self._table = TableReplay(found.resource)
+                self._table = TableRecovery(found.resource)
             found.identified = True
         if isinstance(found.resource, Table) and begin.get("schema"):
             found.resource.require_schema(begin["schema"])

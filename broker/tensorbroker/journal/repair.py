@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorbroker.core.replay.table import Table
-from tensorbroker.core.resource import Commons, Resource
+from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Volume
 from tensorbroker.journal.recovery import REMOVED, Found, Recovery
 from tensorbroker.journal.table import TableLog
-from tensorbroker.journal.writer import Writer
+from tensorbroker.journal.writer import DiskWriter
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire.header import Header
 
@@ -24,18 +24,18 @@ Remember = Callable[[str, int, float, Header], Session]
 
 
 def reopen(
-    recovery: Recovery, path: Path, writer: Writer, commons: Commons, remember: Remember, now: float
+    recovery: Recovery, path: Path, writer: DiskWriter, context: Context, remember: Remember, now: float
 ) -> tuple[KeyedLog, dict[Resource, ResourceLog]]:
     """The broker's own log, and each resource's."""
     logs: dict[Resource | None, ResourceLog] = {}
     for found in recovery.volumes:
         if found.identified:
-            origin = commons.stamp(now) if found.damage else folder.kind_and_origin(found.path)[1]
+            origin = context.stamp(now) if found.damage else folder.kind_and_origin(found.path)[1]
             volume = volume_for(path, writer, found.resource, origin, found.path.name if found.damage else None)
             for client, request_id, patience, result in found.receipts:
                 volume.receipts[remember(client, request_id, patience, result), request_id] = result
             logs[found.resource] = _salvage(found, volume, origin) if found.damage else _continue(found, volume)
-    own = logs.pop(None, None) or KeyedLog(volume_for(path, writer, None, commons.stamp(now)))
+    own = logs.pop(None, None) or KeyedLog(volume_for(path, writer, None, context.stamp(now)))
     assert isinstance(own, KeyedLog)
     for found in recovery.volumes:
         if not found.identified:
@@ -52,14 +52,14 @@ def reopen(
 
 
 def volume_for(
-    path: Path, writer: Writer, resource: Resource | None, origin: int, replaces: str | None = None
+    path: Path, writer: DiskWriter, resource: Resource | None, origin: int, replaces: str | None = None
 ) -> Volume:
     def identity() -> Header:
         if resource is None:
             return {"replaces": replaces}
-        contents = resource.contents if isinstance(resource, Table) else None
-        schema = None if contents is None else contents.schema.data
-        names = {"namespace": resource.home.name, "name": resource.name}
+        storage = resource.storage if isinstance(resource, Table) else None
+        schema = None if storage is None else storage.schema.data
+        names = {"namespace": resource.namespace.name, "name": resource.name}
         return {**names, "settings": resource.settings, "schema": schema, "replaces": replaces}
 
     return Volume(path / folder.volume_name(resource.kind if resource else "broker", origin), writer, identity)
@@ -93,4 +93,4 @@ def _set_aside(damaged: Path, volume: Volume) -> None:
     aside = damaged.parent / folder.DAMAGED
     volume.do(functools.partial(aside.mkdir, mode=0o700, exist_ok=True))
     volume.do(functools.partial(damaged.rename, aside / damaged.name))
-    volume.settle(damaged.parent)
+    volume.sync_folder(damaged.parent)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorbroker.core.replay.selectors import Prioritized
-from tensorbroker.core.replay.storage import Contents, Rows
+from tensorbroker.core.replay.storage import Rows, Storage
 from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec as framing
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
@@ -42,10 +42,10 @@ class TableLog:
         return self.log.size + self._priorities.size
 
     def insert(self, columns: list[Array], masses: Array | None) -> None:
-        contents = self._contents
-        start = contents.end - len(columns[0])
-        if contents.framing.reels or start < contents.first:  # the message holds too little, or too much
-            self._staged = self._export(max(start, contents.first), contents.end)
+        storage = self._storage
+        start = storage.end - len(columns[0])
+        if storage.framing.groups or start < storage.first:  # the message holds too little, or too much
+            self._staged = self._export(max(start, storage.first), storage.end)
         else:
             self._staged = self._rows(start, Rows(columns), masses)
 
@@ -86,8 +86,8 @@ class TableLog:
         return changed
 
     def write_all(self) -> None:
-        if self._table.contents is not None:
-            for header, values in self._export_all(self._contents.first, self._contents.end):
+        if self._table.storage is not None:
+            for header, values in self._export_all(self._storage.first, self._storage.end):
                 self._append(header, values, {})
         self.save_state()
 
@@ -97,14 +97,14 @@ class TableLog:
         self._priorities.close()
 
     @property
-    def _contents(self) -> Contents:
-        assert self._table.contents is not None
-        return self._table.contents
+    def _storage(self) -> Storage:
+        assert self._table.storage is not None
+        return self._table.storage
 
     @property
     def _sampler(self) -> Prioritized | None:
-        contents = self._table.contents
-        return contents.sampler if contents is not None and isinstance(contents.sampler, Prioritized) else None
+        storage = self._table.storage
+        return storage.sampler if storage is not None and isinstance(storage.sampler, Prioritized) else None
 
     @property
     def _highest(self) -> tuple[float, float] | None:
@@ -112,26 +112,26 @@ class TableLog:
         return None if sampler is None else (sampler.highest, sampler.highest_before)
 
     def _append(self, header: Header, values: list[Value], receipts: Receipts) -> None:
-        file, contents = self.log.newest, self._contents
+        file, storage = self.log.newest, self._storage
         self.log.append(header, values, receipts)
         file.start, file.stop = file.start if file.records else header["start"], header["start"] + header["count"]
         file.records += 1
         if file.size >= file_size(self._table.bytes) or file.records >= MOST_RECORDS:
             self.log.roll()
-            needed = (file.stop - file.start) * contents.stored_bytes / len(contents)
+            needed = (file.stop - file.start) * storage.stored_bytes / len(storage)
             if file.records > 1 and file.size > _WASTEFUL * needed:
-                records = self._export_all(max(file.start, contents.first), file.stop)
+                records = self._export_all(max(file.start, storage.first), file.stop)
                 self.log.replace(file, [Draft.of(*record) for record in records])
 
     def _continue_sweep(self, start: int) -> None:
         table = self._table
-        if table.contents is not None and table.settings["alpha"]:
-            start = max(start, table.contents.first)
-            self._sweep = stop = min(start + _SWEEP_STEP, table.contents.end)
+        if table.storage is not None and table.settings["alpha"]:
+            start = max(start, table.storage.first)
+            self._sweep = stop = min(start + _SWEEP_STEP, table.storage.end)
             if stop > start:
                 header = {"type": "masses", "count": stop - start, "start": start}
                 self._priorities.append(header, [_value([self._masses(start, stop)])])
-            if stop < table.contents.end:
+            if stop < table.storage.end:
                 return
         self._sweep = None
         self.save_state()
@@ -139,23 +139,23 @@ class TableLog:
             self._priorities.retire()
 
     def _export_all(self, start: int, stop: int) -> Iterator[tuple[Header, list[Value]]]:
-        contents = self._contents
-        step = max(1, CHUNK * len(contents) // max(contents.stored_bytes, 1))
+        storage = self._storage
+        step = max(1, CHUNK * len(storage) // max(storage.stored_bytes, 1))
         return (self._export(at, min(at + step, stop)) for at in range(start, stop, step))
 
     def _export(self, start: int, stop: int) -> tuple[Header, list[Value]]:
-        rows = self._contents.rows(np.arange(start, stop) % self._contents.ring.slots)
+        rows = self._storage.rows(np.arange(start, stop) % self._storage.ring.slots)
         return self._rows(start, rows, self._masses(start, stop) if self._table.settings["alpha"] else None)
 
     def _masses(self, start: int, stop: int) -> Array:
         assert self._sampler is not None
-        return self._sampler.tree.leaves.take(np.arange(start, stop) % self._contents.ring.slots)
+        return self._sampler.tree.leaves.take(np.arange(start, stop) % self._storage.ring.slots)
 
     def _rows(self, start: int, rows: Rows, masses: Array | None) -> tuple[Header, list[Value]]:
-        sections = [section for frames in rows.reels for section in frames]
-        header = {"type": "rows", "start": start, "count": len(rows.columns[0]), "first": self._contents.first}
+        sections = [section for images in rows.groups for section in images]
+        header = {"type": "rows", "start": start, "count": len(rows.columns[0]), "first": self._storage.first}
         arrays = [*rows.columns, *([] if masses is None else [masses]), *sections]
-        return {**header, "sections": framing.section_sizes(rows.reels)}, [_value(arrays)]
+        return {**header, "sections": framing.section_sizes(rows.groups)}, [_value(arrays)]
 
 
 def _value(arrays: Sequence[Array]) -> Value:

@@ -143,7 +143,7 @@ class Lane:
             self.sinks.popitem()[0].drop()
 
 
-class Writer:
+class DiskWriter:
     def __init__(self, fsync: Fsync, progressed: Callable[[], None]) -> None:
         self.fsync, self.durable = fsync, fsync != "never"
         self.submitted_bytes = self.written_bytes = 0

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.monitor import resource_stats
-from tensorbroker.monitor.connection_log import Departure, Register
+from tensorbroker.monitor.connection_log import ConnectionLog, Departure
 from tensorbroker.monitor.diagnosis import Diagnosis
-from tensorbroker.monitor.diagnosis.context import Case
+from tensorbroker.monitor.diagnosis.context import RuleContext
 from tensorbroker.monitor.query import Query
 from tensorbroker.monitor.resource_stats import Figures, lag_of
 from tensorbroker.protocol.operations import KINDS
@@ -19,9 +19,9 @@ _SLICE = 64  # steps in one turn of the loop
 _MOST_MISSING = 20
 
 
-class Census:
-    def __init__(self, engine: Engine, register: Register, broker: Figures, now: float) -> None:
-        self._engine, self._register, self._broker, self._now = engine, register, broker, now
+class Collector:
+    def __init__(self, engine: Engine, connection_log: ConnectionLog, broker: Figures, now: float) -> None:
+        self._engine, self._connection_log, self._broker, self._now = engine, connection_log, broker, now
         self._namespaces: dict[str, Figures] = {}
         self._diagnosis = Diagnosis(broker, self._namespaces)
         self._steps = self._take()
@@ -32,9 +32,9 @@ class Census:
         return len(list(itertools.islice(self._steps, _SLICE))) < _SLICE
 
     def page(self, query: Query, now: float) -> Figures:
-        wanted, register = query.namespace, self._register
-        clients = [session for session in register.present if wanted in (None, session.namespace)]
-        departed = [gone for gone in reversed(register.departed.values()) if wanted in (None, gone.namespace)]
+        wanted, connection_log = query.namespace, self._connection_log
+        clients = [session for session in connection_log.present if wanted in (None, session.namespace)]
+        departed = [gone for gone in reversed(connection_log.departed.values()) if wanted in (None, gone.namespace)]
         return {
             "diagnosis": self._diagnosis.findings(wanted),
             "broker": self._broker,
@@ -52,16 +52,16 @@ class Census:
     def _take(self) -> Iterator[None]:
         sessions: dict[str, list[Session]] = defaultdict(list)
         departed: dict[str, list[Departure]] = defaultdict(list)
-        for session in self._register.present:
+        for session in self._connection_log.present:
             sessions[session.namespace].append(session)
-        for gone in self._register.departed.values():
+        for gone in self._connection_log.departed.values():
             departed[gone.namespace].append(gone)
         namespaces = list(self._engine.namespaces.values())
         for namespace in namespaces:
             yield from self._count(namespace, sessions[namespace.name])
         for namespace in namespaces:
             name, lease = namespace.name, self._broker["lease"]
-            case = Case(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
+            case = RuleContext(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
             yield from self._diagnosis.examine(case)
 
     def _count(self, namespace: Namespace, sessions: list[Session]) -> Iterator[None]:

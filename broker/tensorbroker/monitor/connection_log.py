@@ -39,7 +39,7 @@ def who(client: Session | Departure) -> str:
     return f"{quote(client.name)} (pid {client.pid} on {quote(client.host)})"
 
 
-class Register:
+class ConnectionLog:
     def __init__(self) -> None:
         self.present: dict[Session, None] = {}  # the earliest first
         self.departed: OrderedDict[str, Departure] = OrderedDict()  # by client id, the latest last

@@ -8,7 +8,7 @@ from tensorbroker.protocol.meter import Duty, Meter
 _WINDOW = 5.0
 
 
-class Vitals:
+class LoopStats:
     def __init__(self, lease: float, now: float) -> None:
         self._duty = Duty(now, memory=min(_WINDOW, lease / 6))
         self._turns, self._nanoseconds, self._cpu = Meter(now), Meter(now), Meter(now)

@@ -8,7 +8,7 @@ from tensorbroker._errors import Error, Invalid, quote
 
 _LONGEST_PAGE = 1000
 
-Answer = Callable[[dict[str, Any] | Error, float], None]
+StatsCallback = Callable[[dict[str, Any] | Error, float], None]
 """Is given the snapshot, or why there is none, and the time."""
 
 

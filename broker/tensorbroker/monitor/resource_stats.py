@@ -25,7 +25,7 @@ def lag_of(session: Session, weights: Weights | None, name: str, now: float) -> 
     held = version if lineage == weights.origin else 0
     if held >= weights.version:
         return Lag(version, 0, 0.0)
-    history = weights.home.versions.get(name)
+    history = weights.namespace.versions.get(name)
     superseded = (history.superseded(held) if history else None) or weights.created
     return Lag(version, weights.version - held, now - max(superseded, session.loaded_at.get(name, session.joined)))
 
@@ -34,7 +34,7 @@ def resource(resource: Resource, subscribers: Sequence[Session], now: float) -> 
     figures = resource.stats(now) | {
         "age": now - resource.created,
         "bytes": resource.bytes,
-        "waiting": len(resource.lines),
+        "waiting": len(resource.wait_queues),
         "readers": len(resource.readers.clients),
         "writers": len(resource.writers.clients),
         "blocked": {"read": resource.readers.stats(now), "write": resource.writers.stats(now)},
@@ -48,7 +48,7 @@ def resource(resource: Resource, subscribers: Sequence[Session], now: float) -> 
 
 def _following(weights: Weights, subscribers: Sequence[Session], now: float) -> Figures:
     lags = [lag_of(session, weights, weights.name, now) for session in subscribers if weights.name in session.loaded]
-    history, published = weights.home.versions.get(weights.name), weights.publishes.last
+    history, published = weights.namespace.versions.get(weights.name), weights.publishes.last
     return {
         "version_age": None if published is None else now - published,
         "publish_interval": history and history.interval,
@@ -60,7 +60,7 @@ def _following(weights: Weights, subscribers: Sequence[Session], now: float) -> 
 
 def _idle_learners(table: Resource) -> int:
     """An iterator says how many batches it asks ahead for. Until it waits for all of them, it has some in hand."""
-    samples = [request for request in table.lines.everyone() if request.verb == "sample"]
+    samples = [request for request in table.wait_queues.everyone() if request.verb == "sample"]
     parked = Counter(request.session for request in samples)
     aheads = ((request.session, request.args.get("ahead")) for request in samples)
     return len({session for session, ahead in aheads if type(ahead) is not int or parked[session] >= ahead})

@@ -3,7 +3,7 @@
 import socket
 
 
-class Doorbell:
+class Waker:
     def __init__(self) -> None:
         self._reader, self._writer = socket.socketpair()
         self._reader.setblocking(False)
@@ -12,7 +12,7 @@ class Doorbell:
     def fileno(self) -> int:
         return self._reader.fileno()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         try:  # noqa: SIM105 - on the path of every call
             self._writer.send(b"!")
         except OSError:  # closed, or ringing already

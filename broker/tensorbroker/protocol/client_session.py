@@ -40,7 +40,7 @@ class Call:
         self.on_orphan: Callable[[Call], None] | None = None  # runs there if a reply came, but nobody will read it
         self.make_whole: Callable[[Call], None] | None = None  # puts in what it took the broker to hold already
         self.chunks: Sequence[Sequence[Frame]] = ()  # kept to the end: a full broker drops them, and pulls them later
-        self.arrival: multipart.Arrival | None = None
+        self.reassembler: multipart.Reassembler | None = None
         self._pending = threading.Lock()
         self._pending.acquire()
 
@@ -50,7 +50,7 @@ class Call:
 
     def finish(self, error: Error | None = None) -> None:
         if not self.done:
-            self.error, self.values, self.arrival, self.make_whole = error, (), None, None
+            self.error, self.values, self.reassembler, self.make_whole = error, (), None, None
             self.chunks = ()
             if self.on_done is not None:
                 self.on_done(self)
@@ -73,7 +73,7 @@ class Segments(Protocol):
     def take_releases(self) -> Header: ...
 
 
-class Outbox:
+class ClientSession:
     def __init__(self, send: Callable[[bytes, Sequence[Frame]], None], segments: Segments) -> None:
         self.calls: dict[int, Call] = {}
         self.limits = Limits()
@@ -102,9 +102,9 @@ class Outbox:
             self.calls.pop(call.id, None)
         elif self.online:
             self.tell({"op": "cancel", "id": call.id})
-        arrival = call.arrival
+        reassembler = call.reassembler
         call.finish(error)
-        call.arrival = arrival
+        call.reassembler = reassembler
 
     def give_up(self, call: Call, why: str) -> None:
         """Ends a call whose time has passed while the broker was silent."""
@@ -117,7 +117,7 @@ class Outbox:
         self.online = True
         self._confirm.clear()
         for call in list(self.calls.values()):
-            call.arrival, call.result = None, {}
+            call.reassembler, call.result = None, {}
             if call.abandoned:
                 self.tell({"op": "cancel", "id": call.id})
             elif forgotten and call.sent and call.is_write:
@@ -162,15 +162,15 @@ class Outbox:
                 call.on_download(call)
             if "values" in header:
                 attach = functools.partial(self._segments.attach, call)
-                call.arrival = multipart.Arrival(header["values"], self.limits, attach)
-        if call.arrival is not None:
-            call.arrival.add(frames)
-            if not call.arrival.complete:
+                call.reassembler = multipart.Reassembler(header["values"], self.limits, attach)
+        if call.reassembler is not None:
+            call.reassembler.add(frames)
+            if not call.reassembler.complete:
                 if "paced" in call.result:
                     self.tell({"op": "more", "id": call.id})
                 return
-            call.received = call.arrival.unload(bytearray)
-            self.unconfirmed += call.arrival.size
+            call.received = call.reassembler.finish(bytearray)
+            self.unconfirmed += call.reassembler.size
         self._complete(call)
 
     def _complete(self, call: Call) -> None:
@@ -195,7 +195,7 @@ class Outbox:
             header["timeout"] = max(call.deadline - now, 0.0)
         frames: Sequence[Frame] = ()
         if call.values:
-            header["values"], call.chunks = multipart.load(call.values, self._segments.is_leased)
+            header["values"], call.chunks = multipart.split(call.values, self._segments.is_leased)
             if len(call.chunks) == 1:
                 frames = call.chunks[0]
             else:

@@ -17,7 +17,7 @@ class Downloads(dict[int, deque[list[Frame]]]):
     """The chunks that one connection is still owed, by the id of their request."""
 
     def start(self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool]) -> list[Message]:
-        manifest, chunks = multipart.load(values, lend)
+        manifest, chunks = multipart.split(values, lend)
         header = {**header, "values": manifest}
         if len(chunks) > CHUNKS_IN_FLIGHT:
             self[header["id"]] = deque(chunks[CHUNKS_IN_FLIGHT:])

@@ -6,7 +6,7 @@ GRACE = 1.0
 """Seconds that a call past its deadline still waits for the broker to say how it ended."""
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self, patience: float, now: float) -> None:
         self.patience = max(patience, 0.1)  # how long the broker may be unreachable
         self.lease = 30.0  # until the broker says

@@ -12,7 +12,7 @@ from tensorbroker.protocol.operations import OPERATIONS, Operation
 from tensorbroker.protocol.settings import text
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.multipart import Arrival
+from tensorbroker.wire.multipart import Reassembler
 from tensorbroker.wire.value import Value
 
 Route = bytes | tuple[bytes, bytes]
@@ -37,7 +37,7 @@ class Request:
     deadline: float | None = None
     size: int = 0  # of its values
     values: Sequence[Value] | None = ()  # None until they have all arrived
-    arrival: Arrival | None = None
+    reassembler: Reassembler | None = None
     uploading: bool = False  # the broker has asked for its values
     pulled: int = 0  # how many chunks of them
     again: bool = False  # it has asked for the whole request anew

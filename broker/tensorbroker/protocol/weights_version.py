@@ -21,7 +21,7 @@ def only_of(header: Header) -> Only:
     return tuple(sorted(set(list_of(str, header, "only"))))
 
 
-class Edition:
+class WeightsVersion:
     """With no stamp, it says that nothing is published. With no values, it is only the news of a version."""
 
     def __init__(

@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 from tensorbroker._errors import Error, LimitExceeded
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.topics import Topic
-from tensorbroker.protocol.weights_version import Edition, Only
+from tensorbroker.protocol.weights_version import Only, WeightsVersion
 from tensorbroker.server.publisher import Name
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
 
-Then = Callable[[Edition | Error], None]
+Then = Callable[[WeightsVersion | Error], None]
 
 _LONGEST_KEYS = 4096  # characters. Beyond that the whole is fetched, so that no client's keys overfill a shared request
 
@@ -31,7 +31,7 @@ class Host(Protocol):
 
     def obtain(self, name: Name, notice: Header, only: Only, then: Then) -> None: ...
 
-    def announce(self, name: Name, edition: Edition) -> None: ...
+    def announce(self, name: Name, version: WeightsVersion) -> None: ...
 
 
 class _Waiter(NamedTuple):
@@ -40,12 +40,12 @@ class _Waiter(NamedTuple):
     then: Then
 
 
-class Mirror:
+class CacheEntry:
     def __init__(self, name: Name, host: Host) -> None:
         self.used = time.monotonic()
         self.downloading = False
         self._name, self._host = name, host
-        self._edition = Edition(host.limits)
+        self._version = WeightsVersion(host.limits)
         self._asked: list[Only] = []  # the keys wanted since the last download began, if any, as one entry
         self._waiters: list[_Waiter] = []  # for a download that has yet to begin
 
@@ -60,8 +60,8 @@ class Mirror:
 
     def _serve(self, waiters: list[_Waiter]) -> None:
         for waiter in waiters:
-            if (self._edition.stamp or []) >= waiter.stamp and self._edition.covers(waiter.only):
-                waiter.then(self._edition)
+            if (self._version.stamp or []) >= waiter.stamp and self._version.covers(waiter.only):
+                waiter.then(self._version)
             else:
                 self._waiters.append(waiter)
         if self._waiters and not self.downloading:
@@ -72,15 +72,15 @@ class Mirror:
         waiters, self._waiters = self._waiters, []
         followed = [topic.only for topic in self._host.topics(self._name)]
         keys = union([*self._asked, *followed, *(waiter.only for waiter in waiters)])
-        self.downloading, self._asked, self._edition = True, [], Edition(self._host.limits)
+        self.downloading, self._asked, self._version = True, [], WeightsVersion(self._host.limits)
         self._host.fetch(self._name, {"only": keys}, functools.partial(self._downloaded, keys, waiters))
 
     def _downloaded(self, keys: Only, waiters: list[_Waiter], call: Call) -> None:
         """Those who waited from its start take the outcome, whatever it is. Those who came later may want more."""
         if call.error is None:
-            self._edition = Edition(self._host.limits, call.result["stamp"], call.received, keys=keys)
+            self._version = WeightsVersion(self._host.limits, call.result["stamp"], call.received, keys=keys)
         for waiter in waiters:
-            waiter.then(call.error or self._edition)
+            waiter.then(call.error or self._version)
         later, self._waiters, self.downloading = self._waiters, [], False
         self._serve(later)
 

@@ -13,19 +13,19 @@ import psutil
 from tensorbroker._errors import Unauthorized
 from tensorbroker.client.options import Options
 from tensorbroker.monitor.diagnosis.context import Finding
-from tensorbroker.monitor.loop_stats import Vitals
-from tensorbroker.monitor.query import Answer, Query
+from tensorbroker.monitor.loop_stats import LoopStats
+from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.server_session import Route
-from tensorbroker.relay.proxy import Switchboard
+from tensorbroker.relay.proxy import Proxy
 from tensorbroker.relay.uplink import Uplink
-from tensorbroker.relay.weights_cache import Mirrors
-from tensorbroker.server.event_loop import TURN, Station
+from tensorbroker.relay.weights_cache import WeightsCache
+from tensorbroker.server.event_loop import TURN, EventLoop
 from tensorbroker.server.stats import version
 from tensorbroker.wire.value import Frame
 
 
-class Relay(Station):
+class Relay(EventLoop):
     def _open(self, undo: contextlib.ExitStack) -> None:
         config, self._started = self.config, time.monotonic()
         assert config.upstream is not None
@@ -33,46 +33,44 @@ class Relay(Station):
         self._options = options = Options(
             secrets.token_hex(8), config.upstream.reachable(), "default", "relay", key, 60.0, shm=False, numpy=True
         )
-        self._mirrors = Mirrors(config, options, self._sockets.pub, self._mover, self._post)
-        undo.callback(self._mirrors.close)
+        self._weights_cache = WeightsCache(config, options, self._sockets.pub, self._offloader, self._post)
+        undo.callback(self._weights_cache.close)
         self._uplink = Uplink(self._context, self._poller, options, self._lost)
         undo.callback(self._uplink.close)
-        self._switchboard = Switchboard(
-            config, self._pool, self._mover, self._mirrors, self._uplink, self._sockets.send
-        )
-        self._connected, self._publisher = self._switchboard.guests, self._mirrors.publisher
-        self._vitals = Vitals(config.lease, self._started)
+        self._proxy = Proxy(config, self._pool, self._offloader, self._weights_cache, self._uplink, self._sockets.send)
+        self._connected, self._publisher = self._proxy.downstreams, self._weights_cache.publisher
+        self._loop_stats = LoopStats(config.lease, self._started)
 
     def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
-        self._switchboard.from_client(route, head, frames, now)
+        self._proxy.from_client(route, head, frames, now)
 
     def _closed(self, route: Route, now: float) -> None:
-        self._switchboard.drop(self._switchboard.guests[route])
+        self._proxy.drop(self._proxy.downstreams[route])
 
     def _turn_away(self, route: Route, error: Unauthorized) -> None:
-        self._switchboard.turn_away(route, error)
+        self._proxy.turn_away(route, error)
 
     def _tick(self, now: float) -> None:
-        self._switchboard.expire(now)
+        self._proxy.expire(now)
         self._uplink.tick(now)
-        self._mirrors.tick(now)
+        self._weights_cache.tick(now)
 
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
         started = now
         while now - started < TURN and (message := self._uplink.receive()):
             now = time.monotonic()
             if len(message) > 1:  # else it only probes whether we are there
-                self._switchboard.from_broker(message[0].bytes, message[1].bytes, message[2:], now)
+                self._proxy.from_broker(message[0].bytes, message[1].bytes, message[2:], now)
         if self._uplink.monitor in ready and message is None:  # what came before the connection closed goes first
             self._uplink.read_monitor(now)
         return math.inf
 
     def _lost(self) -> None:
-        self._switchboard.turn_all_away()
-        self._mirrors.doubt()
+        self._proxy.turn_all_away()
+        self._weights_cache.doubt()
 
-    def _stats(self, query: Query, answer: Answer, now: float) -> None:
-        switchboard, upstream = self._switchboard, self._options.address.url()
+    def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
+        proxy, upstream = self._proxy, self._options.address.url()
         trouble = str(self._uplink.refusal or f"This relay cannot reach {upstream}. Start it, or correct --upstream.")
         snapshot = {
             "diagnosis": [] if self._uplink.online else [Finding("upstream_unreachable", trouble)._asdict()],
@@ -81,14 +79,14 @@ class Relay(Station):
                 "upstream": upstream,
                 "pid": os.getpid(),
                 "uptime": now - self._started,
-                **self._vitals.stats(now),
+                **self._loop_stats.stats(now),
                 "rss_bytes": psutil.Process().memory_info().rss,
-                "clients": len(switchboard.guests),
+                "clients": len(proxy.downstreams),
                 "max_clients": self.config.limits.clients,
-                "bytes_in": switchboard.bytes_up.total,
-                "bytes_in_rate": switchboard.bytes_up.rate(now),
-                "bytes_out": switchboard.bytes_down.total,
-                "bytes_out_rate": switchboard.bytes_down.rate(now),
+                "bytes_in": proxy.bytes_up.total,
+                "bytes_in_rate": proxy.bytes_up.rate(now),
+                "bytes_out": proxy.bytes_down.total,
+                "bytes_out_rate": proxy.bytes_down.rate(now),
                 "shm": {"segments": len(self._pool), "bytes": self._pool.bytes, "created": self._pool.created},
             },
             "namespaces": {},

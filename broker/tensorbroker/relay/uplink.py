@@ -28,7 +28,7 @@ class Uplink:
         self.refusal: Unauthorized | None = None
         self.lease = 30.0  # until the broker says
         self._context, self._poller, self._options, self._lost = context, poller, options, lost
-        self._handshakes = dialer.Handshakes(options)
+        self._handshakes = dialer.HandshakeCheck(options)
         self._attempt = 0
         self._asked = math.inf  # since when an answer has been due
         self._retry = math.inf

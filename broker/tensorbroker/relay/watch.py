@@ -10,14 +10,14 @@ from collections.abc import Callable
 from tensorbroker._errors import Error, Finished
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.topics import DATA
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion
 from tensorbroker.relay.cache_entry import Host, union
 from tensorbroker.server.publisher import Name
 
 
 class Watch:
     def __init__(self, name: Name, host: Host) -> None:
-        self.announced: Edition | None = None  # the last news that subscribers were given
+        self.announced: WeightsVersion | None = None  # the last news that subscribers were given
         self.closed = False
         self._name, self._host = name, host
         self._heard: list[int] | None = None  # ahead of `announced` while a version that is to be pushed downloads
@@ -40,7 +40,7 @@ class Watch:
         self.closed |= call.error is not None
         if self.closed:
             return
-        news = Edition(self._host.limits, call.result["stamp"], size=call.result["size"])
+        news = WeightsVersion(self._host.limits, call.result["stamp"], size=call.result["size"])
         self._heard = news.stamp
         pushed = [topic.only for topic in self._host.topics(self._name) if topic.channel == DATA]
         if pushed and self.announced is not None and news.size <= PUSH_LIMIT:
@@ -49,10 +49,10 @@ class Watch:
             self._announce(news)
         self.ask()
 
-    def _obtained(self, news: Edition, found: Edition | Error) -> None:
-        self._announce(found if isinstance(found, Edition) and found.values else news)
+    def _obtained(self, news: WeightsVersion, found: WeightsVersion | Error) -> None:
+        self._announce(found if isinstance(found, WeightsVersion) and found.values else news)
 
-    def _announce(self, edition: Edition) -> None:
-        if not self.closed and (self.announced is None or (self.announced.stamp or []) < (edition.stamp or [])):
-            self.announced = Edition(self._host.limits, edition.stamp, size=edition.size)
-            self._host.announce(self._name, edition)
+    def _announce(self, version: WeightsVersion) -> None:
+        if not self.closed and (self.announced is None or (self.announced.stamp or []) < (version.stamp or [])):
+            self.announced = WeightsVersion(self._host.limits, version.stamp, size=version.size)
+            self._host.announce(self._name, version)

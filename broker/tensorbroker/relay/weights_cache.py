@@ -6,44 +6,51 @@ import time
 from collections.abc import Callable
 
 from tensorbroker._errors import Error
-from tensorbroker.client.io_thread import Link
+from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
 from tensorbroker.net import transport
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.topics import Topic
-from tensorbroker.protocol.weights_version import Edition, Only
-from tensorbroker.relay.cache_entry import Mirror, Then
+from tensorbroker.protocol.weights_version import Only, WeightsVersion
+from tensorbroker.relay.cache_entry import CacheEntry, Then
 from tensorbroker.relay.watch import Watch
 from tensorbroker.server.publisher import Name, Publisher
-from tensorbroker.shm.offload import HEAVY, Mover, Work
+from tensorbroker.shm.offload import HEAVY, Offloader, Work
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
 
 
-class Mirrors:
+class WeightsCache:
     def __init__(
-        self, config: Config, options: Options, pub: transport.Socket, mover: Mover, post: Callable[[Work], None]
+        self,
+        config: Config,
+        options: Options,
+        pub: transport.Socket,
+        offloader: Offloader,
+        post: Callable[[Work], None],
     ) -> None:
         self.limits, self.max_memory = config.limits, config.max_memory
         self.publisher = Publisher(pub, lambda name: self._watch(name).announced, "", config.lease)
-        self._mirrors: dict[Name, Mirror] = {}
+        self._entries: dict[Name, CacheEntry] = {}
         self._watches: dict[Name, Watch] = {}
-        self._options, self._mover, self._post = options, mover, post
-        self._links: dict[str, Link] = {}  # by namespace. Each has a connection of its own, for the bulk to travel on
+        self._options, self._offloader, self._post = options, offloader, post
+        self._threads: dict[
+            str, IoThread
+        ] = {}  # by namespace. Each has a connection of its own, for the bulk to travel on
 
     def begin(self, welcome: Header) -> None:
         """Takes on the broker's identity, as its welcome to a client gives it."""
         self.limits, self.publisher.lease = Limits.announced(welcome["limits"]), welcome["lease"]
         if welcome["epoch"] != self.publisher.epoch:
             self.publisher.epoch = welcome["epoch"]
-            self._mirrors.clear()
+            self._entries.clear()
             self.doubt()
 
     def obtain(self, name: Name, notice: Header, only: Only, then: Then) -> None:
-        if name not in self._mirrors:
-            self._mirrors[name] = Mirror(name, self)
-        self._mirrors[name].obtain(notice, only, then)
+        if name not in self._entries:
+            self._entries[name] = CacheEntry(name, self)
+        self._entries[name].obtain(notice, only, then)
 
     def forget(self, namespace: str, kind: str | None, name: str) -> None:
         """Something was deleted, or with no `kind` everything was."""
@@ -62,40 +69,40 @@ class Mirrors:
             self._watch(name)
         for name in self._watches.keys() - followed:
             self._watches.pop(name).close()
-        for name in self._mirrors.keys() - followed:
-            if not self._mirrors[name].downloading and now - self._mirrors[name].used > self.publisher.lease:
-                del self._mirrors[name]
-        for namespace in self._links.keys() - {namespace for namespace, _ in (*self._mirrors, *self._watches)}:
-            link = self._links.pop(namespace)
-            link.post(link.leave)
+        for name in self._entries.keys() - followed:
+            if not self._entries[name].downloading and now - self._entries[name].used > self.publisher.lease:
+                del self._entries[name]
+        for namespace in self._threads.keys() - {namespace for namespace, _ in (*self._entries, *self._watches)}:
+            io = self._threads.pop(namespace)
+            io.post(io.leave)
 
     def close(self) -> None:
-        for link in self._links.values():
-            link.post(link.leave)
-        for link in self._links.values():
-            link.thread.join()
+        for io in self._threads.values():
+            io.post(io.leave)
+        for io in self._threads.values():
+            io.thread.join()
 
     def fetch(self, name: Name, fields: Header, then: Callable[[Call], None]) -> Callable[[], None]:
         namespace = name[0]
-        if namespace not in self._links or self._links[namespace].stopped:
-            self._links[namespace] = Link(dataclasses.replace(self._options, namespace=namespace))
+        if namespace not in self._threads or self._threads[namespace].stopped:
+            self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
         call = Call({"op": "weights.fetch", "name": name[1], "min_version": 1, **fields})
         call.on_done = lambda call: self._post(functools.partial(self._fetched, call, then))
-        link = self._links[namespace]
-        link.post(call)
-        return lambda: link.post(lambda: link.outbox.abandon(call, Error("cancelled")))
+        io = self._threads[namespace]
+        io.post(call)
+        return lambda: io.post(lambda: io.session.abandon(call, Error("cancelled")))
 
     def topics(self, name: Name) -> set[Topic]:
         return self.publisher.topics.get(name, set())
 
-    def announce(self, name: Name, edition: Edition) -> None:
-        self.publisher.announce(name, edition, time.monotonic())
+    def announce(self, name: Name, version: WeightsVersion) -> None:
+        self.publisher.announce(name, version, time.monotonic())
 
     def _fetched(self, call: Call, then: Callable[[Call], None]) -> None:
         call.on_done = None
         for value in call.received:
             if value.size >= HEAVY:
-                self._mover.escort(value, value.frames)
+                self._offloader.free_off_loop(value, value.frames)
         then(call)
 
     def _watch(self, name: Name) -> Watch:

@@ -6,17 +6,19 @@ from tensorbroker.core.engine import Engine
 from tensorbroker.monitor.query import Query
 from tensorbroker.protocol.server_session import Reply, Request
 from tensorbroker.protocol.settings import integer
-from tensorbroker.server.responder import Courier
-from tensorbroker.server.sessions import Roster
+from tensorbroker.server.responder import Responder
+from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire.header import Header
 
 
-class Desk:
-    def __init__(self, engine: Engine, roster: Roster, pool: Pool, reporter: Reporter, courier: Courier) -> None:
-        self._engine, self._roster, self._pool = engine, roster, pool
-        self._reporter, self._courier = reporter, courier
+class Admin:
+    def __init__(
+        self, engine: Engine, sessions: Sessions, pool: Pool, reporter: Reporter, responder: Responder
+    ) -> None:
+        self._engine, self._sessions, self._pool = engine, sessions, pool
+        self._reporter, self._responder = reporter, responder
 
     def serve(self, request: Request, now: float) -> None:
         match request.verb:
@@ -37,7 +39,7 @@ class Desk:
             raise LimitExceeded("this client has yet to confirm the replies that it was sent")
         reply = inspection.peek(self._engine, request.args)
         session.remember(request.id, reply)
-        self._courier.reply(session, request.id, reply, now)
+        self._responder.reply(session, request.id, reply, now)
 
     def _report(self, request: Request, now: float) -> None:
         def answer(outcome: Header | Error, now: float) -> None:
@@ -54,9 +56,9 @@ class Desk:
         session, size = request.session, integer("the field 'size'", request.args["size"])
         lease = self._pool.lease(size, session.id, now) if session.local else None
         if lease is not None:
-            self._roster.holdings[session].lend(lease)
+            self._sessions.loans[session].lend(lease)
         self._tell(request, {"segment": lease and lease.segment}, now)
 
     def _tell(self, request: Request, result: Header, now: float) -> None:
         """A reply that is not kept, since asking again does no harm."""
-        self._courier.tell(request.session, {**result, "id": request.id}, now)
+        self._responder.tell(request.session, {**result, "id": request.id}, now)

@@ -20,7 +20,7 @@ log = logging.getLogger("tensorbroker")
 _REFRESH = 0.5
 
 
-class Gate:
+class Authenticator:
     def __init__(self, context: zmq.Context[Any], keyring: Keyring, revoked: Callable[[], None]) -> None:
         self._keyring, self._revoked = keyring, revoked
         # With no handler, CURVE admits anyone who knows the broker's public key: so this is bound before the sockets.

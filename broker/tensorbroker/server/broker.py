@@ -15,11 +15,11 @@ from tensorbroker.core.replay import compiled
 from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.monitor.query import Answer, Query
+from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.protocol.server_session import Route
-from tensorbroker.protocol.weights_version import Edition
+from tensorbroker.protocol.weights_version import WeightsVersion
 from tensorbroker.server.dispatcher import Dispatcher
-from tensorbroker.server.event_loop import Station
+from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.wire.value import Frame
 
@@ -27,7 +27,7 @@ _DRAIN = 10.0  # seconds, at most
 _LULL = 1  # seconds without a message, after which a transfer is given up: a chunk takes that long at 34 Mbit/s
 
 
-class Server(Station):
+class Server(EventLoop):
     def _claim(self, config: Config, undo: contextlib.ExitStack) -> None:
         if config.data_dir is not None:
             undo.callback(os.close, folder.claim(config.data_dir))
@@ -35,8 +35,8 @@ class Server(Station):
     def _open(self, undo: contextlib.ExitStack) -> None:
         compiled.load()
         config, now = self.config, time.monotonic()
-        self._dispatcher = Dispatcher(config, self._pool, self._mover, self._sockets.send, self._announce, now)
-        self._connected, self._vitals = self._dispatcher.roster.connected, self._dispatcher.reporter.vitals
+        self._dispatcher = Dispatcher(config, self._pool, self._offloader, self._sockets.send, self._announce, now)
+        self._connected, self._loop_stats = self._dispatcher.sessions.connected, self._dispatcher.reporter.loop_stats
         self._publisher = Publisher(self._sockets.pub, self._newest, self._dispatcher.epoch, config.lease)
         self._journal = config.data_dir and self._recover(config.data_dir, undo)
         for declared in config.declared:
@@ -57,10 +57,10 @@ class Server(Station):
     def _recover(self, path: Path, undo: contextlib.ExitStack) -> Journal:
         dispatcher = self._dispatcher
         recovery = Recovery(path, dispatcher.engine, time.monotonic(), salvage=self.config.salvage)
-        journal, now = Journal(path, self.config.fsync, self._doorbell.ring), time.monotonic()
-        journal.resume(recovery, dispatcher.commons, functools.partial(dispatcher.roster.remember, now), now)
-        dispatcher.commons.recorder = journal
-        undo.callback(lambda: dispatcher.courier.end_turn(time.monotonic()))  # what waited for the last records
+        journal, now = Journal(path, self.config.fsync, self._waker.wake), time.monotonic()
+        journal.resume(recovery, dispatcher.context, functools.partial(dispatcher.sessions.remember, now), now)
+        dispatcher.context.change_log = journal
+        undo.callback(lambda: dispatcher.responder.end_turn(time.monotonic()))  # what waited for the last records
         undo.callback(journal.close)
         return journal
 
@@ -68,15 +68,15 @@ class Server(Station):
         self._dispatcher.receive(route, head, frames, now)
 
     def _closed(self, route: Route, now: float) -> None:
-        self._dispatcher.roster.detach(self._dispatcher.roster.connected[route], now)
+        self._dispatcher.sessions.detach(self._dispatcher.sessions.connected[route], now)
 
     def _turn_away(self, route: Route, error: Unauthorized) -> None:
-        if session := self._dispatcher.roster.connected.get(route):
-            self._dispatcher.roster.dismiss(session, time.monotonic(), "revoked")
-        self._dispatcher.courier.refuse(route, {}, error, rejoin=True)
+        if session := self._dispatcher.sessions.connected.get(route):
+            self._dispatcher.sessions.dismiss(session, time.monotonic(), "revoked")
+        self._dispatcher.responder.refuse(route, {}, error, rejoin=True)
 
     def _tick(self, now: float) -> None:
-        self._dispatcher.roster.expire(now)
+        self._dispatcher.sessions.expire(now)
         if self._journal:
             self._journal.tick(now)
 
@@ -85,10 +85,10 @@ class Server(Station):
         if self._journal:
             self._journal.turn()
         self._dispatcher.reporter.advance(now)
-        self._dispatcher.courier.end_turn(now)
+        self._dispatcher.responder.end_turn(now)
         return 0.0 if self._dispatcher.reporter.busy else self._dispatcher.engine.next_deadline
 
-    def _stats(self, query: Query, answer: Answer, now: float) -> None:
+    def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         self._dispatcher.reporter.ask(query, answer, now)
 
     def _problems(self) -> list[str]:
@@ -100,16 +100,16 @@ class Server(Station):
         dispatcher, router, started = self._dispatcher, self._sockets.router, time.monotonic()
         while (elapsed := time.monotonic() - started) < _DRAIN:
             dispatcher.draining |= elapsed > _DRAIN / 10 or not router.poll(0)
-            if dispatcher.draining and not (dispatcher.roster.is_transferring() and router.poll(_LULL * 1000)):
+            if dispatcher.draining and not (dispatcher.sessions.is_transferring() and router.poll(_LULL * 1000)):
                 return
             self._read_requests()
             self._end_turn({}, time.monotonic())
 
-    def _announce(self, version: Announce) -> None:
-        weights, now = version.weights, time.monotonic()
-        weights.pushes.add(self._publisher.announce((weights.home.name, weights.name), version.edition, now), now)
+    def _announce(self, announce: Announce) -> None:
+        weights, now = announce.weights, time.monotonic()
+        weights.pushes.add(self._publisher.announce((weights.namespace.name, weights.name), announce.version, now), now)
 
-    def _newest(self, name: Name) -> Edition:
+    def _newest(self, name: Name) -> WeightsVersion:
         namespace = self._dispatcher.engine.namespaces.get(name[0])
         weights = namespace.weights(name[1]) if namespace else None
-        return weights.edition if weights else Edition(self.config.limits)
+        return weights.newest if weights else WeightsVersion(self.config.limits)

@@ -21,15 +21,15 @@ from tensorbroker._errors import Error, Unauthorized, Unavailable
 from tensorbroker.config.options import Config
 from tensorbroker.monitor import metrics
 from tensorbroker.monitor.http import HttpServer, Sources
-from tensorbroker.monitor.loop_stats import Vitals
-from tensorbroker.monitor.query import Answer, Query
-from tensorbroker.net.waker import Doorbell
+from tensorbroker.monitor.loop_stats import LoopStats
+from tensorbroker.monitor.query import Query, StatsCallback
+from tensorbroker.net.waker import Waker
 from tensorbroker.protocol.server_session import Route
-from tensorbroker.server.auth import Gate
+from tensorbroker.server.auth import Authenticator
 from tensorbroker.server.keyring import Keyring
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.server.sockets import Sockets, binding
-from tensorbroker.shm.offload import Mover
+from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire.value import Frame
 
@@ -44,12 +44,12 @@ class Peer(Protocol):
     heard: float
 
 
-class Station(abc.ABC):
+class EventLoop(abc.ABC):
     """Binds when it is made. `run` serves until `stop`."""
 
     _connected: Mapping[Route, Peer]
     _publisher: Publisher
-    _vitals: Vitals
+    _loop_stats: LoopStats
 
     def __init__(self, config: Config) -> None:
         _posix.raise_descriptor_limit()
@@ -59,24 +59,24 @@ class Station(abc.ABC):
         self._stopping = False
         self._poller = zmq.Poller()
         with contextlib.ExitStack() as undo:
-            self._doorbell = undo.enter_context(contextlib.closing(Doorbell()))
+            self._waker = undo.enter_context(contextlib.closing(Waker()))
             self._claim(config, undo)
             self.config = self._listen(config, undo)
             self._pool = undo.enter_context(contextlib.closing(Pool(config.max_memory)))
-            self._mover = undo.enter_context(contextlib.closing(Mover(self._pool, self._post)))
+            self._offloader = undo.enter_context(contextlib.closing(Offloader(self._pool, self._post)))
             self._open(undo)
             self._cleanup = undo.pop_all()
         gc.freeze()  # or each full collection would stall the loop on all that was imported and recovered
 
     def stop(self, *_: object) -> None:
         self._stopping = True
-        self._doorbell.ring()
+        self._waker.wake()
 
     def run(self, ready: Callable[[Config], None]) -> None:
         with self._cleanup:
             for number in signal.SIGINT, signal.SIGTERM:
                 signal.signal(number, self.stop)
-            self._vitals.begin(time.monotonic())
+            self._loop_stats.begin(time.monotonic())
             self._http.start()
             ready(self.config)
             self._loop()
@@ -108,12 +108,12 @@ class Station(abc.ABC):
         """Returns when the next turn must come, at the latest."""
 
     @abc.abstractmethod
-    def _stats(self, query: Query, answer: Answer, now: float) -> None:
+    def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         """Calls `answer`, in this turn or a later one."""
 
     def _problems(self) -> list[str]:
         """Why `/healthz` fails. It is called from HTTP's thread, and must not wait for the loop."""
-        stuck = self._vitals.stuck_for(time.monotonic())
+        stuck = self._loop_stats.stuck_for(time.monotonic())
         return [f"the loop has not turned for {stuck:.0f} s"] if stuck > max(self.config.lease / 3, 1) else []
 
     def _drain(self) -> None:  # noqa: B027
@@ -123,10 +123,10 @@ class Station(abc.ABC):
         self._context: zmq.Context[Any] = zmq.Context()
         undo.callback(self._context.destroy)
         revoked = functools.partial(self._post, self._expel)
-        self._gate = config.keys and Gate(self._context, Keyring(config.keys), revoked)
-        if self._gate:
-            undo.callback(self._gate.close)
-        self._sockets = Sockets(self._context, config, self._gate.socket_options if self._gate else {})
+        self._auth = config.keys and Authenticator(self._context, Keyring(config.keys), revoked)
+        if self._auth:
+            undo.callback(self._auth.close)
+        self._sockets = Sockets(self._context, config, self._auth.socket_options if self._auth else {})
         undo.callback(self._sockets.close)
         with binding(config.http, "http"):
             sources = Sources(self._snapshot, self._metrics, self._problems)
@@ -136,13 +136,13 @@ class Station(abc.ABC):
 
     def _loop(self) -> None:
         sockets, poller = self._sockets, self._poller
-        for source in sockets.router, sockets.pub, sockets.monitor, self._doorbell.fileno():
+        for source in sockets.router, sockets.pub, sockets.monitor, self._waker.fileno():
             poller.register(source, zmq.POLLIN)
         next_tick, deadline = time.monotonic(), math.inf
         while not self._stopping:
             due = min(next_tick, deadline, sockets.next_probe)
             ready = dict(poller.poll(max(0, int((due - time.monotonic()) * 1000) + 1)))
-            self._vitals.begin(now := time.monotonic())
+            self._loop_stats.begin(now := time.monotonic())
             if sockets.monitor in ready:
                 sockets.read_monitor(now)
             for route in sockets.closed(self._connected, now):
@@ -151,15 +151,15 @@ class Station(abc.ABC):
                 self._read_requests()
             if sockets.pub in ready:
                 self._publisher.read_subscriptions()
-            if self._doorbell.fileno() in ready:
-                self._doorbell.clear()
+            if self._waker.fileno() in ready:
+                self._waker.clear()
                 while self._inbox:
                     self._inbox.popleft()()
             if (now := time.monotonic()) >= next_tick:
                 self._keep_time(now, late=now - next_tick)
                 next_tick = now + min(0.25, self._publisher.lease / 10)
             deadline = self._end_turn(ready, now)
-            self._vitals.end(time.monotonic())
+            self._loop_stats.end(time.monotonic())
 
     def _keep_time(self, now: float, late: float) -> None:
         if late > self._publisher.lease / 4:  # it was we who were paused, not the clients who were silent
@@ -168,7 +168,7 @@ class Station(abc.ABC):
         self._tick(now)
         self._publisher.beacon(now)
         self._pool.trim(now)
-        self._mover.sweep()
+        self._offloader.sweep()
 
     def _read_requests(self) -> None:
         connected = self._connected
@@ -178,8 +178,8 @@ class Station(abc.ABC):
             if route in connected:
                 self._receive(route, head.bytes, frames, now)
                 continue
-            key = str(head.get("User-Id")) if self._gate else None
-            if self._gate and key not in self._gate.allowed:
+            key = str(head.get("User-Id")) if self._auth else None
+            if self._auth and key not in self._auth.allowed:
                 self._turn_away(route, _revoked())
                 continue
             self._receive(route, head.bytes, frames, now)
@@ -189,20 +189,20 @@ class Station(abc.ABC):
 
     def _expel(self) -> None:
         """A key was revoked: ends its clients' sessions, and their subscriptions."""
-        assert self._gate
-        for route in [route for route, peer in self._connected.items() if peer.key not in self._gate.allowed]:
+        assert self._auth
+        for route in [route for route, peer in self._connected.items() if peer.key not in self._auth.allowed]:
             self._turn_away(route, _revoked())
         self._sockets.drop_subscribers()
 
     def _post(self, work: Callable[[], None]) -> None:
         self._inbox.append(work)
-        self._doorbell.ring()
+        self._waker.wake()
 
     def _snapshot(self, query: Query) -> dict[str, Any]:
         """Called from HTTP's threads."""
 
         def is_turning() -> bool:
-            return not self._stopping and self._vitals.stuck_for(time.monotonic()) < _PATIENCE
+            return not self._stopping and self._loop_stats.stuck_for(time.monotonic()) < _PATIENCE
 
         box: queue.SimpleQueue[dict[str, Any] | Error] = queue.SimpleQueue()
         if is_turning():

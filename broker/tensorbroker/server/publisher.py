@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tensorbroker._errors import Invalid
 from tensorbroker.net import transport
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE, Topic
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, Edition
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion
 from tensorbroker.wire import header, multipart
 
 Name = tuple[str, str]
@@ -20,7 +20,7 @@ Name = tuple[str, str]
 
 class Publisher:
     def __init__(
-        self, socket: transport.Socket, newest: Callable[[Name], Edition | None], epoch: str, lease: float
+        self, socket: transport.Socket, newest: Callable[[Name], WeightsVersion | None], epoch: str, lease: float
     ) -> None:
         """`newest` gives None while it does not know, and subscribers are then told nothing."""
         self.epoch, self.lease = epoch, lease
@@ -46,7 +46,7 @@ class Publisher:
             if not topics:
                 del self.topics[name]
 
-    def announce(self, name: Name, edition: Edition, now: float) -> bool:
+    def announce(self, name: Name, version: WeightsVersion, now: float) -> bool:
         """Returns whether the data was pushed to anyone."""
         self.read_subscriptions()
         soon = min(self.lease / BEACONS_PER_LEASE, 1.0)
@@ -54,14 +54,14 @@ class Publisher:
             self._next_beacon = min(self._next_beacon, now + soon)
         self._announced, pushed = now, False
         for topic in sorted(self.topics.get(name, ()), key=lambda topic: topic.channel != DATA):
-            notice = edition.notice(topic.only)
-            if topic.channel == DATA and edition.covers(topic.only) and notice["size"] <= PUSH_LIMIT:
-                manifest, messages = multipart.load(edition.part(topic.only), lambda _: False)
+            notice = version.notice(topic.only)
+            if topic.channel == DATA and version.covers(topic.only) and notice["size"] <= PUSH_LIMIT:
+                manifest, messages = multipart.split(version.part(topic.only), lambda _: False)
                 frames = [frame for message in messages for frame in message]
                 head, pushed = _pack({**notice, "values": manifest}), True
                 transport.send(self._socket, [topic.encode(), head, *frames], borrow=True)
             else:
-                self._notify(topic, edition)
+                self._notify(topic, version)
         return pushed
 
     def beacon(self, now: float) -> None:
@@ -72,9 +72,9 @@ class Publisher:
             for topic in topics:
                 self._notify(topic, self._newest(name))
 
-    def _notify(self, topic: Topic, edition: Edition | None) -> None:
-        if edition is not None:
-            transport.send(self._socket, [topic.encode(), _pack(edition.notice(topic.only))])
+    def _notify(self, topic: Topic, version: WeightsVersion | None) -> None:
+        if version is not None:
+            transport.send(self._socket, [topic.encode(), _pack(version.notice(topic.only))])
 
 
 def _pack(notice: header.Header) -> bytes:

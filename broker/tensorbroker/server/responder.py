@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 from tensorbroker._errors import Error
 from tensorbroker.core.change_log import Announce, Answer, Removed, Upload
-from tensorbroker.core.resource import Commons
+from tensorbroker.core.resource import Context
 from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
 from tensorbroker.protocol.server_session import Reply, Request, Route, Session
-from tensorbroker.server.sessions import Roster
-from tensorbroker.shm.offload import Mover
+from tensorbroker.server.sessions import Sessions
+from tensorbroker.shm.offload import Offloader
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame
@@ -18,16 +18,21 @@ Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. False if that peer is gone, or has stopped reading."""
 
 
-class Courier:
+class Responder:
     def __init__(
-        self, commons: Commons, roster: Roster, mover: Mover, send: Send, announce: Callable[[Announce], None]
+        self,
+        context: Context,
+        sessions: Sessions,
+        offloader: Offloader,
+        send: Send,
+        announce: Callable[[Announce], None],
     ) -> None:
-        self._commons, self._roster, self._mover = commons, roster, mover
+        self._context, self._sessions, self._offloader = context, sessions, offloader
         self._send, self._announce = send, announce
         self._acknowledgements: dict[Session, list[int]] = {}  # that may yet ride on a reply with data
 
     def flush(self, now: float) -> None:
-        effects = self._commons.recorder.effects
+        effects = self._context.change_log.effects
         while effects:
             effect = effects.popleft()
             if isinstance(effect, Answer):
@@ -37,7 +42,7 @@ class Courier:
             elif isinstance(effect, Upload):
                 self.pull(effect.request, 0, CHUNKS_IN_FLIGHT, now)
             elif isinstance(effect, Removed):
-                for session in list(self._roster.connected.values()):
+                for session in list(self._sessions.connected.values()):
                     if session.namespace == effect.namespace:
                         self.tell(session, {"op": "removed", "kind": effect.kind, "name": effect.name}, now)
             else:
@@ -60,7 +65,7 @@ class Courier:
             head = headers.pack(header)
             session.bytes_out.add(len(head) + sum(map(len, frames)), now)
             if not self._send(session.route, [head, *frames]):
-                self._roster.detach(session, now)
+                self._sessions.detach(session, now)
 
     def reply(self, session: Session, request_id: int, reply: Reply, now: float, *, moved: bool = False) -> None:
         """Sends a reply once on each connection, if it is still owed."""
@@ -72,7 +77,7 @@ class Courier:
             def resume() -> None:
                 self.reply(session, request_id, reply, time.monotonic(), moved=True)
 
-            if self._mover.move(reply.values[0], now, resume):
+            if self._offloader.move(reply.values[0], now, resume):
                 return
         session.sent.add(request_id)
         if not (reply.result or reply.values):
@@ -82,8 +87,8 @@ class Courier:
         if not reply.values:
             self.tell(session, header, now)
             return
-        holdings = self._roster.holdings[session]
-        messages = session.downloads.start(header, reply.values, lambda value: session.local and holdings.lend(value))
+        loans = self._sessions.loans[session]
+        messages = session.downloads.start(header, reply.values, lambda value: session.local and loans.lend(value))
         for header, frames in messages:
             self.tell(session, header, now, frames)
 

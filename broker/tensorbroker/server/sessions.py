@@ -9,44 +9,44 @@ import itertools
 from collections import OrderedDict
 
 from tensorbroker.core.engine import Engine
-from tensorbroker.monitor.connection_log import Register
+from tensorbroker.monitor.connection_log import ConnectionLog
 from tensorbroker.protocol.server_session import Reply, Route, Session
-from tensorbroker.shm.pool import Holdings, Pool
+from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire.header import Header
 
 
-class Roster:
+class Sessions:
     def __init__(self, engine: Engine, pool: Pool, lease: float) -> None:
         self.lease = lease
         self.connected: OrderedDict[Route, Session] = OrderedDict()  # by route, the longest silent first
-        self.sessions: dict[str, Session] = {}
-        self.holdings: dict[Session, Holdings] = {}
-        self.register = Register()
+        self.by_id: dict[str, Session] = {}
+        self.loans: dict[Session, Loans] = {}
+        self.connection_log = ConnectionLog()
         self._engine, self._pool = engine, pool
         self._timers: list[tuple[float, int, Session, int, bool]] = []
         self._ties = itertools.count()
 
     def attach(self, route: Route, hello: Header, now: float) -> Session:
-        session = self.sessions.get(hello["client"]) or Session(hello["client"], hello["patience"], now)
+        session = self.by_id.get(hello["client"]) or Session(hello["client"], hello["patience"], now)
         for previous in {session, self.connected.get(route, session)}:
             self.detach(previous, now, "reconnected")
-        self._engine.commons.limits.check("clients", len(self.connected) + 1, "connected clients")
+        self._engine.context.limits.check("clients", len(self.connected) + 1, "connected clients")
         session.route, session.attempt, session.heard, session.local = route, hello["attempt"], now, False
         if not session.namespace:
             session.namespace, session.name, session.host = hello["namespace"], hello["name"], hello["host"]
             session.pid = hello["pid"]
-        self.connected[route] = self.sessions[session.id] = session
-        self.holdings[session] = Holdings(self._pool)
-        self.register.join(session, now)
+        self.connected[route] = self.by_id[session.id] = session
+        self.loans[session] = Loans(self._pool)
+        self.connection_log.join(session, now)
         return session
 
     def remember(self, now: float, client: str, request_id: int, patience: float, result: Header) -> Session:
         """Keeps the reply to a write that an earlier run applied, should its client retry it."""
-        if client not in self.sessions:
-            self.sessions[client] = Session(client, patience, now)
-            self._await_return(self.sessions[client], now)
-        self.sessions[client].remember(request_id, Reply(result))
-        return self.sessions[client]
+        if client not in self.by_id:
+            self.by_id[client] = Session(client, patience, now)
+            self._await_return(self.by_id[client], now)
+        self.by_id[client].remember(request_id, Reply(result))
+        return self.by_id[client]
 
     def heard_from(self, route: Route, now: float) -> Session | None:
         session = self.connected.get(route)
@@ -64,7 +64,7 @@ class Roster:
         self._disconnect(session, now, reason)
         self._engine.forget(session, now)
         session.confirm(list(session.replies))
-        del self.sessions[session.id]
+        del self.by_id[session.id]
 
     def is_transferring(self) -> bool:
         return any(
@@ -75,10 +75,10 @@ class Roster:
     def expire(self, now: float) -> None:
         while self.connected and (session := next(iter(self.connected.values()))).heard + self.lease < now:
             self.detach(session, now, "silent")
-        self.register.tick(now)
+        self.connection_log.tick(now)
         while self._timers and self._timers[0][0] <= now:
             _, _, session, attempt, final = heapq.heappop(self._timers)
-            if self.sessions.get(session.id) is not session or session.attempt != attempt or session.route:
+            if self.by_id.get(session.id) is not session or session.attempt != attempt or session.route:
                 continue
             if final:
                 self.dismiss(session, now)
@@ -94,8 +94,8 @@ class Roster:
             return False
         del self.connected[session.route]
         session.route, session.local = None, False
-        self.holdings.pop(session).abandon()
-        self.register.leave(session, reason, now)
+        self.loans.pop(session).abandon()
+        self.connection_log.leave(session, reason, now)
         self._engine.interrupt(session, now)
         return True
 

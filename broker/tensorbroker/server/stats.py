@@ -18,11 +18,11 @@ from tensorbroker._errors import Error, quote
 from tensorbroker.core.engine import WAITING_ROOM, Engine
 from tensorbroker.core.replay import compiled
 from tensorbroker.journal.journal import Journal
-from tensorbroker.monitor.collector import Census
-from tensorbroker.monitor.loop_stats import Vitals
-from tensorbroker.monitor.query import Answer, Query
+from tensorbroker.monitor.collector import Collector
+from tensorbroker.monitor.loop_stats import LoopStats
+from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.protocol.server_session import Session
-from tensorbroker.server.sessions import Roster
+from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire.limits import Limits
 
@@ -38,16 +38,16 @@ def limits(chosen: Limits) -> dict[str, int]:
 
 class _Asked(NamedTuple):
     query: Query
-    answer: Answer
+    answer: StatsCallback
     session: Session | None
 
 
 class Reporter:
-    def __init__(self, engine: Engine, roster: Roster, pool: Pool, now: float) -> None:
-        self.vitals = Vitals(roster.lease, now)
-        self._engine, self._roster, self._pool, self._started = engine, roster, pool, now
+    def __init__(self, engine: Engine, sessions: Sessions, pool: Pool, now: float) -> None:
+        self.loop_stats = LoopStats(sessions.lease, now)
+        self._engine, self._sessions, self._pool, self._started = engine, sessions, pool, now
         self._process = psutil.Process()
-        self._census: Census | None = None
+        self._collector: Collector | None = None
         self._current: deque[_Asked] = deque()
         self._next: deque[_Asked] = deque()
         self._open: Counter[Session | None] = Counter()
@@ -56,10 +56,10 @@ class Reporter:
     def busy(self) -> bool:
         return bool(self._current or self._next)
 
-    def ask(self, query: Query, answer: Answer, now: float, session: Session | None = None) -> None:
+    def ask(self, query: Query, answer: StatsCallback, now: float, session: Session | None = None) -> None:
         """A small broker answers at once, and a large one in a later `advance`."""
         if session is not None:
-            self._engine.commons.limits.check("parked_requests", self._open[session] + 1, "open requests of one client")
+            self._engine.context.limits.check("parked_requests", self._open[session] + 1, "open requests of one client")
         self._open[session] += 1
         self._next.append(_Asked(query, answer, session))
         if not self._current:
@@ -72,41 +72,43 @@ class Reporter:
             self._current, self._next = self._next, self._current
         query, answer, session = self._current[0]
         try:
-            self._census = self._census or Census(self._engine, self._roster.register, self._broker(now), now)
-            if not self._census.advance(now):
+            self._collector = self._collector or Collector(
+                self._engine, self._sessions.connection_log, self._broker(now), now
+            )
+            if not self._collector.advance(now):
                 return
             if session is None or session.route is not None:
-                answer(self._census.page(query, now), now)
+                answer(self._collector.page(query, now), now)
         except Exception as error:  # it is no reason to stop serving
             log.exception("the stats could not be taken")
-            self._census = None
+            self._collector = None
             answer(Error(f"the broker failed: {quote(error)}"), now)
         self._current.popleft()
         self._open[session] -= 1
         if not self._open[session]:
             del self._open[session]
         if not self._current:
-            self._census = None
+            self._collector = None
 
     def _broker(self, now: float) -> dict[str, Any]:
-        commons, pool = self._engine.commons, self._pool
+        context, pool = self._engine.context, self._pool
         return {
             "version": version("tensorbroker"),
             "pid": os.getpid(),
             "uptime": now - self._started,
-            "lease": self._roster.lease,
+            "lease": self._sessions.lease,
             "compiled": compiled.kernels is not None,
-            **self.vitals.stats(now),
+            **self.loop_stats.stats(now),
             "rss_bytes": self._process.memory_info().rss,
-            "bytes": commons.budget.used,
-            "max_memory": commons.budget.limit,
+            "bytes": context.budget.used,
+            "max_memory": context.budget.limit,
             "waiting_bytes": self._engine.waiting_bytes,
             "max_waiting_bytes": WAITING_ROOM,
-            **self._roster.register.stats(now),
-            "max_clients": commons.limits.clients,
-            "resources": commons.resources,
-            "max_resources": commons.limits.resources,
+            **self._sessions.connection_log.stats(now),
+            "max_clients": context.limits.clients,
+            "resources": context.resources,
+            "max_resources": context.limits.resources,
             "shm": {"segments": len(pool), "bytes": pool.bytes, "created": pool.created},
-            "journal": commons.recorder.stats() if isinstance(commons.recorder, Journal) else None,
-            "limits": limits(commons.limits),
+            "journal": context.change_log.stats() if isinstance(context.change_log, Journal) else None,
+            "limits": limits(context.limits),
         }

@@ -14,13 +14,13 @@ HEAVY = 64 << 20
 Work = Callable[[], None]
 
 
-class Mover:
+class Offloader:
     def __init__(self, pool: Pool, post: Callable[[Work], None]) -> None:
         """`post` has the loop call a function."""
         self._pool, self._post = pool, post
         self._moving: dict[Value, list[Work]] = {}
-        self._escorted: weakref.WeakKeyDictionary[Value, tuple[list[Frame], weakref.finalize[..., Value]]]
-        self._escorted = weakref.WeakKeyDictionary()
+        self._freed_later: weakref.WeakKeyDictionary[Value, tuple[list[Frame], weakref.finalize[..., Value]]]
+        self._freed_later = weakref.WeakKeyDictionary()
         self._dead: deque[list[Frame]] = deque()
         self._thread = ThreadPoolExecutor(1, "tensorbroker-mover")
 
@@ -38,12 +38,12 @@ class Mover:
         self._moving[value].append(then)
         return True
 
-    def escort(self, value: Value, frames: Sequence[Frame]) -> None:
+    def free_off_loop(self, value: Value, frames: Sequence[Frame]) -> None:
         """Holds on to some of a value's frames for as long as it lives, and then frees them off the loop."""
-        if value not in self._escorted:
+        if value not in self._freed_later:
             held: list[Frame] = []
-            self._escorted[value] = held, weakref.finalize(value, self._dead.append, held)
-        self._escorted[value][0].extend(frames)
+            self._freed_later[value] = held, weakref.finalize(value, self._dead.append, held)
+        self._freed_later[value][0].extend(frames)
 
     def sweep(self) -> None:
         while self._dead:
@@ -64,8 +64,8 @@ class Mover:
     def _moved(self, value: Value, lease: Value | None) -> None:
         if lease is not None:
             value.relocate(lease)
-            if value in self._escorted:
-                self._escorted.pop(value)[1]()
+            if value in self._freed_later:
+                self._freed_later.pop(value)[1]()
         for then in self._moving.pop(value):
             then()
 

@@ -170,7 +170,7 @@ def _destroy(segment: _Segment) -> None:
     segment.path.unlink(missing_ok=True)
 
 
-class Holdings:
+class Loans:
     """The segments that one connection has been lent, and how many times each."""
 
     def __init__(self, pool: Pool) -> None:

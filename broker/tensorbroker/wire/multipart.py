@@ -15,7 +15,7 @@ from tensorbroker.wire.limits import CHUNK, SMALL, Limits, aligned
 from tensorbroker.wire.value import Frame, Value, cut, packed
 
 
-def load(values: Sequence[Value], shared: Callable[[Value], bool]) -> tuple[list[Any], list[list[Frame]]]:
+def split(values: Sequence[Value], shared: Callable[[Value], bool]) -> tuple[list[Any], list[list[Frame]]]:
     """The manifest, and the frames of each message. `shared` says whether the peer can map a value's segment."""
     manifest: list[Any] = []
     frames: list[Frame] = []
@@ -41,7 +41,7 @@ def _messages(frames: Iterable[Frame]) -> list[list[Frame]]:
     return messages
 
 
-class Arrival:
+class Reassembler:
     """Values on their way in. `attach` returns a segment's bytes, given its name and a size."""
 
     __slots__ = ("_frames", "_received", "expected", "size", "values")
@@ -83,7 +83,7 @@ class Arrival:
             if value.segment is None:
                 value.frames = ()
 
-    def unload(self, keep: Callable[[Any], Frame]) -> list[Value]:
+    def finish(self, keep: Callable[[Any], Frame]) -> list[Value]:
         """Deals the frames out to their values. `keep` copies a piece that must not pin the buffer around it."""
         carried = [value for value in self.values if value.size and value.segment is None]
         if len(carried) == 1:

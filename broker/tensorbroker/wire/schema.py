@@ -16,7 +16,7 @@ from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, Path, name_of, parse, place, walk
 from tensorbroker.wire.limits import DEEPEST, Limits
-from tensorbroker.wire.value import Part, Value
+from tensorbroker.wire.value import ArraySpec, Value
 
 
 class Column(NamedTuple):
@@ -50,7 +50,7 @@ def split(value: Value, columns: Sequence[Column], count: int) -> list[Array]:
 
 
 @functools.lru_cache(maxsize=256)
-def _arranged(columns: tuple[Column, ...], count: int) -> tuple[list[Part], int]:
+def _arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec], int]:
     offsets, size = place([count * column.nbytes for column in columns])
     rows = zip(offsets, columns, strict=True)
     return [(offset, dtype, (count, *shape), count * nbytes) for offset, (dtype, shape, nbytes) in rows], size

@@ -19,7 +19,7 @@ from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL, aligned
 Frame = Any
 """A flat buffer of bytes with a length: bytes, a bytearray, a uint8 array or a zmq.Frame."""
 
-Part = tuple[int, np.dtype[Any], tuple[int, ...], int]
+ArraySpec = tuple[int, np.dtype[Any], tuple[int, ...], int]
 """An array's offset, dtype, shape and bytes."""
 
 _DTYPE, _ITEMSIZE = operator.itemgetter(1), operator.attrgetter("itemsize")
@@ -47,7 +47,7 @@ class Value:
         self.copy_to(offset, flat_bytes(copy))
         return copy
 
-    def arrays(self, parts: Sequence[Part]) -> list[Array]:
+    def arrays(self, parts: Sequence[ArraySpec]) -> list[Array]:
         """`array` for each of these. The usual value is one frame, whose alignment is then checked only once."""
         frame = self.frames[0] if len(self.frames) == 1 else b""
         whole = len(frame) == self.size >= 8 and np.ndarray(1, np.float64, frame).flags.aligned

@@ -15,7 +15,7 @@ def homes(ids):
     return np.asarray(ids) >> SHARD_SHIFT
 
 
-def census(replay):
+def collector(replay):
     """The ids of a small table's items and their `n`, in the order of `n`. All must have a fair chance."""
     size, seen = len(replay), {}
     while len(seen) < size:

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tests.client.shards.helpers import census, figures
+from tests.client.shards.helpers import collector, figures
 from tests.helpers import PATIENCE, in_child, in_thread, numbered, posix_only, run_script, stats_of, until
 
 ORDER = "same shards, each once and in the same order"
@@ -110,7 +110,7 @@ def test_finish_stops_writers_and_learners_and_reset_starts_anew(client, join):
     client.reset()
     assert figures(replay, "size") == [None] * 3
     replay.insert(numbered(50, 70, width=5))
-    assert census(replay)[1].tolist() == list(range(50, 70))
+    assert collector(replay)[1].tolist() == list(range(50, 70))
 
 
 def test_delete_reaches_every_shard_and_an_iterator_goes_on_with_the_next_table(client, join):
@@ -138,7 +138,7 @@ def test_a_forked_child_reconnects_and_flushes_every_shard_at_its_exit(client):
     next(batches)
     assert in_child(lambda: (_insert_and_sample(replay), len(next(batches).ids))) == (5, 2)
     in_child(replay.insert, numbered(9, 30))
-    assert census(replay)[1].tolist() == list(range(30))
+    assert collector(replay)[1].tolist() == list(range(30))
 
 
 def test_clients_and_handles_can_be_pickled(client):
@@ -167,7 +167,7 @@ def test_closing_or_dropping_flushes_and_frees_every_thread_and_socket(client, a
 def test_closing_ends_the_calls_that_wait(client):
     replay = client.replay("t", capacity=9)
     waits = [in_thread(replay.sample, 1), in_thread(next, replay.batches(1))]
-    until(lambda: stats_of(replay) and len(replay._table().rounds._waiting) == 5)
+    until(lambda: stats_of(replay) and len(replay._table().sampler._waiting) == 5)
     client.close()
     for wait in waits:
         with pytest.raises(tb.Error, match="closed"):
@@ -177,7 +177,7 @@ def test_closing_ends_the_calls_that_wait(client):
 
 def test_another_order_is_an_error_even_with_no_table(client, join, addresses):
     client.store()["k"] = 1
-    until(lambda: all(connection.channel.link.epoch for connection in client._shards))
+    until(lambda: all(connector.connection.io.epoch for connector in client._shards))
     other = join(addresses[::-1])
     for call in lambda: other.store()["k"], lambda: other.queue("q", capacity=1).put(1):
         with pytest.raises(tb.Invalid, match=ORDER):
@@ -190,7 +190,7 @@ def test_each_shard_may_be_behind_a_relay(client, join, addresses):
         relayed = join([first.address, second.address, addresses[2]])
         replay = relayed.replay("t", capacity=30)
         replay.insert(numbered(0, 30))
-        assert census(replay)[1].tolist() == census(client.replay("t"))[1].tolist() == list(range(30))
+        assert collector(replay)[1].tolist() == collector(client.replay("t"))[1].tolist() == list(range(30))
         relayed.close()
         with pytest.raises(tb.Invalid, match=ORDER):
             len(join([second.address, first.address, addresses[2]], timeout=20).replay("t"))

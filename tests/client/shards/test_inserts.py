@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.client.shards.partitioner import Dealer
-from tests.client.shards.helpers import census, figures
+from tensorbroker.client.shards.partitioner import Partitioner
+from tests.client.shards.helpers import collector, figures
 from tests.helpers import in_thread, numbered
 
 
@@ -28,21 +28,23 @@ def test_every_lap_gives_each_shard_exactly_its_share(frames):
         shares = [(capacity + count - 1 - index) // count for index in range(count)]
         cuts = np.sort(rng.integers(laps * capacity, size=rng.integers(50)))
         counts = np.diff([0, *cuts, laps * capacity]).tolist()
-        assert dealt(Dealer(shares, frames=frames), counts, range(count))[:count].tolist() == [laps * s for s in shares]
+        assert dealt(Partitioner(shares, frames=frames), counts, range(count))[:count].tolist() == [
+            laps * s for s in shares
+        ]
 
 
 def test_a_shard_that_is_down_gets_nothing_and_no_flood_when_it_is_back():
-    dealer = Dealer([100_000] * 3, frames=False)
+    dealer = Partitioner([100_000] * 3, frames=False)
     assert dealt(dealer, [100] * 100, [0, 2])[:3].tolist() == [5000, 0, 5000]
     assert abs(dealt(dealer, [100] * 30, [0, 1, 2])[:3] - 1000).max() <= 100
 
 
 def test_writers_start_at_different_shards():
-    assert {Dealer([1000] * 3, frames=False).deal(1, range(3))[0][0] for _ in range(100)} == {0, 1, 2}
+    assert {Partitioner([1000] * 3, frames=False).deal(1, range(3))[0][0] for _ in range(100)} == {0, 1, 2}
 
 
 def test_a_batch_of_many_laps_takes_few_writes():
-    assert len(Dealer([1, 1, 1], frames=False).deal(1_000_000, range(3))) < 10
+    assert len(Partitioner([1, 1, 1], frames=False).deal(1_000_000, range(3))) < 10
 
 
 @pytest.mark.parametrize("size", [1, 7, 100])
@@ -50,10 +52,10 @@ def test_capacity_is_the_total_and_fills_before_anything_is_evicted(client, size
     replay = client.replay("t", capacity=100)
     for start in range(0, 100, size):
         replay.insert(numbered(start, min(start + size, 100)))
-    assert census(replay)[1].tolist() == list(range(100))
+    assert collector(replay)[1].tolist() == list(range(100))
     assert figures(replay, "capacity") == [34, 33, 33]
     replay.insert(numbered(100, 1000))
-    assert census(replay)[1].tolist() == list(range(900, 1000))
+    assert collector(replay)[1].tolist() == list(range(900, 1000))
 
 
 def test_one_large_batch_is_spread(client):
@@ -80,7 +82,7 @@ def test_threads_lose_nothing(client):
 
     for future in [in_thread(write, start) for start in range(0, 400, 100)]:
         future.result()
-    assert census(replay)[1].tolist() == list(range(400))
+    assert collector(replay)[1].tolist() == list(range(400))
 
 
 def test_the_first_insert_fixes_the_fields_on_every_shard(client, join):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.client.shards.shard_stats import Survey
+from tensorbroker.client.shards.shard_stats import ShardStats
 from tests.client.shards.helpers import figures
 from tests.helpers import PATIENCE, in_thread, numbered
 
@@ -98,7 +98,7 @@ def test_whenever_learners_are_held_every_shard_admits_writers_and_charges_level
     for _ in range(200):
         balances = rng.uniform(-1000, 1000, rng.integers(1, 9))
         replies = {n: {**reply, "balance": b, "mass": float(n == 0)} for n, b in enumerate(balances)}
-        survey = Survey(replies)
+        survey = ShardStats(replies)
         if not survey.may_sample():
             assert (balances - list(survey.excesses().values()) < 1e-9).all()
         parts = [survey.split(256, rng) for _ in range(5)]

@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.server.keyring import Keyring
-from tests.client.shards.helpers import census, figures, homes
+from tests.client.shards.helpers import collector, figures, homes
 from tests.helpers import PATIENCE, in_thread, numbered, until
 from tests.proxy import REPLIES, REQUESTS, Proxy
 
@@ -49,14 +49,14 @@ def warnings(caplog, words):
 def sever(wire, replay):
     wire.stall()
     wire.cut()
-    until(lambda: len(replay._table().fleet.live()) == 2)
+    until(lambda: len(replay._table().cluster.live()) == 2)
 
 
 def test_the_rest_carry_on_with_one_warning_each_way(join, addresses, wire, caplog):
     client = join([*addresses[:2], wire.address])
     replay = client.replay("t", capacity=300, alpha=1, min_size=30)
     replay.insert(numbered(0, 30))
-    ids, _ = census(replay)
+    ids, _ = collector(replay)
     sever(wire, replay)
     assert len(replay) == 20
     np.testing.assert_allclose(replay.sample(100, timeout=PATIENCE).probabilities, 1 / 20)
@@ -83,7 +83,7 @@ def test_unacknowledged_inserts_wait_for_their_shard_and_land_once(join, address
     assert len(replay) == 20
     wire.resume()
     replay.flush()
-    assert census(replay)[1].tolist() == list(range(30))
+    assert collector(replay)[1].tolist() == list(range(30))
 
 
 @pytest.mark.system
@@ -145,7 +145,7 @@ def test_reset_raises_if_it_misses_a_shard_and_with_none_up_calls_are_unavailabl
             client.reset()
         replay.insert(numbered(0, 4))
         replay.flush()
-    until(lambda: not replay._table().fleet.live())
+    until(lambda: not replay._table().cluster.live())
     with pytest.raises(tb.Timeout, match="none of the 2 shards"):
         replay.sample(1, timeout=0)
     calls = [(replay.sample, 1), (next, replay.batches(1)), (len, replay), (replay.insert, numbered(0, 1))]
@@ -165,7 +165,7 @@ def test_a_killed_shard_comes_back_under_a_running_learner(join, addresses, site
         creator.replay("t", capacity=900, alpha=1, samples_per_insert=10).insert(numbered(0, 90))
     client = join(listed)
     replay = client.replay("t")
-    ids, _ = census(replay)
+    ids, _ = collector(replay)
     batches = replay.batches(8, timeout=PATIENCE)
 
     def run():
@@ -204,7 +204,7 @@ def test_a_first_shard_that_starts_late_or_empty_is_given_the_table(join, addres
     site.start()
     replay = join(listed).replay("t")
     replay.insert(numbered(20, 50))
-    assert census(replay)[1].tolist() == list(range(50))
+    assert collector(replay)[1].tolist() == list(range(50))
     assert figures(replay, "size") == [10, 20, 20]
 
 
@@ -214,7 +214,7 @@ def test_cuts_in_the_middle_of_inserts_and_draws_lose_and_repeat_nothing(join, a
     replay, rng = client.replay("t", capacity=9000, alpha=1), np.random.default_rng(0)
     batches = replay.batches(64, timeout=PATIENCE)
     for cut in range(15):
-        until(lambda: len(replay._table().fleet.live()) == 3)
+        until(lambda: len(replay._table().cluster.live()) == 3)
         wire.cut_after(int(rng.integers(6000)), [REQUESTS, REPLIES][cut % 2])
         for n in range(200 * cut, 200 * cut + 200, 20):
             replay.insert(numbered(n, n + 20))
@@ -226,7 +226,7 @@ def test_cuts_in_the_middle_of_inserts_and_draws_lose_and_repeat_nothing(join, a
     replay.flush()
     until(lambda: len(replay) == 3000)
     assert wire.connections > 5
-    assert census(replay)[1].tolist() == list(range(3000))
+    assert collector(replay)[1].tolist() == list(range(3000))
 
 
 @pytest.mark.system
@@ -248,4 +248,4 @@ def test_shards_with_keys_lose_nothing_when_one_restarts_behind_a_relay(site, tm
         site.start()
         replay.flush()
         until(lambda: len(replay) == 200)
-        assert census(replay)[1].tolist() == list(range(200))
+        assert collector(replay)[1].tolist() == list(range(200))

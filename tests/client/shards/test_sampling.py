@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.client.shards.helpers import census, figures, homes
+from tests.client.shards.helpers import collector, figures, homes
 from tests.helpers import numbered
 
 
@@ -13,7 +13,7 @@ def skewed(client):
     """A table whose shards differ a thousandfold in mass, and each item's exact chance."""
     replay = client.replay("t", capacity=30, alpha=0.5)
     replay.insert(numbered(0, 30))
-    ids, n = census(replay)
+    ids, n = collector(replay)
     masses = np.array([1, 30, 1000])[homes(ids)] * (1 + n / 30)
     replay.update_priorities(ids, masses**2)
     return replay, masses / masses.sum()
@@ -73,7 +73,7 @@ def test_a_uniform_table_is_uniform_over_shards_of_unequal_size(client):
 def test_zero_is_never_drawn_while_any_shard_has_a_priority_and_all_zeros_are_uniform(client):
     replay = client.replay("t", capacity=6, alpha=1)
     replay.insert(numbered(0, 6), np.zeros(6))
-    ids, _ = census(replay)
+    ids, _ = collector(replay)
     np.testing.assert_allclose(replay.sample(9).probabilities, 1 / 6)
     replay.update_priorities(ids[4:5], [1e-9])
     assert set(replay.sample(1000).data["n"]) == {4}
@@ -82,9 +82,9 @@ def test_zero_is_never_drawn_while_any_shard_has_a_priority_and_all_zeros_are_un
 def test_updates_find_their_shard_and_those_for_no_item_are_counted(client):
     replay = client.replay("t", capacity=6, alpha=1)
     replay.insert(numbered(0, 6))
-    old, _ = census(replay)
+    old, _ = collector(replay)
     replay.insert(numbered(6, 12))
-    ids, _ = census(replay)
+    ids, _ = collector(replay)
     replay.update_priorities([*old, *ids, -1, 2**63 - 1], np.ones(14))
     replay.update_priorities([], [])
     replay.flush()

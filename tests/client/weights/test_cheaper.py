@@ -78,5 +78,5 @@ def test_a_push_carries_only_the_keys_asked_for(connect):
     weights.publish({"a": np.ones(1000), "b": np.full(2000, 2.0), "c": np.ones(100_000)})
     for key, size in ("a", 1000), ("b", 2000):
         assert subscribers[key].load_into(target := np.zeros(size), wait=True) == 1
-        assert (target[-1], subscribers[key]._state.feed.held.tree.size) == (size / 1000, 8 * size)
+        assert (target[-1], subscribers[key]._state.subscription.held.tree.size) == (size / 1000, 8 * size)
     assert stats_of(weights)["fetches"] == 0

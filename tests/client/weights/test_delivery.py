@@ -126,7 +126,7 @@ def test_a_late_push_of_removed_weights_neither_loads_nor_spins(connect):
     weights, subscriber = client.weights("w"), client.weights("w").subscribe()
     weights.publish(np.ones(1))
     subscriber.latest()
-    feed = subscriber._state.feed
+    feed = subscriber._state.subscription
     late = feed.held
     weights.publish(np.full(1, 2.0))
     assert subscriber.load_into(target, wait=True) == 2

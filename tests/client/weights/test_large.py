@@ -23,12 +23,14 @@ def model(fill):
 
 def _hold_uploads(client):
     """Has a client ignore the broker's calls for chunks, until the function that this returns is called."""
-    link, held = client._connection.channel.link, []
-    receive = link.outbox.receive
-    link.outbox.receive = lambda *message: held.append(message) if message[0].get("op") == "pull" else receive(*message)
+    link, held = client._connector.connection.io, []
+    receive = link.session.receive
+    link.session.receive = lambda *message: (
+        held.append(message) if message[0].get("op") == "pull" else receive(*message)
+    )
 
     def release():
-        link.outbox.receive = receive
+        link.session.receive = receive
         for message in held:
             receive(*message)
 
@@ -146,18 +148,18 @@ def test_a_slow_subscriber_finishes_the_version_that_it_began(connect, proxy):
 
 def test_a_subscriber_lets_go_of_one_version_before_it_takes_in_the_next(connect, proxy):
     weights, client, target = connect().weights("w"), connect(proxy.address, shm=False), model(0)
-    subscriber, link = client.weights("w").subscribe(), client._connection.channel.link
+    subscriber, link = client.weights("w").subscribe(), client._connector.connection.io
     weights.publish(model(1))
     subscriber.load_into(target, wait=True)
-    link.post(link.feeds.disconnect)  # so that no notice warns it
-    old, receive, lingered = weakref.ref(subscriber._state.feed.held.tree), link.outbox.receive, []
+    link.post(link.subscriptions.disconnect)  # so that no notice warns it
+    old, receive, lingered = weakref.ref(subscriber._state.subscription.held.tree), link.session.receive, []
 
     def spy(header, *rest):
         if header.get("op") == "chunk":
             lingered.append(old() is not None)
         receive(header, *rest)
 
-    link.outbox.receive = spy
+    link.session.receive = spy
     loading = in_thread(subscriber.load_into, target, wait=True)
     weights.publish(model(2))
     assert (loading.result(PATIENCE), set(lingered)) == (2, {False})
@@ -169,7 +171,7 @@ def test_the_brokers_host_maps_one_segment_of_a_version_that_came_by_socket(conn
     subscribers = [connect().weights("w").subscribe() for _ in range(3)]
     loads = [in_thread(subscriber.latest) for subscriber in subscribers]
     assert all((load.result(PATIENCE).data == 7).all() for load in loads)
-    (segment,) = {subscriber._state.feed.held.tree.segment for subscriber in subscribers}
+    (segment,) = {subscriber._state.subscription.held.tree.segment for subscriber in subscribers}
     assert segment is not None
     assert (connect(shm=False).weights("w").subscribe().latest().data == 7).all()
 

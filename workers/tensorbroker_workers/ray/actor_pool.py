@@ -28,7 +28,7 @@ class _Relay:
     """Ends when the relay does, with the cause."""
 
 
-class Crew:
+class ActorPool:
     def __init__(self, options: LearnerOptions, keys: dict[str, bytes], brokers: list[str]) -> None:
         self._options, self._keys, self._brokers = options, keys, brokers
         self._relays: dict[Node, _Relay] = {}

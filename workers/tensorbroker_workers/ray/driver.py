@@ -12,7 +12,7 @@ from tensorbroker_workers import process
 from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.options import LearnerOptions
 from tensorbroker_workers.ray import outputs
-from tensorbroker_workers.ray.actor_pool import Crew, end
+from tensorbroker_workers.ray.actor_pool import ActorPool, end
 from tensorbroker_workers.ray.folder import CLIENT_KEY, make_keys
 from tensorbroker_workers.ray.placement import Place, connected, place
 from tensorbroker_workers.ray.slot import News
@@ -50,7 +50,7 @@ async def _train(
         await learner.ask("learn", replace(options, connect=",".join(addresses)), files)
         learning = asyncio.create_task(_follow(learner, options.out))
         others = [asyncio.create_task(_watch(broker)) for broker in brokers]
-        others.append(asyncio.create_task(Crew(options, keys, addresses).run(actors)))
+        others.append(asyncio.create_task(ActorPool(options, keys, addresses).run(actors)))
         stack.push_async_callback(end, learning, *others)
         try:
             pending = {learning, *others}

@@ -17,7 +17,7 @@ Role = Callable[[], Callable[[], Tally]]
 """Gets ready, and returns the work to do."""
 
 
-class Crew:
+class Processes:
     def __init__(self) -> None:
         self.tally = Tally()  # of those that have finished
         self._processes: list[BaseProcess] = []

@@ -9,7 +9,7 @@ from typing import Any
 import tensorbroker as tb
 from tensorbroker.cli.bench import data
 from tensorbroker.cli.bench.plan import PATIENCE, PUBLISH_SECONDS, TABLE, WEIGHTS, Plan
-from tensorbroker.cli.bench.processes import Crew
+from tensorbroker.cli.bench.processes import Processes
 from tensorbroker.cli.bench.report import Reading, summarize
 from tensorbroker.cli.bench.roles import Actors, Connect, Learner
 
@@ -20,23 +20,23 @@ _PARTING_SECONDS = 2.0
 def conduct(plan: Plan, connect: Connect, namespace: str) -> dict[str, Any]:
     source = data.transitions(plan.data, 0, 1)
     like = {name: column[0, ...] for name, column in source.take(1).items()}
-    with connect(name="bench") as client, _emptied(client, namespace), Crew() as crew:
+    with connect(name="bench") as client, _emptied(client, namespace), Processes() as processes:
         len(client.replay(TABLE, capacity=plan.capacity, like=like, alpha=0.6, **source.settings))
         for process in range(plan.processes):
-            crew.add(functools.partial(Actors, plan, connect, process))
+            processes.add(functools.partial(Actors, plan, connect, process))
         if plan.batches:
-            crew.add(functools.partial(Learner, plan, connect))
-        crew.await_ready()
-        readings = list(_watch(plan, client, namespace, crew))
-    return summarize(plan, crew.tally, readings)
+            processes.add(functools.partial(Learner, plan, connect))
+        processes.await_ready()
+        readings = list(_watch(plan, client, namespace, processes))
+    return summarize(plan, processes.tally, readings)
 
 
-def _watch(plan: Plan, client: tb.Client, namespace: str, crew: Crew) -> Iterator[Reading]:
+def _watch(plan: Plan, client: tb.Client, namespace: str, processes: Processes) -> Iterator[Reading]:
     """Runs the load. Yields the broker's figures just before it, every second, and once all is acknowledged."""
     weights, model, version = client.weights(WEIGHTS), data.model(plan.weights_mb), 0
     yield (first := Reading.of(client.stats(), namespace))
     start, done = time.monotonic(), False
-    crew.start()
+    processes.start()
     while not done or time.monotonic() < start + plan.seconds:
         elapsed = time.monotonic() - start
         if version < plan.versions and elapsed >= version * PUBLISH_SECONDS:
@@ -44,7 +44,7 @@ def _watch(plan: Plan, client: tb.Client, namespace: str, crew: Crew) -> Iterato
         pause = _READING_SECONDS - (time.monotonic() - start) % _READING_SECONDS
         if done:
             time.sleep(max(min(pause, plan.seconds - elapsed), 0))
-        done = crew.collect(pause)
+        done = processes.collect(pause)
         yield Reading.of(client.stats(), namespace, since=first)
 
 

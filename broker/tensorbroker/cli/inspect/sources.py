@@ -16,7 +16,7 @@ from tensorbroker.config.options import available_memory
 from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.resource import Commons
+from tensorbroker.core.resource import Context
 from tensorbroker.images import codec as framing
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
@@ -75,7 +75,7 @@ class Source(abc.ABC):
 class Running(Source):
     def __init__(self, address: str | None, key: str | None, timeout: float) -> None:
         self._client = connect(address, name="tensorbroker inspect", key=key, timeout=timeout, shm=False)
-        self._channel = self._client._connection.channel
+        self._channel = self._client._connector.connection
 
     def survey(self) -> list[Resource]:
         return list(self._channel.call({"op": "broker.survey"}).result["resources"])
@@ -109,7 +109,7 @@ class Stopped(Source):
         folder.require_format(path)
         if folder.is_claimed(path):
             raise Error(f"a broker is using {path}; inspect it with --connect, and its files with --check")
-        self._engine = Engine(Commons(_ANY, Budget(available_memory()), _never, time.time()))
+        self._engine = Engine(Context(_ANY, Budget(available_memory()), _never, time.time()))
         self._recovery = Recovery(path, self._engine, 0.0, salvage=True)
 
     def survey(self) -> list[Resource]:
@@ -142,10 +142,10 @@ def _flaws(path: Path, is_newest: bool) -> list[str]:
 
 def _columns(page: Header, value: Value) -> list[Field]:
     schema, settings = schema_of(page["schema"], _ANY), page["settings"]
-    form = framing.framing_of(schema, settings["frames"], settings["compress"])
+    form = framing.codec_for(schema, settings["frames"], settings["compress"])
     info = {"ids": INT64, "priorities": FLOAT64} if settings["alpha"] else {"ids": INT64}
-    arrays, reels = form.split(value, [*info.values(), *form.columns], page["count"], page["sections"])
-    columns = form.expanded(arrays[len(info) :], reels, np.empty)
+    arrays, groups = form.split(value, [*info.values(), *form.columns], page["count"], page["sections"])
+    columns = form.expanded(arrays[len(info) :], groups, np.empty)
     fields = [Field((name,), array) for name, array in zip(info, arrays, strict=False)]
     for (path, leaf), column in zip(schema.fields.items(), columns, strict=True):
         fields.append(Field(("data", *map(str, path), *_suffix(leaf)), column))

@@ -1,27 +1,27 @@
 """The columns of each table. One that is empty in every row is left out."""
 
-from tensorbroker.cli.stats.grid import Column, Figures
+from tensorbroker.cli.stats.grid import Figures, GridColumn
 from tensorbroker.cli.stats.units import count, duration, number, of, percent, size
 
 
-def _words(heading: str, key: str, rank: int = 0) -> Column:
-    return Column(heading, lambda row: row[key] or "", rank, words=True)
+def _words(heading: str, key: str, rank: int = 0) -> GridColumn:
+    return GridColumn(heading, lambda row: row[key] or "", rank, words=True)
 
 
-def _count(heading: str, key: str, rank: int = 0) -> Column:
-    return Column(heading, lambda row: count(row[key]), rank)
+def _count(heading: str, key: str, rank: int = 0) -> GridColumn:
+    return GridColumn(heading, lambda row: count(row[key]), rank)
 
 
-def _number(heading: str, key: str, rank: int = 0) -> Column:
-    return Column(heading, lambda row: number(row[key]), rank)
+def _number(heading: str, key: str, rank: int = 0) -> GridColumn:
+    return GridColumn(heading, lambda row: number(row[key]), rank)
 
 
-def _time(heading: str, key: str, rank: int = 0) -> Column:
-    return Column(heading, lambda row: duration(row[key]), rank)
+def _time(heading: str, key: str, rank: int = 0) -> GridColumn:
+    return GridColumn(heading, lambda row: duration(row[key]), rank)
 
 
-def _size(heading: str, key: str, rank: int = 0, limit: str = "") -> Column:
-    return Column(heading, lambda row: of(row[key], row.get(limit), size), rank)
+def _size(heading: str, key: str, rank: int = 0, limit: str = "") -> GridColumn:
+    return GridColumn(heading, lambda row: of(row[key], row.get(limit), size), rank)
 
 
 def _waits(resource: Figures) -> str:
@@ -49,20 +49,20 @@ def _loaded(client: Figures) -> str:
     )
 
 
-_ITEMS = Column("items", lambda row: of(row["size"], row["capacity"]))
+_ITEMS = GridColumn("items", lambda row: of(row["size"], row["capacity"]))
 
 RESOURCES = {
     "replay": [
         _words("table", "name"),
         _ITEMS,
-        Column("min_size", lambda row: count(row["min_size"]) if row["size"] < row["min_size"] else "", 3),
+        GridColumn("min_size", lambda row: count(row["min_size"]) if row["size"] < row["min_size"] else "", 3),
         _size("data", "stored_bytes", 6, limit="max_bytes"),
         _number("inserts/s", "insert_rate", 1),
         _number("samples/s", "sample_rate", 2),
-        Column("ratio", lambda row: of(row["replay_ratio"], row["samples_per_insert"], number), 4),
-        Column("wait in/out", _waits, 5),
+        GridColumn("ratio", lambda row: of(row["replay_ratio"], row["samples_per_insert"], number), 4),
+        GridColumn("wait in/out", _waits, 5),
         _time("mean age", "mean_age", 7),
-        Column("priorities", _priorities, 8),
+        GridColumn("priorities", _priorities, 8),
     ],
     "queue": [
         _words("queue", "name"),
@@ -70,19 +70,19 @@ RESOURCES = {
         _size("data", "payload_bytes", 6, limit="max_bytes"),
         _number("puts/s", "put_rate", 1),
         _number("acks/s", "ack_rate", 2),
-        Column("wait in/out", _waits, 4),
+        GridColumn("wait in/out", _waits, 4),
         _count("leased", "leased", 5),
         _count("redelivered", "redeliveries", 7),
-        Column("dropped", _dropped, 3),
+        GridColumn("dropped", _dropped, 3),
     ],
     "weights": [
         _words("weights", "name"),
-        Column("version", lambda row: f"v{row['version']}" if row["version"] else "none"),
+        GridColumn("version", lambda row: f"v{row['version']}" if row["version"] else "none"),
         _size("size", "bytes", 5),
         _number("publishes/s", "publish_rate", 2),
         _time("age", "version_age", 4),
         _count("subscribers", "subscribers", 3),
-        Column("greatest lag", _lag, 1),
+        GridColumn("greatest lag", _lag, 1),
     ],
     "store": [
         _words("store", "name"),
@@ -101,18 +101,22 @@ MISSING = [
     _time("for", "stalled", 1),
 ]
 
-_WHERE = [_words("namespace", "namespace", 6), _words("host", "host", 5), Column("pid", lambda row: str(row["pid"]), 9)]
+_WHERE = [
+    _words("namespace", "namespace", 6),
+    _words("host", "host", 5),
+    GridColumn("pid", lambda row: str(row["pid"]), 9),
+]
 
 CLIENTS = [
     _words("client", "name"),
     *_WHERE,
-    Column("via", lambda row: f"relay on {row['relay']}" if row["relay"] else row["transport"], 7, words=True),
+    GridColumn("via", lambda row: f"relay on {row['relay']}" if row["relay"] else row["transport"], 7, words=True),
     _number("in/s", "items_in_rate"),
     _number("out/s", "items_out_rate"),
-    Column("traffic", lambda row: f"{size(row['bytes_in_rate'] + row['bytes_out_rate'])}/s", 8),
+    GridColumn("traffic", lambda row: f"{size(row['bytes_in_rate'] + row['bytes_out_rate'])}/s", 8),
     _count("waiting", "waiting", 4),
-    Column("silent", lambda row: duration(round(row["silent_seconds"])), 1),
-    Column("weights", _loaded, 3, words=True),
+    GridColumn("silent", lambda row: duration(round(row["silent_seconds"])), 1),
+    GridColumn("weights", _loaded, 3, words=True),
 ]
 
 DEPARTED = [

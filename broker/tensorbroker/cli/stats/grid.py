@@ -23,7 +23,7 @@ def plain(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class Column:
+class GridColumn:
     heading: str
     cell: Callable[[Figures], str]
     rank: int = 0  # the highest goes first, and 0 never does
@@ -32,7 +32,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Grid:
-    columns: Sequence[Column]
+    columns: Sequence[GridColumn]
     rows: Sequence[Figures]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -51,13 +51,13 @@ class Grid:
         yield Text("\n".join(line(cell or "-" for cell in row) for row in rows), no_wrap=True)
 
 
-def _pad(text: str, column: Column, width: int, cut: str) -> str:
+def _pad(text: str, column: GridColumn, width: int, cut: str) -> str:
     if not column.words:
         return text.rjust(width)
     return set_cell_size(text, width) if cell_len(text) <= width else set_cell_size(text, width - 1) + cut
 
 
-def _fit(needs: dict[Column, int], room: int) -> dict[Column, int]:
+def _fit(needs: dict[GridColumn, int], room: int) -> dict[GridColumn, int]:
     """The columns that stay, and their widths."""
 
     def excess() -> int:

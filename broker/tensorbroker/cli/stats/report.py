@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tensorbroker.cli.stats import columns, units
-from tensorbroker.cli.stats.grid import Column, Figures, Grid, plain
+from tensorbroker.cli.stats.grid import Figures, Grid, GridColumn, plain
 from tensorbroker.cli.stats.units import count, duration, percent, size
 
 
@@ -70,7 +70,7 @@ def _namespace(name: str, namespace: Figures) -> Iterator[RenderableType]:
         yield Grid(columns.MISSING, namespace["missing"])
 
 
-def _page(stats: Figures, key: str, chosen: list[Column], what: str) -> Iterator[RenderableType]:
+def _page(stats: Figures, key: str, chosen: list[GridColumn], what: str) -> Iterator[RenderableType]:
     rows, offset, total = stats[key], stats["paging"]["offset"], stats["paging"][key]
     end = offset + len(rows)
     if rows and len(rows) == total:

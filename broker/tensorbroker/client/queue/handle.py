@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.client.connection import Channel
+from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
@@ -38,7 +38,7 @@ class Queue(Handle):
         """Returns once the broker has admitted a copy. `version` is that of the weights that made it."""
         deadline, version = deadline_of(timeout), _version(version)
         self._attach(deadline)
-        self._call("put", deadline, [self._connection.channel.encode(tree, deadline)], version=version)
+        self._call("put", deadline, [self._connector.connection.encode(tree, deadline)], version=version)
 
     @contextlib.contextmanager
     def reserve(self, like: Any, *, version: int | None = None, timeout: float | None = None) -> Iterator[Any]:
@@ -46,16 +46,16 @@ class Queue(Handle):
 
         It starts with whatever the buffer last held, and must not be written to after the block.
         """
-        channel, deadline, version = self._connection.channel, deadline_of(timeout), _version(version)
+        connection, deadline, version = self._connector.connection, deadline_of(timeout), _version(version)
         max_bytes = self._attach(deadline)["max_bytes"]
-        reservation = Reservation(channel, like, max_bytes, deadline)
+        reservation = Reservation(connection, like, max_bytes, deadline)
         yield reservation.out
         self._call("put", deadline_of(timeout), [reservation.seal()], version=version)
 
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
-        source = _Items(self, 1, "list", device, None, self._connection.channel)
+        source = _Items(self, 1, "list", device, None, self._connector.connection)
         data, items = source.take(deadline_of(timeout))
         try:
             yield data
@@ -66,9 +66,9 @@ class Queue(Handle):
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        source = _Items(self, 1, "list", device, None, channel)
-        interrupted = channel.state(("popped", self.name, str(device)), deque[tuple[Any, list[int]]])
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        source = _Items(self, 1, "list", device, None, connection)
+        interrupted = connection.state(("popped", self.name, str(device)), deque[tuple[Any, list[int]]])
         try:
             taken = interrupted.popleft()
         except IndexError:
@@ -94,7 +94,7 @@ class Queue(Handle):
         if not callable(collate) and collate not in ("stack", "list"):
             raise Invalid(f"collate must be 'stack', 'list' or a function, not {quote(collate)}")
         source = functools.partial(_Items, self, batch_size, collate, device, next(_consumers))
-        return Batches(self._connection, source, prefetch, timeout)
+        return Batches(self._connector, source, prefetch, timeout)
 
     def __len__(self) -> int:
         """The items that are not acknowledged yet, leased or not."""
@@ -103,12 +103,12 @@ class Queue(Handle):
 
 class _Items(Source[Any]):
     def __init__(
-        self, queue: Queue, batch_size: int, collate: Collate, device: Any, consumer: int | None, channel: Channel
+        self, queue: Queue, batch_size: int, collate: Collate, device: Any, consumer: int | None, connection: Connection
     ) -> None:
         self.key = "queue", queue.name
-        self._queue, self._collate, self._channel = queue, collate, channel
+        self._queue, self._collate, self._connection = queue, collate, connection
         self._header = queue._header("get", count=integer("the batch size", batch_size), consumer=consumer)
-        self._delivery, self._moves = channel.delivery(device), device is not None
+        self._delivery, self._moves = connection.delivery(device), device is not None
         self._buffers = Buffers(keep=32)
 
     def is_slow(self, call: Call) -> bool:
@@ -119,16 +119,16 @@ class _Items(Source[Any]):
 
     def request(self) -> Call:
         call = Call(self._header)
-        call.on_orphan = lambda call: self._channel.link.submit(self.settlement(unused=call.result["items"]))
+        call.on_orphan = lambda call: self._connection.io.submit(self.settlement(unused=call.result["items"]))
         return call
 
     def prepare(self, call: Call) -> Staged[Any]:
-        values, limits = call.received, self._channel.link.outbox.limits
+        values, limits = call.received, self._connection.io.session.limits
         if self._collate == "stack":
             return self._delivery.stage(functools.partial(collating.stack, values, limits, self._buffers))
         if not callable(self._collate):
             return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
-        batch = self._collate([self._channel.decode(value) for value in values])
+        batch = self._collate([self._connection.decode(value) for value in values])
         return self._delivery.stage(functools.partial(collating.revive_arrays, batch)) if self._moves else Staged(batch)
 
     def take(self, deadline: float | None) -> tuple[Any, list[int]]:
@@ -137,28 +137,28 @@ class _Items(Source[Any]):
         call = self.request()
         call.deadline = deadline
         try:
-            return self.prepare(self._channel.run(call)).claim()[0], call.result["items"]
+            return self.prepare(self._connection.run(call)).claim()[0], call.result["items"]
         except BaseException:
-            self._channel.abandon(call)
+            self._connection.abandon(call)
             raise
 
     def settle(self, **verdicts: list[int]) -> None:
-        if self._channel.link.stopped is None:  # else this is a forked child, or `close` has returned the items
-            self._channel.deliver(self.settlement(**verdicts))
+        if self._connection.io.stopped is None:  # else this is a forked child, or `close` has returned the items
+            self._connection.deliver(self.settlement(**verdicts))
 
     def consumed(self, call: Call) -> None:
-        self._channel.link.post(self.settlement(ack=call.result["items"]))
+        self._connection.io.post(self.settlement(ack=call.result["items"]))
 
     def failed(self, call: Call, error: Exception) -> None:
         """Items that break a user's collate function use up a delivery. Those that we cannot present do not."""
         if call.error is None:
             verdict = "unused" if isinstance(error, Error) else "fail"
-            self._channel.link.post(self.settlement(**{verdict: call.result["items"]}))
+            self._connection.io.post(self.settlement(**{verdict: call.result["items"]}))
 
     def closed(self, in_hand: Call | None, consumed: bool) -> Call:
         items = {"ack" if consumed else "fail": in_hand.result["items"]} if in_hand else {}
         last = self.settlement(**items, leave=True)
-        self._channel.link.post(last)
+        self._connection.io.post(last)
         return last
 
     def settlement(self, **verdicts: Any) -> Call:

@@ -6,23 +6,23 @@ import numpy as np
 
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.client.connection import Channel
+from tensorbroker.client.connection import Connection
 from tensorbroker.shm.pool import SHARED
 from tensorbroker.wire import codec
 from tensorbroker.wire.value import Value
 
 
 class Reservation:
-    def __init__(self, channel: Channel, like: Any, max_bytes: int | None, deadline: float | None) -> None:
-        self._channel, self._limits = channel, channel.connected(deadline)
+    def __init__(self, connection: Connection, like: Any, max_bytes: int | None, deadline: float | None) -> None:
+        self._connection, self._limits = connection, connection.connected(deadline)
         model = codec.Flat(like, self._limits)
         self._layout = layout = model.layout
         if max_bytes is not None and layout.size > max_bytes:  # before the user has filled it for nothing
             raise LimitExceeded(
                 f"an item of {layout.size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}"
             )
-        lease = channel.leases.take(layout.size) if layout.size >= SHARED else None
-        buffers = channel.state("reservations", lambda: Buffers(keep=4))
+        lease = connection.borrower.take(layout.size) if layout.size >= SHARED else None
+        buffers = connection.state("reservations", lambda: Buffers(keep=4))
         self._value = lease or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])
         self._slots = codec.arrays_of(self._value, layout)
         for index, source in zip(layout.order, model.arrays, strict=True):
@@ -41,4 +41,4 @@ class Reservation:
                     slot[...] = array
                 self._value.layout = filled.data
                 return self._value
-        return self._channel.snapshot(filled.data, filled.layout.size, filled.arrays)
+        return self._connection.snapshot(filled.data, filled.layout.size, filled.arrays)

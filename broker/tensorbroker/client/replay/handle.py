@@ -6,14 +6,14 @@ from typing import Any
 
 from tensorbroker.client.background import Background
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.client.connection import Channel
+from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches, Source
 from tensorbroker.client.replay.sample import Sample
 from tensorbroker.client.replay.writer import Inserter
-from tensorbroker.images.codec import framing_of
+from tensorbroker.images.codec import codec_for
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import integer, number
 from tensorbroker.wire import leaves
@@ -47,23 +47,23 @@ class Replay(Handle):
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        for pipeline in self._pipelines():
-            channel.flush(pipeline, deadline)
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        for batcher in self._batchers():
+            connection.flush(batcher, deadline)
 
     def delete(self, *, timeout: float | None = None) -> None:
         super().delete(timeout=timeout)
-        for pipeline in self._pipelines():
-            pipeline.forgive_finish()
+        for batcher in self._batchers():
+            batcher.forgive_finish()
 
     def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
         """Draws a batch with replacement, once `min_size` and the rate limiter allow."""
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        source = Samples(self, batch_size, beta, device, channel)
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        source = Samples(self, batch_size, beta, device, connection)
         source.advance(deadline)
         call = source.request()
         call.deadline = deadline
-        return source.prepare(channel.run(call)).claim()
+        return source.prepare(connection.run(call)).claim()
 
     def batches(
         self,
@@ -77,22 +77,22 @@ class Replay(Handle):
         """Samples until `finish()`, `prefetch` batches ahead. A callable `beta` is asked once for each batch."""
         ahead = max(integer("prefetch", prefetch, least=0), 1)
         make = functools.partial(Samples, self, batch_size, beta, device, ahead=ahead)
-        return Batches(self._connection, make, prefetch, timeout)
+        return Batches(self._connector, make, prefetch, timeout)
 
     def __len__(self) -> int:
-        self._connection.channel.catch_up()
+        self._connector.connection.catch_up()
         self._inserter()
         return int(self._call("len", None).result["len"])
 
-    def _pipelines(self) -> list[Background]:
+    def _batchers(self) -> list[Background]:
         """This client's writes to the table, through any of its handles."""
-        return [pipeline for pipeline in self._connection.channel.pipelines if pipeline.table == self.name]
+        return [batcher for batcher in self._connector.connection.batchers if batcher.table == self.name]
 
     def _inserter(self) -> Inserter:
         """This process's writer. Getting it raises what has gone wrong in the background."""
-        channel = self._connection.channel
-        inserter = channel.state(
-            self._key, lambda: Inserter(channel, self.name, self._header("insert"), self._header("update"))
+        connection = self._connector.connection
+        inserter = connection.state(
+            self._key, lambda: Inserter(connection, self.name, self._header("insert"), self._header("update"))
         )
         inserter.raise_failure()
         return inserter
@@ -105,15 +105,15 @@ class Samples(Source[Sample]):
         batch_size: int,
         beta: float | Callable[[], float],
         device: Any,
-        channel: Channel,
+        connection: Connection,
         **fields: int,
     ) -> None:
         self.key = "replay", replay.name
-        self._replay, self._channel = replay, channel
+        self._replay, self._connection = replay, connection
         self._header = replay._header("sample", count=integer("the batch size", batch_size), **fields)
         self._beta = beta if callable(beta) else number("beta", beta)
-        self._delivery = channel.delivery(device)
-        self._buffers = channel.state(("samples", replay.name), lambda: Buffers(keep=16))
+        self._delivery = connection.delivery(device)
+        self._buffers = connection.state(("samples", replay.name), lambda: Buffers(keep=16))
 
     def is_slow(self, call: Call) -> bool:
         return self._delivery.slow or "frames" in call.result
@@ -131,11 +131,11 @@ class Samples(Source[Sample]):
         return call
 
     def prepare(self, call: Call) -> Staged[Sample]:
-        schema, count = schema_of(call.result["schema"], self._channel.link.outbox.limits), self._header["count"]
-        framing = framing_of(schema, call.result.get("frames"), True)
+        schema, count = schema_of(call.result["schema"], self._connection.io.session.limits), self._header["count"]
+        framing = codec_for(schema, call.result.get("frames"), True)
         form = [*SAMPLE_INFO, *framing.columns]
-        arrays, reels = framing.split(call.received[0], form, count, call.result.get("sections"))
-        return self._stage(schema, arrays[:3] + framing.expanded(arrays[3:], reels, self._buffers.take))
+        arrays, groups = framing.split(call.received[0], form, count, call.result.get("sections"))
+        return self._stage(schema, arrays[:3] + framing.expanded(arrays[3:], groups, self._buffers.take))
 
     def _stage(self, schema: Schema, arrays: list[Array]) -> Staged[Sample]:
         ids, weights, chances, *columns = arrays

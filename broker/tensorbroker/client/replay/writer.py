@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.client.batcher import WINDOW, Pipeline, Write
-from tensorbroker.client.connection import Channel
-from tensorbroker.images.codec import Framing, framing_of
+from tensorbroker.client.batcher import WINDOW, Batcher, Write
+from tensorbroker.client.connection import Connection
+from tensorbroker.images.codec import ImageCodec, codec_for
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.protocol.settings import Settings, check_priorities, require_prioritized
 from tensorbroker.wire import leaves
@@ -35,19 +35,19 @@ class Described(NamedTuple):
 
     settings: dict[str, Any]
     schema: Schema | None
-    framing: Framing | None  # if it has frames
+    framing: ImageCodec | None  # if it has frames
     headers: tuple[Header, Header]  # of inserts without priorities, and with
 
 
 class Inserter:
-    def __init__(self, channel: Channel, name: str, insert: Header, update: Header) -> None:
-        self.inserts, self.updates = Pipeline(channel.link, name), Pipeline(channel.link, name)
+    def __init__(self, connection: Connection, name: str, insert: Header, update: Header) -> None:
+        self.inserts, self.updates = Batcher(connection.io, name), Batcher(connection.io, name)
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
-        channel.pipelines += self.inserts, self.updates
+        connection.batchers += self.inserts, self.updates
         self._table: Described | None = None
-        self._channel, self._name = channel, name
+        self._connection, self._name = connection, name
         self._insert, self._update = insert, update
-        self._numbering = channel.state(("numbering", name), threading.Lock)
+        self._numbering = connection.state(("numbering", name), threading.Lock)
 
     def raise_failure(self) -> None:
         if self.inserts.failure or self.updates.failure:
@@ -58,11 +58,11 @@ class Inserter:
         table = self._look(opener, deadline)
         _, columns = self._columns(table, batch, priorities)
         if table.schema is None:  # this batch is sound, so it may fix the fields
-            opener(deadline, schema=infer(batch, self._channel.link.outbox.limits, batched=True).data)
+            opener(deadline, schema=infer(batch, self._connection.io.session.limits, batched=True).data)
             self.insert(opener, batch, priorities, deadline)
             return
         if not self.inserts.has_credit():
-            self._channel.settle(self.inserts, self.inserts.has_credit, deadline)
+            self._connection.settle(self.inserts, self.inserts.has_credit, deadline)
         self.add_rows(table, columns, priorities is not None)
 
     def add_rows(self, table: Described, columns: Sequence[Array], prioritized: bool) -> None:
@@ -78,7 +78,7 @@ class Inserter:
         require_prioritized(self._name, self._look(opener, deadline).settings)
         columns = update_columns(ids, priorities)
         if not self.updates.has_credit():
-            self._channel.settle(self.updates, self.updates.has_credit, deadline)
+            self._connection.settle(self.updates, self.updates.has_credit, deadline)
         self.add_updates(columns)
 
     def add_updates(self, columns: Sequence[Array]) -> None:
@@ -86,7 +86,7 @@ class Inserter:
 
     def _look(self, opener: Opener, deadline: float | None) -> Described:
         """The table as the broker last described it."""
-        settings = self._channel.link.registry.known.get(("replay", self._name))
+        settings = self._connection.io.registry.known.get(("replay", self._name))
         if settings is None or self._table is None:  # its first call must check this handle's settings, too
             return self._learn(opener(deadline))
         return self._table if self._table.settings is settings else self._learn(settings)
@@ -94,10 +94,10 @@ class Inserter:
     def _learn(self, settings: Settings) -> Described:
         data = settings["like"]
         plain, prioritized = ({**self._insert, "schema": data, "prioritized": flag} for flag in (False, True))
-        schema = schema_of(data, self._channel.link.outbox.limits) if data else None
-        framing = framing_of(schema, settings["frames"], settings["compress"]) if schema else None
-        if framing and not framing.reels:
-            self._channel.state(("hint", self._name), functools.partial(_hint_at_frames, self._name, framing.schema))
+        schema = schema_of(data, self._connection.io.session.limits) if data else None
+        framing = codec_for(schema, settings["frames"], settings["compress"]) if schema else None
+        if framing and not framing.groups:
+            self._connection.state(("hint", self._name), functools.partial(_hint_at_frames, self._name, framing.schema))
             framing = None
         self._table = table = Described(settings, schema, framing, (plain, prioritized))
         return table
@@ -110,7 +110,7 @@ class Inserter:
         self.inserts.add(writes)
 
     def _columns(self, table: Described, batch: Any, priorities: Any) -> tuple[int, list[Array]]:
-        schema = table.schema or infer(batch, self._channel.link.outbox.limits, batched=True)
+        schema = table.schema or infer(batch, self._connection.io.session.limits, batched=True)
         count, columns = schema.take(batch)
         if priorities is not None:
             require_prioritized(self._name, table.settings)
@@ -124,14 +124,14 @@ class Inserter:
             return [Write(header, count, [column.tobytes() for column in columns], size)] if count else []
         writes = []
         for rows in _blocks(columns, self.inserts.message_bytes - ALIGN * len(columns)):
-            value = self._channel.snapshot(b"", span(rows), rows)
+            value = self._connection.snapshot(b"", span(rows), rows)
             writes.append(Write(header, len(rows[0]), value, value.size))
         return writes
 
     def _framed_writes(
-        self, table: Described, framing: Framing, header: Header, count: int, columns: Sequence[Array]
+        self, table: Described, framing: ImageCodec, header: Header, count: int, columns: Sequence[Array]
     ) -> list[Write]:
-        deduplicator = self._channel.state(("frames", self._name, framing.compress), Deduplicator)
+        deduplicator = self._connection.state(("frames", self._name, framing.compress), Deduplicator)
         # Were none of its frames to repeat or compress, a message must still be small beside the table.
         writes: list[Write] = []
         max_bytes = table.settings["max_bytes"]

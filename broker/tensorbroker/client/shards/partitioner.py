@@ -14,7 +14,7 @@ _PIECE = 256  # rows, above which a batch is worth a message to another shard
 _TURNS_PER_LAP = 16  # at least, for each shard
 
 
-class Dealer:
+class Partitioner:
     def __init__(self, shares: Sequence[int], *, frames: bool) -> None:
         self._shares, self._left, self._lap = shares, list(shares), sum(shares)
         finest = max(min(shares) // _TURNS_PER_LAP, 1)

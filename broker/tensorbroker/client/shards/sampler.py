@@ -13,9 +13,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tensorbroker._errors import Error, Timeout, quote
-from tensorbroker.client.shards.cluster import TICK, Fan, Fleet, Shard, raise_any
+from tensorbroker.client.shards.cluster import TICK, Cluster, ScatterGather, Shard, raise_any
 from tensorbroker.client.shards.opener import Opener
-from tensorbroker.client.shards.shard_stats import Survey
+from tensorbroker.client.shards.shard_stats import ShardStats
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.heartbeat import GRACE
 from tensorbroker.wire.header import Header
@@ -36,34 +36,34 @@ class Round(Call):
         self.parts: list[Call] = []
 
 
-class Rounds:
-    def __init__(self, fleet: Fleet, opener: Opener) -> None:
-        self._fleet, self._opener, self._link = fleet, opener, fleet.first.link
+class Sampler:
+    def __init__(self, cluster: Cluster, opener: Opener) -> None:
+        self._cluster, self._opener, self._io = cluster, opener, cluster.first.io
         self._rng = np.random.default_rng()
         self._waiting: list[Round] = []
-        self._drawing: dict[Round, Fan] = {}
-        self._weighing: Fan | None = None
+        self._drawing: dict[Round, ScatterGather] = {}
+        self._weighing: ScatterGather | None = None
         self._next_survey = 0.0
         self._inserted: dict[int, int] = {}  # as each shard last said
-        self._wake = functools.partial(self._link.post, self._step)
+        self._wake = functools.partial(self._io.post, self._step)
 
     def post(self, call: Call) -> None:
-        self._link.post(functools.partial(self._accept, call))
+        self._io.post(functools.partial(self._accept, call))
 
     def abandon(self, call: Call) -> None:
-        self._link.post(functools.partial(self._end, call, Error("cancelled")))
+        self._io.post(functools.partial(self._end, call, Error("cancelled")))
 
     def is_answering(self) -> bool:
-        return bool(self._fleet.live())
+        return bool(self._cluster.live())
 
     def wait(self, step: Callable[[float], bool], call: Call, deadline: float | None) -> None:
         assert isinstance(call, Round)
-        began, pause = time.monotonic(), self._link.pulse.lease / 3
+        began, pause = time.monotonic(), self._io.heartbeat.lease / 3
         report, deadline = began + pause, math.inf if deadline is None else deadline
         while not step(min(max(deadline - time.monotonic(), _SHORTEST_PAUSE), _LONGEST_PAUSE)):
-            if self._link.stopped:
-                raise self._fleet.outage(began)
-            self._link.ring()
+            if self._io.stopped:
+                raise self._cluster.outage(began)
+            self._io.ring()
             if (why := call.why) and (now := time.monotonic()) >= min(deadline, report):
                 if now >= deadline:
                     raise Timeout(why)
@@ -83,22 +83,22 @@ class Rounds:
         assert isinstance(round, Round)
         if round in self._waiting:
             self._waiting.remove(round)
-        if fan := self._drawing.pop(round, None):
-            fan.abandon()
+        if scatter := self._drawing.pop(round, None):
+            scatter.abandon()
         round.why = None
         round.finish(error and type(error)(*error.args))
 
     def _step(self) -> None:
         try:
-            live = self._fleet.live()
-            for round, fan in list(self._drawing.items()):
-                self._collect(round, fan, live)
+            live = self._cluster.live()
+            for round, scatter in list(self._drawing.items()):
+                self._collect(round, scatter, live)
             if self._weighing and (answers := self._weighing.answers(live)) is not None:
                 began, self._weighing = self._weighing.began, None
                 self._decide([round for round in self._waiting if round.since <= began], answers)
             if live and self._waiting and not self._weighing and time.monotonic() >= self._next_survey:
                 calls = {shard: Call(self._opener.header(shard, "weigh", timeout=0)) for shard in live}
-                self._weighing = Fan(calls, self._wake)
+                self._weighing = ScatterGather(calls, self._wake)
         except Error as error:
             for round in list(self._waiting):
                 self._end(round, error)
@@ -106,50 +106,50 @@ class Rounds:
         self._expire(live)
         if self._waiting or self._drawing:
             due = self._next_survey if live and self._waiting and not self._weighing else math.inf
-            self._link.later(min(due, time.monotonic() + TICK), self._step)
+            self._io.later(min(due, time.monotonic() + TICK), self._step)
 
-    def _decide(self, rounds: list[Round], answers: dict[Shard, Call]) -> None:
+    def _decide(self, sampler: list[Round], answers: dict[Shard, Call]) -> None:
         raise_any(call for call in answers.values() if not isinstance(call.error, Timeout))  # that: no such table
         self._inserted |= {shard.index: call.result.get("inserted", 0) for shard, call in answers.items()}
         replies = {shard.index: call.result for shard, call in answers.items() if not call.error}
         why = next((str(call.error) for call in answers.values() if call.error), None)
         if replies:
-            survey = Survey(replies, sum(count for index, count in self._inserted.items() if index not in replies))
-            while rounds and survey.may_sample():
-                self._draw(rounds.pop(0), survey)
-            if rounds:
-                why = survey.explain(f"replay {quote(self._opener.name)}", len(self._fleet.shards))
-            for index, excess in survey.excesses().items() if rounds and survey.limited else ():
-                self._fleet.shards[index].link.post(self._order(index, survey, 0, 0, excess=excess, timeout=0))
-        for round in rounds:
+            stats = ShardStats(replies, sum(count for index, count in self._inserted.items() if index not in replies))
+            while sampler and stats.may_sample():
+                self._draw(sampler.pop(0), stats)
+            if sampler:
+                why = stats.explain(f"replay {quote(self._opener.name)}", len(self._cluster.shards))
+            for index, excess in stats.excesses().items() if sampler and stats.limited else ():
+                self._cluster.shards[index].io.post(self._order(index, stats, 0, 0, excess=excess, timeout=0))
+        for round in sampler:
             round.why = why
-        if rounds and len(rounds) == len(self._waiting):
+        if sampler and len(sampler) == len(self._waiting):
             now = time.monotonic()
-            self._next_survey = now + min(max((now - rounds[-1].since) / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            self._next_survey = now + min(max((now - sampler[-1].since) / 8, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
-    def _draw(self, round: Round, survey: Survey) -> None:
+    def _draw(self, round: Round, stats: ShardStats) -> None:
         count = round.header["count"]
         try:
-            size = count * (survey.item_bytes + _INFO_BYTES)
-            self._link.outbox.limits.check("sample_bytes", size, f"bytes in a batch of {count:,}")
+            size = count * (stats.item_bytes + _INFO_BYTES)
+            self._io.session.limits.check("sample_bytes", size, f"bytes in a batch of {count:,}")
         except Error as error:
             self._end(round, error)
             return
         calls = {
-            self._fleet.shards[index]: self._order(index, survey, *part)
-            for index, part in survey.split(count, self._rng).items()
-            if any(part) or survey.replies[index]["told"] != survey.highest
+            self._cluster.shards[index]: self._order(index, stats, *part)
+            for index, part in stats.split(count, self._rng).items()
+            if any(part) or stats.replies[index]["told"] != stats.highest
         }
         self._waiting.remove(round)
-        round.why, round.masses = None, dict(survey.masses)
-        self._drawing[round] = Fan(calls, self._wake)
+        round.why, round.masses = None, dict(stats.masses)
+        self._drawing[round] = ScatterGather(calls, self._wake)
 
-    def _order(self, index: int, survey: Survey, count: int, charge: int, **fields: float) -> Call:
-        news = {"count": count, "charge": charge, "by_mass": survey.by_mass, "highest": survey.highest, **fields}
-        return Call(self._opener.header(self._fleet.shards[index], "draw", **news))
+    def _order(self, index: int, stats: ShardStats, count: int, charge: int, **fields: float) -> Call:
+        news = {"count": count, "charge": charge, "by_mass": stats.by_mass, "highest": stats.highest, **fields}
+        return Call(self._opener.header(self._cluster.shards[index], "draw", **news))
 
-    def _collect(self, round: Round, fan: Fan, live: list[Shard]) -> None:
-        if (answers := fan.answers(live)) is None:
+    def _collect(self, round: Round, scatter: ScatterGather, live: list[Shard]) -> None:
+        if (answers := scatter.answers(live)) is None:
             return
         parts = {shard.index: call for shard, call in answers.items() if call.received}
         if error := next((call.error for call in answers.values() if call.error), None):
@@ -166,13 +166,13 @@ class Rounds:
     def _expire(self, live: list[Shard]) -> None:
         now = time.monotonic()
         for round in [*self._waiting, *self._drawing]:
-            fan = self._drawing.get(round, self._weighing)
+            scatter = self._drawing.get(round, self._weighing)
             if not live:
-                error = self._fleet.outage(round.since)
+                error = self._cluster.outage(round.since)
                 round.why = str(error)
                 if not isinstance(error, Timeout):
                     self._end(round, error)
-            elif fan and now - fan.began > GRACE and (late := list(fan.pending)):
-                round.why = f"{late[0]} has not answered for {now - fan.began:.0f} s"
+            elif scatter and now - scatter.began > GRACE and (late := list(scatter.pending)):
+                round.why = f"{late[0]} has not answered for {now - scatter.began:.0f} s"
             if round.why and round.deadline is not None and now >= round.deadline:
                 self._end(round, Timeout(round.why))

@@ -18,7 +18,7 @@ class Part(NamedTuple):
     charge: int
 
 
-class Survey:
+class ShardStats:
     def __init__(self, replies: Mapping[int, Header], out_of_reach: int = 0) -> None:
         """`replies` to replay.weigh, by shard. `out_of_reach`: the inserts of the other shards, when last seen."""
         self.replies = replies

@@ -14,12 +14,12 @@ import numpy as np
 
 from tensorbroker._errors import Error, Unavailable
 from tensorbroker.client.background import Background
-from tensorbroker.client.batcher import Pipeline
+from tensorbroker.client.batcher import Batcher
 from tensorbroker.client.replay.writer import Described, Inserter, update_columns
-from tensorbroker.client.shards.cluster import Fleet, Shard
+from tensorbroker.client.shards.cluster import Cluster, Shard
 from tensorbroker.client.shards.opener import Opener
-from tensorbroker.client.shards.partitioner import Dealer
-from tensorbroker.client.shards.shard_stats import Survey
+from tensorbroker.client.shards.partitioner import Partitioner
+from tensorbroker.client.shards.shard_stats import ShardStats
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, require_prioritized, share_of
 from tensorbroker.wire.dtypes import Array
@@ -32,13 +32,13 @@ class _Part(Inserter):
     """One shard's pipelines, fed with columns that have been checked already."""
 
     def __init__(self, shard: Shard, opener: Opener) -> None:
-        super().__init__(shard.channel, opener.name, opener.header(shard, "insert"), opener.header(shard, "update"))
+        super().__init__(shard.connection, opener.name, opener.header(shard, "insert"), opener.header(shard, "update"))
         self.shard = shard
         if shard.index:  # the first shard's hint at frames= is enough
-            shard.channel.state(("hint", opener.name), lambda: True)
+            shard.connection.state(("hint", opener.name), lambda: True)
 
     def learn(self, settings: Settings) -> Described:
-        return self._learn(share_of(settings | {"shard": self._channel.link.options.shard}))
+        return self._learn(share_of(settings | {"shard": self._connection.io.options.shard}))
 
     def check(self, table: Described, batch: Any, priorities: Any) -> tuple[int, list[Array]]:
         return self._columns(table, batch, priorities)
@@ -47,33 +47,33 @@ class _Part(Inserter):
 class _Plan(NamedTuple):
     settings: Settings
     tables: list[Described]  # each shard's share
-    dealer: Dealer
+    partitioner: Partitioner
 
 
 class Writer:
-    def __init__(self, fleet: Fleet, opener: Opener) -> None:
+    def __init__(self, cluster: Cluster, opener: Opener) -> None:
         self.name = opener.name
-        self._fleet, self._opener = fleet, opener
-        self._parts = [_Part(shard, opener) for shard in fleet.shards]
-        self._pipelines = [(part.shard, pipeline) for part in self._parts for pipeline in (part.inserts, part.updates)]
+        self._cluster, self._opener = cluster, opener
+        self._parts = [_Part(shard, opener) for shard in cluster.shards]
+        self._batchers = [(part.shard, batcher) for part in self._parts for batcher in (part.inserts, part.updates)]
         self._lost = Background()  # keeps an outage's failure for flush and close
-        fleet.first.pipelines.append(self._lost)
-        fleet.writers.append(self)
+        cluster.first.batchers.append(self._lost)
+        cluster.writers.append(self)
         self._plan: _Plan | None = None
         self._dealing = threading.Lock()
 
     def insert(self, batch: Any, priorities: Any, deadline: float | None) -> None:
-        settings, tables, dealer = self._look(deadline)
+        settings, tables, partitioner = self._look(deadline)
         count, columns = self._parts[0].check(tables[0], batch, priorities)
         if settings["like"] is None:  # this batch is sound, so it may fix the fields
-            self._opener.open(deadline, schema=infer(batch, self._fleet.first.link.outbox.limits, batched=True).data)
+            self._opener.open(deadline, schema=infer(batch, self._cluster.first.io.session.limits, batched=True).data)
             self.insert(batch, priorities, deadline)
             return
         for part in self._parts:  # all waits come first, so that a Timeout leaves no part of the batch behind
             self._await_credit(part.shard, part.inserts, deadline)
-        live = [shard.index for shard in self._fleet.await_live(deadline)]
+        live = [shard.index for shard in self._cluster.await_live(deadline)]
         with self._dealing:
-            for index, rows in dealer.deal(count, live):
+            for index, rows in partitioner.deal(count, live):
                 piece = [column[rows] for column in columns]
                 self._parts[index].add_rows(tables[index], piece, priorities is not None)
 
@@ -92,41 +92,41 @@ class Writer:
                 self._lost.failure = Unavailable(f"{part.shard} was down, and missed some priority updates")
 
     def flush(self, deadline: float | None) -> None:
-        conditions = [pipeline.flushed() for _, pipeline in self._pipelines]
-        for (_, pipeline), flushed in zip(self._pipelines, conditions, strict=True):
+        conditions = [batcher.flushed() for _, batcher in self._batchers]
+        for (_, batcher), flushed in zip(self._batchers, conditions, strict=True):
             if not flushed():
-                pipeline.hurry()
-        for (shard, pipeline), flushed in zip(self._pipelines, conditions, strict=True):
-            self._await(shard, pipeline, flushed, deadline)
+                batcher.hurry()
+        for (shard, batcher), flushed in zip(self._batchers, conditions, strict=True):
+            self._await(shard, batcher, flushed, deadline)
         self.raise_failure()
         self._lost.raise_failure()
 
     def raise_failure(self) -> None:
         """Raises what has gone wrong in the background, an outage aside. Failures of one kind count as one."""
-        for _, pipeline in self._pipelines:
-            if isinstance(failure := pipeline.failure, Unavailable):
+        for _, batcher in self._batchers:
+            if isinstance(failure := batcher.failure, Unavailable):
                 self._lost.failure = self._lost.failure or failure
-                _excuse(pipeline, failure)
+                _excuse(batcher, failure)
             elif failure is not None:
-                for _, other in self._pipelines:
+                for _, other in self._batchers:
                     _excuse(other, failure)
                 raise type(failure)(*failure.args)
 
     def release(self) -> None:
         """Lets in the inserts that one shard's limiter holds, if the whole table's would not. A learner does so too."""
-        pipelines, settled = [part.inserts for part in self._parts], -1
+        batchers, settled = [part.inserts for part in self._parts], -1
         limited = self._plan is not None and self._plan.settings["samples_per_insert"] is not None
-        while limited and not all(pipeline.flushed()() for pipeline in pipelines):
-            if settled == (settled := sum(pipeline.settled for pipeline in pipelines)):
+        while limited and not all(batcher.flushed()() for batcher in batchers):
+            if settled == (settled := sum(batcher.settled for batcher in batchers)):
                 return
-            live = self._fleet.live()
-            answers = self._fleet.ask({shard: Call(self._opener.header(shard, "weigh", timeout=0)) for shard in live})
+            live = self._cluster.live()
+            answers = self._cluster.ask({shard: Call(self._opener.header(shard, "weigh", timeout=0)) for shard in live})
             if replies := {shard.index: call.result for shard, call in answers.items() if not call.error}:
-                survey = Survey(replies)
-                for index, excess in survey.excesses().items():
-                    shard, news = self._fleet.shards[index], {"excess": excess, "highest": survey.highest}
-                    shard.link.post(Call(self._opener.header(shard, "draw", count=0, charge=0, timeout=0, **news)))
-                    shard.channel.catch_up()
+                stats = ShardStats(replies)
+                for index, excess in stats.excesses().items():
+                    shard, news = self._cluster.shards[index], {"excess": excess, "highest": stats.highest}
+                    shard.io.post(Call(self._opener.header(shard, "draw", count=0, charge=0, timeout=0, **news)))
+                    shard.connection.catch_up()
 
     def _look(self, deadline: float | None) -> _Plan:
         plan, settings = self._plan, self._opener.attach(deadline)
@@ -136,37 +136,39 @@ class Writer:
             # A plan that another thread made meanwhile may have dealt rows, which a new dealer would not count.
             if self._plan is None or self._plan is plan or self._plan.settings["like"] is None:
                 tables = [part.learn(settings) for part in self._parts]
-                self._plan = _Plan(settings, tables, Dealer(list(map(_room, tables)), frames=bool(settings["frames"])))
+                self._plan = _Plan(
+                    settings, tables, Partitioner(list(map(_room, tables)), frames=bool(settings["frames"]))
+                )
             return self._plan
 
-    def _await_credit(self, shard: Shard, pipeline: Pipeline, deadline: float | None) -> None:
-        if not pipeline.has_credit() and shard.is_up():
-            pipeline.hurry()
-            self._await(shard, pipeline, lambda: pipeline.has_credit() or not shard.is_up(), deadline)
+    def _await_credit(self, shard: Shard, batcher: Batcher, deadline: float | None) -> None:
+        if not batcher.has_credit() and shard.is_up():
+            batcher.hurry()
+            self._await(shard, batcher, lambda: batcher.has_credit() or not shard.is_up(), deadline)
             self.raise_failure()
 
-    def _await(self, shard: Shard, pipeline: Pipeline, condition: Callable[[], bool], deadline: float | None) -> None:
+    def _await(self, shard: Shard, batcher: Batcher, condition: Callable[[], bool], deadline: float | None) -> None:
         pause, due = _FIRST_PAUSE, time.monotonic() + _FIRST_PAUSE
 
         def step(seconds: float) -> bool:
             nonlocal pause, due
-            if not pipeline.progress.wait(condition, min(seconds, _FIRST_PAUSE)) and time.monotonic() >= due:
-                self._fleet.live()  # which warns of a shard that is down
+            if not batcher.progress.wait(condition, min(seconds, _FIRST_PAUSE)) and time.monotonic() >= due:
+                self._cluster.live()  # which warns of a shard that is down
                 self.release()
                 pause = min(4 * pause, _LONGEST_PAUSE)
                 due = time.monotonic() + pause
             return condition()
 
         if not condition():
-            shard.channel.wait(step, pipeline.blocker, deadline)
+            shard.connection.wait(step, batcher.blocker, deadline)
 
 
-def _excuse(pipeline: Pipeline, failure: Error) -> None:
+def _excuse(batcher: Batcher, failure: Error) -> None:
     """The writes now on their way may fail as `failure` did, in silence."""
-    if pipeline.failure is None or type(pipeline.failure) is type(failure):
-        pipeline.failure = failure
+    if batcher.failure is None or type(batcher.failure) is type(failure):
+        batcher.failure = failure
         with contextlib.suppress(Error):
-            pipeline.raise_failure()
+            batcher.raise_failure()
 
 
 def _room(table: Described) -> int:

@@ -77,7 +77,7 @@ class Store(Handle, MutableMapping[str, Any]):
         if _fits_a_header(amount):
             result = self._call("add", deadline, key=_key(key), amount=amount).result
             if result.get("sum"):
-                return self._connection.channel.decode(Value(result["sum"], 0, ()))
+                return self._connector.connection.decode(Value(result["sum"], 0, ()))
         while True:
             current, revision = self._entry(key, deadline, default=0)
             total = _sum(key, current, amount)
@@ -99,16 +99,16 @@ class Store(Handle, MutableMapping[str, Any]):
 
         The first call with `like` creates it, filled with zeros. Without `like`, a call waits for that one.
         """
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        limits = channel.connected(deadline)
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        limits = connection.connected(deadline)
         wanted = None if like is None else codec.Flat(like, limits)
         if wanted and (not wanted.arrays or any(leaf.kind not in ("numpy", "torch") for leaf in wanted.layout.leaves)):
             raise Invalid("like must be an array, a tensor, or a tree of them")
         absent = _key(key) not in self
-        if channel.link.sharing.mappings is None or channel.link.sharing.relayed:
+        if connection.io.shm.mappings is None or connection.io.shm.relayed:
             raise Invalid("store.shared needs shared memory: the broker's own host, no relay, and no shm=False")
         if wanted and absent:
-            value = channel.leases.take(max(wanted.layout.size, 1))
+            value = connection.borrower.take(max(wanted.layout.size, 1))
             if value is None:
                 raise LimitExceeded(f"shared memory has no room for {wanted.layout.size:,} bytes")
             value.frames[0][:] = 0
@@ -116,11 +116,11 @@ class Store(Handle, MutableMapping[str, Any]):
             self._call("share", deadline, [value], key=key)
         call = Call(self._header("get", keys=[key], wait=True), deadline=deadline)
         call.private = False
-        (value,) = channel.run(call).received
+        (value,) = connection.run(call).received
         if not (call.result["live"][0] and value.segment):
             raise Invalid(f"key {quote(key)} holds an ordinary value, not a shared buffer; delete it first")
         if wanted is None:
-            return channel.decode(value)
+            return connection.decode(value)
         has, asked = (", ".join(map(str, layout.leaves)) for layout in (parse(value.layout, limits), wanted.layout))
         if has != asked or parse(value.layout, limits).tree != wanted.layout.tree:
             raise Invalid(f"the shared buffer {quote(key)} is {has}, but like is {asked}")
@@ -174,7 +174,10 @@ class Store(Handle, MutableMapping[str, Any]):
         call = self._call("get", deadline, keys=keys, wait=wait)
         if "missing" in call.result:
             raise KeyError(call.result["missing"])
-        decode, found = self._connection.channel.decode, (call.received, call.result["revisions"], call.result["live"])
+        decode, found = (
+            self._connector.connection.decode,
+            (call.received, call.result["revisions"], call.result["live"]),
+        )
         return [
             _Entry(decode(codec.copied(value) if live else value), revision)
             for value, revision, live in zip(*found, strict=True)
@@ -187,7 +190,7 @@ class Store(Handle, MutableMapping[str, Any]):
             return _Entry(default, ABSENT)
 
     def _write(self, trees: dict[str, Any], deadline: float | None, revision: int | None = None) -> bool:
-        keys, encode = list(map(_key, trees)), self._connection.channel.encode
+        keys, encode = list(map(_key, trees)), self._connector.connection.encode
         values = [encode(tree, deadline) for tree in trees.values()]
         return bool(self._call("set", deadline, values, keys=keys, revision=revision).result["applied"])
 

@@ -35,16 +35,16 @@ class Weights(Handle):
         Versions count on from the broker's newest, unless one is given. `meta` is any tree to go with it. `cast` is
         a dtype, such as "bfloat16", in which wider floats travel. A large version is sent in the background.
         """
-        channel, deadline = self._connection.channel, deadline_of(timeout)
-        uploader, version = uploader_of(channel, self.name), None if version is None else integer("version", version)
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        uploader, version = uploader_of(connection, self.name), None if version is None else integer("version", version)
         dtype = None if cast is None else casting.choose(cast)
         uploader.raise_failure()
-        values = [channel.encode(as_tree(source), deadline, tie=True, cast=dtype), channel.encode(meta, deadline)]
+        values = [connection.encode(as_tree(source), deadline, tie=True, cast=dtype), connection.encode(meta, deadline)]
         if uploader.pending is None and sum(value.size for value in values if not value.segment) <= CHUNK:
             call = Call(self._header("publish", version=version), values, deadline)
-            call.on_done = functools.partial(channel.link.feeds.published, self.name)
+            call.on_done = functools.partial(connection.io.subscriptions.published, self.name)
             del values
-            return int(channel.run(call).result["stamp"][1])
+            return int(connection.run(call).result["stamp"][1])
         with uploader.lock:
             size = sum(value.size for value in values)
             claim = self._call("claim", deadline, version=version, pending=uploader.pending, size=size).result
@@ -53,8 +53,8 @@ class Weights(Handle):
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has the newest version that this client published."""
-        channel = self._connection.channel
-        channel.flush(uploader_of(channel, self.name), deadline_of(timeout))
+        connection = self._connector.connection
+        connection.flush(uploader_of(connection, self.name), deadline_of(timeout))
 
     def subscribe(self, *, only: Iterable[str] | None = None, push: bool | None = None) -> Subscriber:
         """Follows the newest version.
@@ -70,4 +70,4 @@ class Weights(Handle):
             raise Invalid("only= names no key")
         if not all(isinstance(key, str) for key in keys or ()):
             raise Invalid(f"only= takes the names of top-level keys, as strings, not {quote(keys)}")
-        return Subscriber(self._connection, self.name, keys, push)
+        return Subscriber(self._connector, self.name, keys, push)

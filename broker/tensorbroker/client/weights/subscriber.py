@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorbroker._errors import Invalid, Timeout, Unavailable
-from tensorbroker.client.connection import Channel
-from tensorbroker.client.lifecycle import Connection
+from tensorbroker.client.connection import Connection
+from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.weights import load as targets
-from tensorbroker.client.weights.subscription import NOTHING, Feed, Snapshot, Stamp, stamp_of
+from tensorbroker.client.weights.subscription import NOTHING, Snapshot, Stamp, Subscription, stamp_of
 from tensorbroker.client.weights.uploader import uploader_of
 from tensorbroker.protocol.client_session import Call
 from tensorbroker.protocol.heartbeat import GRACE
@@ -44,8 +44,8 @@ class Version:
 class _Local:
     """A subscriber's state in one process."""
 
-    channel: Channel
-    feed: Feed
+    connection: Connection
+    subscription: Subscription
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -57,10 +57,10 @@ class Subscriber:
         act(policy)
     """
 
-    def __init__(self, connection: Connection, name: str, only: tuple[str, ...] | None, push: bool | None) -> None:
+    def __init__(self, connector: Connector, name: str, only: tuple[str, ...] | None, push: bool | None) -> None:
         self.version: int | None = None
         """The version last loaded, or None before the first."""
-        self._connection, self._name, self._only, self._push = connection, name, only, push
+        self._connector, self._name, self._only, self._push = connector, name, only, push
         self._loaded: dict[tuple[int, ...], tuple[Stamp, list[weakref.ref[Any]]]] = {}
         self._state: _Local | None = None
         self._local()
@@ -81,7 +81,7 @@ class Subscriber:
                 if have[0] == snapshot.stamp[0] and have >= snapshot.stamp:  # another thread came first
                     continue
                 _, watchers = self._loaded.pop(key, (None, None))  # an interrupt leaves it to be loaded again
-                targets.load(target, snapshot.tree, local.channel.link.outbox.limits, self._only)
+                targets.load(target, snapshot.tree, local.connection.io.session.limits, self._only)
                 forget = functools.partial(_forget, self._loaded, key)
                 self._loaded[key] = snapshot.stamp, watchers or [weakref.ref(anchor, forget) for anchor in anchors]
                 self.version = snapshot.stamp[1]
@@ -91,14 +91,14 @@ class Subscriber:
     def latest(self, min_version: int = 1, *, timeout: float | None = None) -> Version:
         """A copy of the newest version, once that is at least `min_version`."""
         local, least, deadline = self._local(), integer("min_version", min_version, least=0), deadline_of(timeout)
-        uploader = uploader_of(local.channel, self._name)
+        uploader = uploader_of(local.connection, self._name)
         if uploader.pending is not None:  # this client's own version is the newest
-            local.channel.wait(
+            local.connection.wait(
                 functools.partial(uploader.progress.wait, uploader.flushed()), uploader.blocker, deadline
             )
         snapshot = self._fetch(local, NOTHING, least, True, deadline)
         assert snapshot is not None
-        tree, meta = (local.channel.decode(codec.copied(value)) for value in snapshot[1:])
+        tree, meta = (local.connection.decode(codec.copied(value)) for value in snapshot[1:])
         self.version = snapshot.stamp[1]
         return Version(self.version, targets.select(tree, self._only), meta)
 
@@ -109,37 +109,37 @@ class Subscriber:
         return self._loaded.get(key, (NOTHING,))[0]
 
     def _local(self) -> _Local:
-        channel = self._connection.channel
-        if self._state is None or self._state.channel is not channel:
+        connection = self._connector.connection
+        if self._state is None or self._state.connection is not connection:
             key = self._name, tuple(sorted(set(self._only or ())))
-            feed, added = channel.state(("feed", *key), lambda: Feed(*key)), threading.Event()
-            channel.link.post(functools.partial(channel.link.feeds.add, feed, self._push))
-            channel.link.post(added.set)
-            self._state = _Local(channel, feed)
+            subscription, added = connection.state(("feed", *key), lambda: Subscription(*key)), threading.Event()
+            connection.io.post(functools.partial(connection.io.subscriptions.add, subscription, self._push))
+            connection.io.post(added.set)
+            self._state = _Local(connection, subscription)
             give_up = time.monotonic() + _ECHO_WAIT
             while self._push and (left := give_up - time.monotonic()) > 0:
-                if added.wait(left) and feed.changed.wait(lambda: feed.is_pushed, left):
+                if added.wait(left) and subscription.changed.wait(lambda: subscription.is_pushed, left):
                     break
         return self._state
 
     def _newer(self, local: _Local, have: Stamp, wait: bool, deadline: float | None) -> Snapshot | None:
-        link, feed, now = local.channel.link, local.feed, time.monotonic()
-        informed = now - feed.heard < 1.5 * link.pulse.lease / BEACONS_PER_LEASE
-        cut_off = link.epoch is not None and (not link.outbox.online or link.pulse.silence(now) > GRACE)
-        if not (wait or feed.listens):
-            link.post(functools.partial(link.feeds.listen, feed))
-        if wait and informed and feed.is_pushed:  # the next may well come before it is worth asking for
-            feed.changed.wait(lambda: feed.newest > have, min(_PUSH_WAIT, (deadline or math.inf) - now))
+        io, subscription, now = local.connection.io, local.subscription, time.monotonic()
+        informed = now - subscription.heard < 1.5 * io.heartbeat.lease / BEACONS_PER_LEASE
+        cut_off = io.epoch is not None and (not io.session.online or io.heartbeat.silence(now) > GRACE)
+        if not (wait or subscription.listens):
+            io.post(functools.partial(io.subscriptions.listen, subscription))
+        if wait and informed and subscription.is_pushed:  # the next may well come before it is worth asking for
+            subscription.changed.wait(lambda: subscription.newest > have, min(_PUSH_WAIT, (deadline or math.inf) - now))
         if informed or cut_off:
-            held = feed.held
+            held = subscription.held
             if held is not None and held.stamp > have:
                 return self._taken(local, held)
             del held  # or it would last through the wait and the download of the next
-            if not wait and (cut_off or feed.newest in (have, NOTHING)):
-                if link.pulse.silence(now) > link.pulse.patience:
-                    raise Unavailable(link.describe_silence())
+            if not wait and (cut_off or subscription.newest in (have, NOTHING)):
+                if io.heartbeat.silence(now) > io.heartbeat.patience:
+                    raise Unavailable(io.describe_silence())
                 return None
-        if wait or link.epoch is None:
+        if wait or io.epoch is None:
             return self._fetch(local, have, 1, wait, deadline)
         with contextlib.suppress(Timeout):  # the broker has just gone silent: an actor goes on with what it has
             return self._fetch(local, have, 1, False, now)
@@ -148,43 +148,51 @@ class Subscriber:
     def _fetch(
         self, local: _Local, have: Stamp, min_version: int, wait: bool, deadline: float | None
     ) -> Snapshot | None:
-        feed, pushed = local.feed, local.feed.is_pushed
-        asked = {"op": "weights.fetch", "name": self._name, "only": feed.only, "have": have, "min_version": min_version}
+        subscription, pushed = local.subscription, local.subscription.is_pushed
+        asked = {
+            "op": "weights.fetch",
+            "name": self._name,
+            "only": subscription.only,
+            "have": have,
+            "min_version": min_version,
+        }
         while True:
-            call = Call({**asked, "held": feed.held_stamp, "wait": wait, "pushed": pushed}, deadline=deadline)
-            call.on_download = call.on_done = functools.partial(local.channel.link.feeds.learn, feed)
+            call = Call({**asked, "held": subscription.held_stamp, "wait": wait, "pushed": pushed}, deadline=deadline)
+            call.on_download = call.on_done = functools.partial(local.connection.io.subscriptions.learn, subscription)
             call.private = False
-            stamp = stamp_of(local.channel.run(call).result)
+            stamp = stamp_of(local.connection.run(call).result)
             if stamp in (have, NOTHING) and not wait:
                 return None
             if call.received:
                 found: Snapshot | None = Snapshot(stamp, *call.received)
-            elif pushed and feed.held_stamp != stamp:
-                found = _await_push(feed, stamp, 0.5 + call.result["size"] / _SLOWEST_LINK)
+            elif pushed and subscription.held_stamp != stamp:
+                found = _await_push(subscription, stamp, 0.5 + call.result["size"] / _SLOWEST_LINK)
             else:
-                found = feed.held
+                found = subscription.held
             if found is not None and have != found.stamp >= stamp and found.stamp[1] >= min_version:
                 return self._taken(local, found)
             pushed, found = False, None
 
     def _taken(self, local: _Local, snapshot: Snapshot) -> Snapshot:
-        feed, link = local.feed, local.channel.link
-        if feed.unread <= 1 and not feed.keeps_up:
-            feed.keeps_up = True
-            link.post(functools.partial(link.feeds.review, feed))
-        feed.unread, feed.loaded = 0, snapshot.stamp
-        link.outbox.loaded[self._name] = snapshot.stamp
-        if not link.will_report:
-            link.post(link.report_loads)
+        subscription, io = local.subscription, local.connection.io
+        if subscription.unread <= 1 and not subscription.keeps_up:
+            subscription.keeps_up = True
+            io.post(functools.partial(io.subscriptions.review, subscription))
+        subscription.unread, subscription.loaded = 0, snapshot.stamp
+        io.session.loaded[self._name] = snapshot.stamp
+        if not io.will_report:
+            io.post(io.report_loads)
         return snapshot
 
 
-def _await_push(feed: Feed, stamp: Stamp, seconds: float) -> Snapshot | None:
+def _await_push(subscription: Subscription, stamp: Stamp, seconds: float) -> Snapshot | None:
     """A pushed version's data comes with its notice, so once PUB has told of it there is no push left to wait for."""
     give_up = time.monotonic() + seconds
-    while (left := give_up - time.monotonic()) > 0 and not feed.changed.wait(lambda: feed.announced >= stamp, left):
+    while (left := give_up - time.monotonic()) > 0 and not subscription.changed.wait(
+        lambda: subscription.announced >= stamp, left
+    ):
         pass
-    return feed.held
+    return subscription.held
 
 
 def _forget(loaded: dict[tuple[int, ...], Any], key: tuple[int, ...], _: object) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import zmq
 
 from tensorbroker._errors import Invalid
-from tensorbroker.client.condition import Signal
+from tensorbroker.client.condition import Condition
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
 from tensorbroker.protocol.client_session import Call
@@ -21,7 +21,7 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame, Value
 
 if TYPE_CHECKING:
-    from tensorbroker.client.io_thread import Link
+    from tensorbroker.client.io_thread import IoThread
 
 SMALL_MODEL = 8 << 20
 
@@ -44,7 +44,7 @@ def stamp_of(notice: Header) -> Stamp:
     return lineage, version
 
 
-class Feed:
+class Subscription:
     """Shared by a client's subscribers to the same keys of the same weights."""
 
     def __init__(self, name: str, only: Only) -> None:
@@ -61,7 +61,7 @@ class Feed:
         self.listens = False  # to PUB, which is of no use until it is polled or pushed: ROUTER answers a wait
         self.subscribed = False  # to the data topic
         self.echo: Topic | None = None  # set until the broker confirms our subscriptions
-        self.changed = Signal()
+        self.changed = Condition()
 
     @property
     def is_pushed(self) -> bool:
@@ -84,97 +84,103 @@ class Feed:
             self.held = Snapshot(stamp, *values)
 
 
-class Feeds:
-    def __init__(self, link: "Link") -> None:
-        self._link = link
-        self._feeds: dict[tuple[str, Only], Feed] = {}
+class Subscriptions:
+    def __init__(self, io: "IoThread") -> None:
+        self._io = io
+        self._subscriptions: dict[tuple[str, Only], Subscription] = {}
         self._address: Address | None = None
         self.socket: transport.Socket | None = None
         self._epoch = ""
         self._least_delay = math.inf
         self._asked = 0.0  # when we last asked for an echo
 
-    def learn(self, feed: Feed, call: Call) -> None:
+    def learn(self, subscription: Subscription, call: Call) -> None:
         """Takes in what ROUTER said. At the start of a download, that frees the version which it replaces."""
         if call.error is None:
             if stamp_of(call.result) == NOTHING:
-                feed.clear()
-            feed.learn(call.result, call.received)
-            self.review(feed)
+                subscription.clear()
+            subscription.learn(call.result, call.received)
+            self.review(subscription)
 
     def published(self, name: str, call: Call) -> None:
         """This client's own subscribers know at once."""
-        for feed in self._feeds.values():
-            if feed.name == name and call.error is None:
-                feed.learn({**call.result, "size": feed.size} if feed.only else call.result, [])
-                self.review(feed)
+        for subscription in self._subscriptions.values():
+            if subscription.name == name and call.error is None:
+                subscription.learn({**call.result, "size": subscription.size} if subscription.only else call.result, [])
+                self.review(subscription)
 
-    def add(self, feed: Feed, push: bool | None) -> None:
-        feed.wish = max(feed.wish, push, key=[False, None, True].index)
-        if (feed.name, feed.only) not in self._feeds:
-            self._feeds[feed.name, feed.only] = feed
-            self._subscribe(feed)
-        self.review(feed)
+    def add(self, subscription: Subscription, push: bool | None) -> None:
+        subscription.wish = max(subscription.wish, push, key=[False, None, True].index)
+        if (subscription.name, subscription.only) not in self._subscriptions:
+            self._subscriptions[subscription.name, subscription.only] = subscription
+            self._subscribe(subscription)
+        self.review(subscription)
 
-    def listen(self, feed: Feed) -> None:
-        if not feed.listens:
-            feed.listens = True
-            self._subscribe(feed)
+    def listen(self, subscription: Subscription) -> None:
+        if not subscription.listens:
+            subscription.listens = True
+            self._subscribe(subscription)
 
     def clear(self, name: str | None = None) -> None:
         """Drops what we hold of some weights, or of all, so that the next look asks the broker."""
-        for feed in (feed for feed in self._feeds.values() if name in (None, feed.name)):
-            feed.clear()
-            feed.heard = -math.inf
+        for subscription in (
+            subscription for subscription in self._subscriptions.values() if name in (None, subscription.name)
+        ):
+            subscription.clear()
+            subscription.heard = -math.inf
 
     def connect(self, address: Address, epoch: str) -> None:
         same_data = epoch == self._epoch
         self._address, self._epoch, self._least_delay = address, epoch, math.inf
-        for feed in self._feeds.values():
+        for subscription in self._subscriptions.values():
             if not same_data:
-                feed.clear()
-            self._subscribe(feed)
-            self.review(feed)
+                subscription.clear()
+            self._subscribe(subscription)
+            self.review(subscription)
 
     def disconnect(self) -> None:
         if self.socket is not None:
-            self._link.poller.unregister(self.socket)
+            self._io.poller.unregister(self.socket)
             self.socket.close()
         self.socket = self._address = None
-        for feed in self._feeds.values():
-            feed.heard, feed.subscribed = -math.inf, False
+        for subscription in self._subscriptions.values():
+            subscription.heard, subscription.subscribed = -math.inf, False
 
-    def review(self, feed: Feed) -> None:
+    def review(self, subscription: Subscription) -> None:
         """Turns pushes on or off. Unasked, they go to those who keep up with a small model that they cannot map."""
-        largest = SHARED if self._link.sharing.mappings else SMALL_MODEL
-        wanted = 0 < feed.size < largest and feed.keeps_up if feed.wish is None else feed.wish
+        largest = SHARED if self._io.shm.mappings else SMALL_MODEL
+        wanted = (
+            0 < subscription.size < largest and subscription.keeps_up
+            if subscription.wish is None
+            else subscription.wish
+        )
         if wanted:
-            self.listen(feed)
-        if self.socket is not None and wanted != feed.subscribed:
-            feed.subscribed = wanted
+            self.listen(subscription)
+        if self.socket is not None and wanted != subscription.subscribed:
+            subscription.subscribed = wanted
             joined, left = (DATA, NOTICE) if wanted else (NOTICE, DATA)
-            self.socket.set(zmq.SUBSCRIBE, self._topic(joined, feed).encode())
-            self.socket.set(zmq.UNSUBSCRIBE, self._topic(left, feed).encode())
-            self._request_echo(feed)
+            self.socket.set(zmq.SUBSCRIBE, self._topic(joined, subscription).encode())
+            self.socket.set(zmq.UNSUBSCRIBE, self._topic(left, subscription).encode())
+            self._request_echo(subscription)
 
     def read(self, now: float) -> None:
         while self.socket is not None and (message := transport.receive(self.socket)):
             topic, notice = Topic.decode(message[0].bytes), headers.unpack(message[1].bytes)
-            arrival = multipart.Arrival(notice.get("values", ()), self._link.outbox.limits, _no_segments)
-            arrival.add(message[2:])
-            feed = self._feeds[topic.name, topic.only]
-            feed.heard = time.monotonic() if self._is_on_time(notice) else -math.inf
-            feed.learn(notice, arrival.unload(bytearray))
-            feed.announced = max(feed.announced, stamp_of(notice))
-            if stamp_of(notice) == NOTHING != feed.newest:  # deleted, unless this notice is merely late
-                feed.heard = -math.inf
-            if topic == feed.echo:
+            reassembler = multipart.Reassembler(notice.get("values", ()), self._io.session.limits, _no_segments)
+            reassembler.add(message[2:])
+            subscription = self._subscriptions[topic.name, topic.only]
+            subscription.heard = time.monotonic() if self._is_on_time(notice) else -math.inf
+            subscription.learn(notice, reassembler.finish(bytearray))
+            subscription.announced = max(subscription.announced, stamp_of(notice))
+            if stamp_of(notice) == NOTHING != subscription.newest:  # deleted, unless this notice is merely late
+                subscription.heard = -math.inf
+            if topic == subscription.echo:
                 self.socket.set(zmq.UNSUBSCRIBE, topic.encode())
-                feed.echo = None
-            elif feed.echo is not None and now - self._asked > 1:  # PUB had no room for it
-                self._request_echo(feed)
-            self.review(feed)
-            feed.changed.notify()
+                subscription.echo = None
+            elif subscription.echo is not None and now - self._asked > 1:  # PUB had no room for it
+                self._request_echo(subscription)
+            self.review(subscription)
+            subscription.changed.notify()
 
     def _is_on_time(self, notice: Header) -> bool:
         """A notice that has waited in a buffer may have newer ones behind it, or have crowded them out."""
@@ -182,38 +188,41 @@ class Feeds:
         self._least_delay = min(delay, self._least_delay + _DRIFT)
         return delay - self._least_delay < _LATE
 
-    def _subscribe(self, feed: Feed) -> None:
+    def _subscribe(self, subscription: Subscription) -> None:
         if self._address is None:
             return
-        self._link.outbox.loaded[feed.name] = feed.loaded
-        self._link.report_loads()
-        feed.listens |= self._link.sharing.relayed  # a relay learns from the topics which keys its host follows
-        if not feed.listens:
+        self._io.session.loaded[subscription.name] = subscription.loaded
+        self._io.report_loads()
+        subscription.listens |= self._io.shm.relayed  # a relay learns from the topics which keys its host follows
+        if not subscription.listens:
             return
         if self.socket is None:
             self.socket = transport.open_socket(
-                self._link.context,
+                self._io.context,
                 zmq.SUB,
                 ipv6=self._address.is_ipv6,
                 rcvhwm=8,
                 sndhwm=0,
                 reconnect_ivl_max=5000,
-                **self._link.options.security,
+                **self._io.options.security,
             )
             self.socket.connect(self._address.url())
-            self._link.poller.register(self.socket, zmq.POLLIN)
-        self.socket.set(zmq.SUBSCRIBE, self._topic(NOTICE, feed).encode())
-        self._request_echo(feed)
+            self._io.poller.register(self.socket, zmq.POLLIN)
+        self.socket.set(zmq.SUBSCRIBE, self._topic(NOTICE, subscription).encode())
+        self._request_echo(subscription)
 
-    def _request_echo(self, feed: Feed) -> None:
+    def _request_echo(self, subscription: Subscription) -> None:
         assert self.socket is not None
-        if feed.echo is not None:
-            self.socket.set(zmq.UNSUBSCRIBE, feed.echo.encode())
-        feed.echo, self._asked = self._topic(ECHO, feed)._replace(token=secrets.token_hex(6)), time.monotonic()
-        self.socket.set(zmq.SUBSCRIBE, feed.echo.encode())
+        if subscription.echo is not None:
+            self.socket.set(zmq.UNSUBSCRIBE, subscription.echo.encode())
+        subscription.echo, self._asked = (
+            self._topic(ECHO, subscription)._replace(token=secrets.token_hex(6)),
+            time.monotonic(),
+        )
+        self.socket.set(zmq.SUBSCRIBE, subscription.echo.encode())
 
-    def _topic(self, channel: str, feed: Feed) -> Topic:
-        return Topic(self._epoch, channel, self._link.options.namespace, feed.name, only=feed.only)
+    def _topic(self, channel: str, subscription: Subscription) -> Topic:
+        return Topic(self._epoch, channel, self._io.options.namespace, subscription.name, only=subscription.only)
 
 
 def _no_segments(name: str, size: int) -> Frame:

@@ -11,15 +11,15 @@ from tensorbroker.client.background import Background
 from tensorbroker.protocol.client_session import Call
 
 if TYPE_CHECKING:
-    from tensorbroker.client.connection import Channel
-    from tensorbroker.client.io_thread import Link
+    from tensorbroker.client.connection import Connection
+    from tensorbroker.client.io_thread import IoThread
 
 
 class Uploader(Background):
-    def __init__(self, link: "Link", name: str) -> None:
+    def __init__(self, io: "IoThread", name: str) -> None:
         super().__init__()
         self.lock = threading.Lock()  # held from the claim of a version's number until it is added
-        self._link, self._name = link, name
+        self._io, self._name = io, name
         self._waiting: dict[None, tuple[Call, int]] = {}  # one entry, which either thread changes in one step
         self._newest = 0
 
@@ -37,29 +37,29 @@ class Uploader(Background):
             self.hurry()
 
     def hurry(self) -> None:
-        self._link.post(self._pump)
+        self._io.post(self._pump)
 
     def _pump(self) -> None:
         """Runs on the I/O thread."""
-        if self.in_flight or not self._waiting or self._link.stopped:
+        if self.in_flight or not self._waiting or self._io.stopped:
             return
         call, count = self._waiting.pop(None)
 
         def finished(call: Call) -> None:
-            self._link.feeds.published(self._name, call)
+            self._io.subscriptions.published(self._name, call)
             self.in_flight.clear()
             self.failure, self.settled = self.failure or call.error, count
             self.progress.notify()
-            self._link.post(self._pump)
+            self._io.post(self._pump)
 
         call.on_done = finished
         self.in_flight.append(call)
-        self._link.submit(call)
+        self._io.submit(call)
 
 
-def uploader_of(channel: "Channel", name: str) -> Uploader:
+def uploader_of(connection: "Connection", name: str) -> Uploader:
     def make() -> Uploader:
-        channel.pipelines.append(uploader := Uploader(channel.link, name))
+        connection.batchers.append(uploader := Uploader(connection.io, name))
         return uploader
 
-    return channel.state(("uploader", name), make)
+    return connection.state(("uploader", name), make)

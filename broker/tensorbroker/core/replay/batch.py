@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from tensorbroker.core.replay.storage import Contents
+from tensorbroker.core.replay.storage import Storage
 from tensorbroker.images import codec as framing
 from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire.dtypes import Array
@@ -14,26 +14,26 @@ if TYPE_CHECKING:
 
 
 class Batch:
-    def __init__(self, table: "Table", contents: Contents, info: tuple[Column, ...], count: int) -> None:
+    def __init__(self, table: "Table", storage: Storage, info: tuple[Column, ...], count: int) -> None:
         """Raises if it would be too large, before anything is drawn."""
-        self._table, self._contents, self._form = table, contents, [*info, *contents.schema.columns]
+        self._table, self._storage, self._form = table, storage, [*info, *storage.schema.columns]
         self._size = measure(self._form, count)
-        table.commons.limits.check("sample_bytes", self._size, f"bytes in a batch of {count:,}")
+        table.context.limits.check("sample_bytes", self._size, f"bytes in a batch of {count:,}")
 
     def gather(self, slots: Array, chances: list[Array], session: Session, now: float) -> Reply:
-        table, contents = self._table, self._contents
-        info = [(slots - contents.first) % contents.ring.slots + (contents.first + table.first_id), *chances]
-        result: dict[str, Any] = {"schema": contents.schema.data}
-        if contents.framing.reels and contents.framing.compress:  # the learner expands them
-            columns, reels = contents.rows(slots)
-            arrays = [*info, *columns, *(section for frames in reels for section in frames)]
-            value = table.commons.allocate(session, span(arrays), now)
+        table, storage = self._table, self._storage
+        info = [(slots - storage.first) % storage.ring.slots + (storage.first + table.first_id), *chances]
+        result: dict[str, Any] = {"schema": storage.schema.data}
+        if storage.framing.groups and storage.framing.compress:  # the learner expands them
+            columns, groups = storage.rows(slots)
+            arrays = [*info, *columns, *(section for frames in groups for section in frames)]
+            value = table.context.allocate(session, span(arrays), now)
             fill(value.frames[0], arrays)
-            result |= {"frames": table.settings["frames"], "sections": framing.section_sizes(reels)}
+            result |= {"frames": table.settings["frames"], "sections": framing.section_sizes(groups)}
         else:
-            value = table.commons.allocate(session, self._size, now)
+            value = table.context.allocate(session, self._size, now)
             outs = split(value, self._form, len(slots))
             for out, column in zip(outs, info, strict=False):
                 out[...] = column
-            contents.gather(slots, outs[len(info) :])
+            storage.gather(slots, outs[len(info) :])
         return Reply(result, [value])

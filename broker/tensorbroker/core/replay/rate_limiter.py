@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(slots=True)
-class Limiter:
+class RateLimiter:
     min_size: int
     samples_per_insert: float | None
     slack: float | None

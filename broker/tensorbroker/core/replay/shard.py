@@ -36,24 +36,24 @@ def weigh(table: "Table", now: float) -> Reply:
             "highest": max(sampler.highest, sampler.highest_before) if sampler else 0.0,
             "told": sampler.elsewhere if sampler else 0.0,
             "limits": [table.settings[name] for name in ("min_size", "samples_per_insert", "slack")],
-            "item_bytes": table.contents.schema.item_bytes if table.contents else 0,
+            "item_bytes": table.storage.schema.item_bytes if table.storage else 0,
         }
     )
 
 
 def draw(table: "Table", request: Request, now: float) -> Reply:
     """It never waits. It draws nothing if it has lost the items or the mass that the learner was told of."""
-    args, contents, sampler = request.args, table.contents, _prioritized(table)
+    args, storage, sampler = request.args, table.storage, _prioritized(table)
     count, charge = (integer(f"the field {name!r}", args[name], least=0) for name in ("count", "charge"))
-    table.commons.limits.check("sample_bytes", 8 * charge, f"bytes of ids in a batch of {charge:,}")
+    table.context.limits.check("sample_bytes", 8 * charge, f"bytes of ids in a batch of {charge:,}")
     excess, highest = float(args.get("excess") or 0), number("the field 'highest'", args.get("highest") or 0)
     if not math.isfinite(excess):
         raise Invalid(f"the field 'excess' must be finite, not {quote(excess)}")
     table.require_running()
     reply, mass = Reply(), sampler.tree.total() if sampler and count else 0.0
-    if count and contents and bool(mass) == bool(args.get("by_mass")):
-        batch = Batch(table, contents, (INT64, FLOAT64), count)
-        slots, masses = contents.sampler.pick(count, contents.first, contents.end)
+    if count and storage and bool(mass) == bool(args.get("by_mass")):
+        batch = Batch(table, storage, (INT64, FLOAT64), count)
+        slots, masses = storage.sampler.pick(count, storage.first, storage.end)
         reply = batch.gather(slots, [masses], request.session, now)
         reply.result["mass"] = mass or float(table.size)
     if charge:
@@ -75,5 +75,5 @@ def explain(table: "Table", now: float) -> str:
 
 
 def _prioritized(table: "Table") -> Prioritized | None:
-    contents = table.contents
-    return contents.sampler if contents is not None and isinstance(contents.sampler, Prioritized) else None
+    storage = table.storage
+    return storage.sampler if storage is not None and isinstance(storage.sampler, Prioritized) else None

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 from tensorbroker._errors import Invalid
 from tensorbroker.core.replay import shard
 from tensorbroker.core.replay.batch import Batch
-from tensorbroker.core.replay.rate_limiter import Limiter
+from tensorbroker.core.replay.rate_limiter import RateLimiter
 from tensorbroker.core.replay.selectors import Prioritized
-from tensorbroker.core.replay.storage import Contents, Rows
+from tensorbroker.core.replay.storage import Rows, Storage
 from tensorbroker.core.replay.timeline import Timeline
 from tensorbroker.core.resource import Again, Outcome, Pull, Resource, Wait, ago, declared
 from tensorbroker.images import codec as framing
-from tensorbroker.images.store import Missing
+from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import (
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
 class Table(Resource):
     kind = "replay"
 
-    def __init__(self, name: str, settings: Settings, home: "Namespace", now: float) -> None:
-        super().__init__(name, settings, home, now)
+    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+        super().__init__(name, settings, namespace, now)
         self._share = share = share_of(settings)
-        self.limiter = Limiter(share["min_size"], share["samples_per_insert"], share["slack"])
+        self.limiter = RateLimiter(share["min_size"], share["samples_per_insert"], share["slack"])
         self._shard_bits: int = settings["shard"][0] << SHARD_SHIFT if settings["shard"] else 0
-        self.contents: Contents | None = None
+        self.storage: Storage | None = None
         self.sampled = 0
         self.inserts, self.samples, self._updates = Meter(now), Meter(now), Meter(now)
         self._skipped_updates = 0
@@ -48,11 +48,11 @@ class Table(Resource):
 
     @property
     def size(self) -> int:
-        return 0 if self.contents is None else len(self.contents)
+        return 0 if self.storage is None else len(self.storage)
 
     @property
     def inserted(self) -> int:
-        return 0 if self.contents is None else self.contents.end
+        return 0 if self.storage is None else self.storage.end
 
     @property
     def first_id(self) -> int:
@@ -85,21 +85,21 @@ class Table(Resource):
                 raise Invalid("a shard is sampled with replay.draw, and any other table with replay.sample")
         if offered := request.args.get("schema"):
             self.require_schema(offered)
-        schema = None if self.contents is None else self.contents.schema.data
+        schema = None if self.storage is None else self.storage.schema.data
         return Reply({"settings": self.settings, "schema": schema})
 
     def forget(self, session: Session, now: float) -> None:
-        if self.contents is not None:
-            self.contents.frames.writers.pop(session, None)
+        if self.storage is not None:
+            self.storage.images.writers.pop(session, None)
 
-    def require_schema(self, data: bytes) -> Contents:
+    def require_schema(self, data: bytes) -> Storage:
         """The first schema fixes the table's fields and allocates it. Later ones must agree."""
-        if self.contents is None:
-            self.contents = Contents(self, schema_of(data, self.commons.limits))
-            self.commons.recorder.defined(self)
-        elif data != self.contents.schema.data:
-            self.contents.schema.require(schema_of(data, self.commons.limits))
-        return self.contents
+        if self.storage is None:
+            self.storage = Storage(self, schema_of(data, self.context.limits))
+            self.context.change_log.defined(self)
+        elif data != self.storage.schema.data:
+            self.storage.schema.require(schema_of(data, self.context.limits))
+        return self.storage
 
     def count_samples(self, count: int, now: float) -> None:
         self.sampled += count
@@ -109,42 +109,42 @@ class Table(Resource):
         self.require_running()
         args, (value,) = request.args, declared(request, 1, trees=False)
         count, prioritized = integer("the field 'count'", args["count"]), args.get("prioritized")
-        self.commons.limits.check("sample_bytes", 8 * count, "bytes of priorities in one insert")
+        self.context.limits.check("sample_bytes", 8 * count, "bytes of priorities in one insert")
         if prioritized:
             require_prioritized(self.name, self.settings)
-        contents = self.require_schema(args["schema"])
-        if not self.limiter.may_insert(contents.end, self.sampled):
+        storage = self.require_schema(args["schema"])
+        if not self.limiter.may_insert(storage.end, self.sampled):
             return Wait("insert")
         if request.values is None:
             return Pull()
 
-        form = contents.framing
-        columns, reels = form.split(value, form.columns + [FLOAT64] * bool(prioritized), count, args.get("sections"))
+        form = storage.framing
+        columns, groups = form.split(value, form.columns + [FLOAT64] * bool(prioritized), count, args.get("sections"))
         priorities = columns.pop() if prioritized else None
         highest = 0.0 if priorities is None else check_priorities(priorities)
-        for frames, reel in zip(reels, form.reels, strict=True):
-            framing.check(frames, reel, form.compress)
-        masses = contents.sampler.masses(priorities, count)
+        for images, group in zip(groups, form.groups, strict=True):
+            framing.check(images, group, form.compress)
+        masses = storage.sampler.masses(priorities, count)
         try:
-            contents.append(Rows(columns, reels), masses, request.session, args.get("floor") or 0)
-        except Missing:
+            storage.append(Rows(columns, groups), masses, request.session, args.get("floor") or 0)
+        except UnknownImage:
             if args.get("whole"):
                 raise Invalid("an item refers to a frame that its insert does not carry") from None
             return Again()
-        contents.sampler.note(highest)
-        self.commons.recorder.inserted(self, columns, masses)
+        storage.sampler.note(highest)
+        self.context.change_log.inserted(self, columns, masses)
         self.inserts.add(count, now)
-        self._timeline.add(contents.end - count, contents.end, contents.first, now)
+        self._timeline.add(storage.end - count, storage.end, storage.first, now)
         return Reply()
 
     def _sample(self, request: Request, now: float) -> Outcome:
         count, beta = integer("the batch size", request.args["count"]), number("beta", request.args["beta"])
         self.require_running()
-        contents = self.contents
-        if contents is None or not self.limiter.may_sample(contents.end, self.sampled):
+        storage = self.storage
+        if storage is None or not self.limiter.may_sample(storage.end, self.sampled):
             return Wait("sample")
-        batch = Batch(self, contents, SAMPLE_INFO, count)
-        slots, *chances = contents.sampler.draw(count, beta, contents.first, contents.end)
+        batch = Batch(self, storage, SAMPLE_INFO, count)
+        slots, *chances = storage.sampler.draw(count, beta, storage.first, storage.end)
         reply = batch.gather(slots, chances, request.session, now)
         self.count_samples(count, now)
         return reply
@@ -156,15 +156,15 @@ class Table(Resource):
             return Pull()
         ids, priorities = split(value, [INT64, FLOAT64], count)
         highest = check_priorities(priorities)
-        contents, numbers = self.contents, ids - self.first_id
+        storage, numbers = self.storage, ids - self.first_id
         live = (numbers >= self.inserted - self.size) & (numbers < self.inserted)
         if not live.all():
             numbers, priorities = numbers[live], priorities[live]
             highest = float(priorities.max(initial=0))
-        if len(numbers) and contents is not None and isinstance(sampler := contents.sampler, Prioritized):
+        if len(numbers) and storage is not None and isinstance(sampler := storage.sampler, Prioritized):
             masses = sampler.masses(priorities, len(numbers))
             sampler.update(numbers, masses)
-            self.commons.recorder.reprioritized(self, numbers, masses)
+            self.context.change_log.reprioritized(self, numbers, masses)
             sampler.note(highest)
         self._updates.add(len(numbers), now)
         self._skipped_updates += count - len(numbers)
@@ -184,16 +184,16 @@ class Table(Resource):
         )
 
     def stats(self, now: float) -> dict[str, Any]:
-        contents = self.contents
-        raw, stored = (0, 0) if contents is None else (self.size * contents.schema.item_bytes, contents.stored_bytes)
+        storage = self.storage
+        raw, stored = (0, 0) if storage is None else (self.size * storage.schema.item_bytes, storage.stored_bytes)
         limiter, first = self.limiter, self.inserted - self.size
         oldest_age, mean_age = self._timeline.ages(first, self.inserted, now)
         return {
             "size": self.size,
-            "capacity": self._share["capacity"] if contents is None else contents.ring.slots,
+            "capacity": self._share["capacity"] if storage is None else storage.ring.slots,
             "max_bytes": self._share["max_bytes"],
             "shard": self.settings["shard"] and list(self.settings["shard"]),
-            "fields": {} if contents is None else contents.schema.describe(),
+            "fields": {} if storage is None else storage.schema.describe(),
             "raw_bytes": raw,
             "stored_bytes": stored,
             "compression_ratio": raw / stored if stored else 1.0,
@@ -211,5 +211,5 @@ class Table(Resource):
             "samples_per_insert": limiter.samples_per_insert,
             "slack": limiter.slack,
             "balance": None if limiter.slack is None else limiter.balance(self.inserted, self.sampled),
-            "priorities": contents.sampler.spread(first, self.inserted) if contents else None,
+            "priorities": storage.sampler.spread(first, self.inserted) if storage else None,
         }

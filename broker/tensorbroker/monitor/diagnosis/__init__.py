@@ -6,7 +6,7 @@ In any run one side waits for the other, so waiting alone is never a finding: a 
 from collections.abc import Iterable, Iterator
 
 from tensorbroker.monitor.diagnosis import clients, flow, process, weights
-from tensorbroker.monitor.diagnosis.context import Case, Finding
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext
 from tensorbroker.monitor.diagnosis.names import Directory
 from tensorbroker.monitor.resource_stats import Figures
 
@@ -37,7 +37,7 @@ class Diagnosis:
         self._directory = Directory(namespaces)
         self._found: list[Finding] = []
 
-    def examine(self, case: Case) -> Iterator[None]:
+    def examine(self, case: RuleContext) -> Iterator[None]:
         """Takes a step for each resource."""
         if case.figures["finished"]:
             return
@@ -58,7 +58,7 @@ class Diagnosis:
                 by_code[finding.code].append(finding)
         return [finding._asdict() for found in by_code.values() for finding in found[:_MOST]]
 
-    def _about(self, case: Case, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
+    def _about(self, case: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
         if kind in ("replay", "queue"):
             for finding in (flow.table if kind == "replay" else flow.queue)(case, name, figures):
                 yield self._directory.explained(case, finding, figures)

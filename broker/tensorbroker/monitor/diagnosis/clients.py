@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tensorbroker.monitor.connection_log import REASONS, Departure
-from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, roll, several
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, roll, several
 from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol.operations import KINDS
 from tensorbroker.protocol.server_session import Session
@@ -13,7 +13,7 @@ _MOURNING = 10  # leases for which a loss is reported
 _LONG_PAUSE = 4  # times the longest that an actor has paused before
 
 
-def lost(case: Case) -> Iterator[Finding]:
+def lost(case: RuleContext) -> Iterator[Finding]:
     suspects = [
         gone
         for gone in reversed(case.departed)
@@ -34,7 +34,7 @@ def lost(case: Case) -> Iterator[Finding]:
         )
 
 
-def silent(case: Case) -> Iterator[Finding]:
+def silent(case: RuleContext) -> Iterator[Finding]:
     """A client's own thread sends its heartbeats, so an actor whose environment hangs stays connected."""
     stopped = [(pause, session) for session in case.sessions if (pause := _unusual_pause(case, session))]
     if stopped and _is_running(case):
@@ -48,7 +48,7 @@ def silent(case: Case) -> Iterator[Finding]:
         )
 
 
-def _unreplaced(case: Case, losses: list[Departure]) -> list[Departure]:
+def _unreplaced(case: RuleContext, losses: list[Departure]) -> list[Departure]:
     """A client of the same name that connected later makes up for the losses before it, though for one at a time."""
     arrivals: dict[str, list[float]] = defaultdict(list)  # the earliest first
     for session in case.sessions:
@@ -69,7 +69,7 @@ def _role(client: Session | Departure) -> str:
     return client.name.removesuffix(f"-{client.pid}")
 
 
-def _unusual_pause(case: Case, session: Session) -> float | None:
+def _unusual_pause(case: RuleContext, session: Session) -> float | None:
     """Learners do not count, nor does a client that wrote in one burst, as to load demonstrations."""
     wrote = session.items_in.last
     if wrote is None or case.now - wrote <= max(case.lease, _LONG_PAUSE * session.longest_pause):
@@ -79,10 +79,10 @@ def _unusual_pause(case: Case, session: Session) -> float | None:
     return case.now - wrote
 
 
-def _is_running(case: Case) -> bool:
+def _is_running(case: RuleContext) -> bool:
     sides = (side for figures in _resources(case, ("replay", "queue")) for side in figures["blocked"].values())
     return any(side["waiting"] or (side["idle"] is not None and side["idle"] < case.lease / 3) for side in sides)
 
 
-def _resources(case: Case, kinds: tuple[str, ...]) -> Iterator[Figures]:
+def _resources(case: RuleContext, kinds: tuple[str, ...]) -> Iterator[Figures]:
     return (figures for kind in kinds for figures in case.figures[kind].values())

@@ -17,7 +17,7 @@ class Finding(NamedTuple):
     name: str | None = None
 
 
-class Case(NamedTuple):
+class RuleContext(NamedTuple):
     """One namespace, with its part of the snapshot."""
 
     namespace: Namespace

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
-from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, last, several, size
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, last, several, size
 from tensorbroker.monitor.resource_stats import Figures
 
 _LONGEST_WARM_UP = 120  # leases
 
 
-def table(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
+def table(case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     read, write = figures["blocked"]["read"], figures["blocked"]["write"]
     about = case.namespace.name, "replay", name
     if figures["inserts"] < figures["min_size"]:
@@ -41,7 +41,7 @@ def table(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
         )
 
 
-def queue(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
+def queue(case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     read, write = figures["blocked"]["read"], figures["blocked"]["write"]
     about = case.namespace.name, "queue", name
     if _is_starved(case, figures):
@@ -63,13 +63,13 @@ def queue(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
         )
 
 
-def _is_starved(case: Case, figures: Figures) -> bool:
+def _is_starved(case: RuleContext, figures: Figures) -> bool:
     """A learner that only prefetches is not. One that is between two timed waits is."""
     read = figures["blocked"]["read"]
     return case.is_stalled(read) and bool(figures["idle_consumers"] or not read["waiting"])
 
 
-def _warm_up(case: Case, figures: Figures) -> str | None:
+def _warm_up(case: RuleContext, figures: Figures) -> str | None:
     """Why a table will not reach `min_size`, if it will not."""
     write, rate = figures["blocked"]["write"], figures["insert_rate"]
     if write["idle"] is None or write["idle"] > case.lease:
@@ -87,7 +87,7 @@ def _limiter(figures: Figures, side: str) -> str:
     )
 
 
-def _feeding(case: Case, figures: Figures) -> str:
+def _feeding(case: RuleContext, figures: Figures) -> str:
     idle, stale = figures["blocked"]["write"]["idle"], figures["dropped"]["stale"]
     if stale and idle is not None and idle < case.lease / 3:
         return f"It has dropped {several(stale, 'item')} as stale: have the actors load new weights, or raise max_lag."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorbroker._errors import quote
 from tensorbroker.core.store import Store
-from tensorbroker.monitor.diagnosis.context import Case, Finding, duration
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration
 from tensorbroker.monitor.resource_stats import Figures
 
 _SEARCHES, _CANDIDATES, _CHARACTERS = 20, 100, 40  # these bound the loop's time in difflib
@@ -21,7 +21,7 @@ class Directory:
         self._namespaces = namespaces
         self._searches = 0
 
-    def uncreated(self, case: Case, missing: Figures) -> Iterator[Finding]:
+    def uncreated(self, case: RuleContext, missing: Figures) -> Iterator[Finding]:
         kind, name, stalled = missing["kind"], missing["name"], missing["stalled"]
         if stalled <= case.lease / 3:
             return
@@ -35,7 +35,7 @@ class Directory:
                 *(case.namespace.name, kind, name),
             )
 
-    def unwritten(self, case: Case, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
+    def unwritten(self, case: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
         """Stores and weights exist as soon as they are named, so a wrong name shows as one that stays empty."""
         if _is_real(kind, figures):
             return
@@ -54,12 +54,12 @@ class Directory:
                 *(case.namespace.name, kind, name),
             )
 
-    def unset(self, case: Case, name: str, figures: Figures) -> Iterator[Finding]:
+    def unset(self, case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
         """A wait for a key may be meant to last, as for "done" is, so it is a finding only if a near key is set."""
         store, waited = case.namespace.resources.get(("store", name)), figures["blocked"]["read"]["stalled"]
         if waited <= case.lease / 3 or not (isinstance(store, Store) and store.entries):
             return
-        for key in map(str, store.lines.keys()):
+        for key in map(str, store.wait_queues.keys()):
             if not self._may_search():
                 return
             if near := _nearest(key, store.entries, cutoff=0.8):
@@ -70,7 +70,7 @@ class Directory:
                     *(case.namespace.name, "store", name),
                 )
 
-    def explained(self, case: Case, finding: Finding, figures: Figures) -> Finding:
+    def explained(self, case: RuleContext, finding: Finding, figures: Figures) -> Finding:
         """Adds to a stalled table's or queue's finding where its other side may be."""
         absent = "write" if finding.code in ("below_min_size", "learner_starved") else "read"
         assert finding.kind and finding.name
@@ -79,7 +79,7 @@ class Directory:
         )
         return finding._replace(message=f"{finding.message} {clue}") if clue else finding
 
-    def _twin(self, case: Case, kind: str, name: str, figures: Figures, absent: str) -> str | None:
+    def _twin(self, case: RuleContext, kind: str, name: str, figures: Figures, absent: str) -> str | None:
         """If both sides pass capacity=, a slip makes two resources with one side each."""
         if not _lacks(figures, absent):
             return None
@@ -97,7 +97,7 @@ class Directory:
                 return f"The one in namespace {quote(namespace)} {has}: should both sides connect to one namespace?"
         return None
 
-    def _hint(self, case: Case, kind: str, name: str) -> str | None:
+    def _hint(self, case: RuleContext, kind: str, name: str) -> str | None:
         if not self._may_search():
             return None
         others = (other for other, figures in case.figures[kind].items() if _is_real(kind, figures))
@@ -125,13 +125,13 @@ class Directory:
         return self._searches <= _SEARCHES
 
 
-def _other_wait(case: Case) -> str | None:
+def _other_wait(case: RuleContext) -> str | None:
     """Two sides that each wait for the other's first move are a deadlock, of which the stall shows only half."""
     for kind in "weights", "store":
         for name, figures in case.figures[kind].items():
             resource, read = case.namespace.resources.get((kind, name)), figures["blocked"]["read"]
-            if resource is not None and resource.lines and read["stalled"] > case.lease / 3:
-                why = resource.explain(resource.lines.heads()[0], case.now)
+            if resource is not None and resource.wait_queues and read["stalled"] > case.lease / 3:
+                why = resource.explain(resource.wait_queues.heads()[0], case.now)
                 return f"Meanwhile a client has waited {duration(read['stalled'])} because {why}."
     return None
 

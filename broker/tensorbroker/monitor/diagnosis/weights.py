@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
-from tensorbroker.monitor.diagnosis.context import Case, Finding, duration, roll, several
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, roll, several
 from tensorbroker.monitor.resource_stats import Figures, lag_of
 
 _STALE = 2  # leases
 _OVERDUE = 10  # times the mean interval between publishes
 
 
-def stale(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
+def stale(case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     """Only clients that produce data count: an evaluator may keep one version for as long as it likes."""
     overdue, lagging = _is_overdue(case, figures), figures["lag_seconds"] > _STALE * case.lease
     if not (overdue or lagging):
@@ -40,7 +40,7 @@ def stale(case: Case, name: str, figures: Figures) -> Iterator[Finding]:
         )
 
 
-def _is_overdue(case: Case, figures: Figures) -> bool:
+def _is_overdue(case: RuleContext, figures: Figures) -> bool:
     """Weights that were published once or twice may be meant to stay, as a frozen teacher's are."""
     if figures["publishes"] < 3:
         return False
