@@ -10,7 +10,7 @@ from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, decla
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, only_of
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, is_new, needs_data, only_of
 
 if TYPE_CHECKING:
     from tensorbroker.core.namespace import Namespace
@@ -85,14 +85,14 @@ class Weights(Resource):
         """`have` is what the subscriber's target holds. `held`, `pushed` and `notice` say that it can get the data
         elsewhere."""
         args, newest, only = request.args, self.newest, only_of(request.args)
-        if self.version < max(args["min_version"], 1) or newest.stamp == args.get("have"):
+        if not is_new(newest.stamp, args.get("have"), args["min_version"]):
             if not args.get("wait"):
                 return Reply(newest.notice(only))
             self.require_running()
             return Wait(args["min_version"])
         notice = newest.notice(only)
         pushed = args.get("pushed") and notice["size"] <= PUSH_LIMIT
-        if pushed or args.get("notice") or newest.stamp == args.get("held"):
+        if pushed or args.get("notice") or not needs_data(newest.stamp, args):
             return Reply(notice)
         self.fetches.add(1, now)
         return Reply(notice, newest.part(only, mapped=request.session.local), common=True)

@@ -21,6 +21,19 @@ def only_of(header: Header) -> Only:
     return tuple(sorted(set(list_of(str, header, "only"))))
 
 
+def is_new(stamp: Sequence[int] | None, have: Sequence[int] | None, min_version: int = 1) -> bool:
+    """Whether a client that has the version `have` lacks the version `stamp`, and would accept it.
+
+    A stamp is a lineage and a version number. The broker, relays and subscribers all decide with this one rule.
+    """
+    return stamp is not None and stamp[1] >= max(min_version, 1) and list(stamp) != list(have or ())
+
+
+def needs_data(stamp: Sequence[int] | None, fetch: Header) -> bool:
+    """Whether the answer to a fetch carries a version's data: the client's target lacks it, and so does its cache."""
+    return is_new(stamp, fetch.get("have"), fetch["min_version"]) and is_new(stamp, fetch.get("held"))
+
+
 class WeightsVersion:
     """With no stamp, it says that nothing is published. With no values, it is only the news of a version."""
 

@@ -16,7 +16,7 @@ from tensorbroker.protocol.downloads import Downloads, Message
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields, list_of
 from tensorbroker.protocol.server_session import Reply, Route
-from tensorbroker.protocol.weights_version import WeightsVersion, only_of
+from tensorbroker.protocol.weights_version import WeightsVersion, needs_data, only_of
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.responder import Send, refusal
@@ -95,7 +95,11 @@ class Proxy:
             head = headers.pack({**header, "pub": self._config.pub.port, "shm": folder, "relay": True})
         elif op == "removed":
             self._weights_cache.forget(downstream.hello["namespace"], header["kind"], header["name"])
-        elif op is None and (fetch := downstream.fetches.pop(header["id"], None)) and _lacks(fetch, header):
+        elif (
+            op is None
+            and (fetch := downstream.fetches.pop(header["id"], None))
+            and needs_data(header.get("stamp"), fetch)
+        ):
             name, answer = (
                 (downstream.hello["namespace"], fetch["name"]),
                 functools.partial(self._answer, downstream, fetch),
@@ -196,9 +200,3 @@ def _check_fetch(fetch: Header) -> None:
     OPERATIONS["weights.fetch"].check(fetch)
     check_fields(fetch, {"name": TEXT})
     only_of(fetch)
-
-
-def _lacks(fetch: Header, notice: Header) -> bool:
-    """Whether the broker would have sent the data with this answer."""
-    stamp = notice.get("stamp")
-    return stamp not in (None, fetch.get("have"), fetch.get("held")) and notice["stamp"][1] >= fetch["min_version"]
