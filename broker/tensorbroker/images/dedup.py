@@ -56,8 +56,10 @@ def sections(batches: Sequence[Encoded], *, whole: bool) -> list[bytes]:
 
 
 class Deduplicator:
-    def __init__(self) -> None:
-        self._next = self._floor = self._generation_start = 0
+    """The images that one writer has sent lately. They are numbered from `first + 1`. One thread uses it at a time."""
+
+    def __init__(self, first: int = 0) -> None:
+        self._next = self._floor = self._generation_start = first
         self._groups: dict[ImageGroup, tuple[dict[int, _Image], ShiftFinder]] = {}  # with its frames by fingerprint
         self._inserts = self._bytes = 0
 
