@@ -1,0 +1,1 @@
+"""These tests hold today's package to the compatibility promises, by running it beside each released version."""
