@@ -49,6 +49,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # tests/release takes the released commits from the history
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
