@@ -14,7 +14,7 @@ import numpy as np
 
 import tensorbroker as tb
 from tensorbroker import cli
-from tensorbroker.config.sources import OPTIONS
+from tensorbroker.config.options import SETTABLE
 from tensorbroker.monitor import metrics, routes
 from tensorbroker.monitor.diagnosis import CODES
 from tensorbroker.monitor.diagnosis.context import Finding
@@ -136,13 +136,13 @@ def _forms(option):
 
 
 def _variables():
-    yield from (f"TENSORBROKER_{name.upper()}" for name in (*OPTIONS, "config"))
+    yield from (f"TENSORBROKER_{name.upper()}" for name in (*SETTABLE, "config"))
     for source in Path(tb.__file__).parent.rglob("*.py"):
         yield from re.findall(r'"(TENSORBROKER_\w+)"', source.read_text("utf-8"))
 
 
 def _configuration():
-    yield from OPTIONS
+    yield from SETTABLE
     yield from (f"limits.{field.name}" for field in dataclasses.fields(Limits))
     for kind in "replay", "queue":
         defaults = settings.completed(kind, {}) | {"namespace": "default"}

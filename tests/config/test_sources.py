@@ -9,8 +9,8 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.cli.serve import serve
-from tensorbroker.config.options import Declared, configure
-from tensorbroker.config.sources import OPTIONS, gather, pid_file_of
+from tensorbroker.config.options import SETTABLE, Declared, configure
+from tensorbroker.config.sources import gather, pid_file_of
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -124,7 +124,7 @@ def test_a_mistake_in_the_file_is_named_with_the_file(write, text, words):
 
 @pytest.mark.parametrize("value", ["true", "-1", "[1]", "{a = 1}", "1979-05-27", "nan", r'"\u0000"'])
 def test_no_value_of_a_wrong_type_gets_past_the_checks(write, value):
-    for name in OPTIONS:
+    for name in SETTABLE:
         if (name, value) != ("insecure", "true"):
             with pytest.raises(tb.Invalid, match=name):
                 gather({"config": write(f"{name} = {value}")}, {})
@@ -173,18 +173,18 @@ def test_the_highest_source_of_a_token_wins_whichever_form_it_has(write):
 
 def test_only_a_daemon_has_default_files_and_stop_finds_the_same(write, tmp_path):
     environ = {"XDG_STATE_HOME": str(tmp_path)}
-    assert (gather({}, environ).pid_file, gather({}, environ).log_file) == (None, None)
+    assert (gather({}, environ).config.pid_file, gather({}, environ).config.log_file) == (None, None)
     for flags, folder in ({}, tmp_path / "tensorbroker"), ({"config": write('pid_file = "a.pid"')}, tmp_path):
-        setup = gather(flags, environ, daemon=True)
-        assert (setup.pid_file, setup.pid_file.parent) == (pid_file_of(flags, environ), folder)
-        assert setup.log_file == setup.pid_file.with_suffix(".log")
+        config = gather(flags, environ, daemon=True).config
+        assert (config.pid_file, config.pid_file.parent) == (pid_file_of(flags, environ), folder)
+        assert config.log_file == config.pid_file.with_suffix(".log")
     with pytest.raises(tb.Invalid, match="both"):
         gather({"pid_file": "a.log"}, environ, daemon=True)
 
 
 def test_every_option_has_a_flag_and_its_line_in_the_docs():
     flags = {option.name for option in serve.params}
-    assert flags ^ set(OPTIONS) == {"config", "daemon", "salvage", "http_token"}
+    assert flags ^ set(SETTABLE) == {"config", "daemon", "salvage", "http_token"}
     assert set(inspect.signature(tb.serve).parameters) - flags == {"http_token"}
     for option in serve.params:
         assert f"| `{option.opts[0]}" in (DOCS / "broker.md").read_text("utf-8")

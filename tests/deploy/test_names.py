@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import tensorbroker as tb
 from tensorbroker.cli import main
-from tensorbroker.config import sources
+from tensorbroker.config import options, sources
 from tests.deploy.helpers import DEPLOY, ROOT, command_line, documents, read
 
 TEXTS = {
@@ -54,7 +54,7 @@ def unknown_words(arguments):
 
 
 def unknown_variables(text):
-    known = CLIENT_VARIABLES | {f"TENSORBROKER_{name.upper()}" for name in sources.OPTIONS}
+    known = CLIENT_VARIABLES | {f"TENSORBROKER_{name.upper()}" for name in options.SETTABLE}
     return set(re.findall(r"TENSORBROKER_\w+", text)) - known
 
 

@@ -1,6 +1,6 @@
 """The process behind `tb.serve` and `serve --daemon`.
 
-Its options come as a line of JSON on standard input, and its addresses or its error go as one on standard output.
+It reads its options as a line of JSON on standard input, and reports its addresses or its error on standard output.
 """
 
 import json
@@ -16,17 +16,18 @@ from tensorbroker.cli.serve import banner
 from tensorbroker.config.options import Config
 from tensorbroker.config.sources import gather
 
-_BESIDE_A_PROGRAM = {"bind": "tcp://127.0.0.1:0", "http": "127.0.0.1:0", "log_level": "warning"}
+_TB_SERVE_DEFAULTS = {"bind": "tcp://127.0.0.1:0", "http": "127.0.0.1:0", "log_level": "warning"}
 
 
 def _serve_parent(options: dict[str, Any], pipe: TextIO) -> None:
     """The variables are left out: they describe the host's broker, and not one that a program makes for itself."""
-    lifecycle = Lifecycle(gather(options, {}, defaults=_BESIDE_A_PROGRAM))
+    lifecycle = Lifecycle(gather(options, {}, defaults=_TB_SERVE_DEFAULTS))
     lifeline = os.dup(0)
-    _redirect(0, os.open(os.devnull, os.O_RDONLY))  # on Windows, loading a library can hang on a read of it
+    # On Windows, loading a library can hang while standard input is being read.
+    _redirect(0, os.open(os.devnull, os.O_RDONLY))
 
     def stop_with_parent() -> None:
-        while os.read(lifeline, 1):  # the pipe closes when the parent does, however it dies
+        while os.read(lifeline, 1):  # The pipe closes when the parent ends, however it dies.
             pass
         lifecycle.stop("its parent has closed it, or ended")
 
@@ -42,10 +43,11 @@ def _serve_detached(flags: dict[str, Any], pipe: TextIO) -> None:
     setup = gather(flags, os.environ, daemon=True)
 
     def ready(config: Config) -> None:
-        assert setup.log_file
-        _redirect(2, logs.open_for_append(setup.log_file))  # or whoever reads the command's output would wait for us
+        assert config.log_file
+        # Whoever reads the command's standard error would otherwise wait for the daemon to end.
+        _redirect(2, logs.open_for_append(config.log_file))
         os.chdir(os.sep)
-        _report(pipe, banner=banner(config), pid=os.getpid(), log_file=str(setup.log_file), warnings=setup.warnings)
+        _report(pipe, banner=banner(config), pid=os.getpid(), log_file=str(config.log_file), warnings=setup.warnings)
 
     Lifecycle(setup).run(ready)
 
@@ -64,9 +66,10 @@ def _redirect(standard: int, descriptor: int) -> None:
 
 def main() -> None:
     pipe = os.fdopen(os.dup(1), "w")
-    _redirect(1, os.open(os.devnull, os.O_WRONLY))  # so that nothing else is taken for the report
+    _redirect(1, os.open(os.devnull, os.O_WRONLY))  # No other output may be taken for the report.
+    serve = _serve_detached if "--daemon" in sys.argv else _serve_parent
     try:
-        (_serve_detached if "--daemon" in sys.argv else _serve_parent)(json.loads(sys.stdin.readline()), pipe)
+        serve(json.loads(sys.stdin.readline()), pipe)
     except Error as error:
         _report(pipe, error=type(error).__name__, message=str(error))
         sys.exit(1)

@@ -1,14 +1,16 @@
-"""What several commands share.
+"""The flags that several commands share, and the escaping of what they print.
 
 A command's module imports NumPy, ZeroMQ and rich only once it runs, so that help and completion are quick.
 """
 
 import contextlib
+import functools
 
 import click
 
 from tensorbroker._errors import Invalid
-from tensorbroker.config.parsing import parse_seconds
+from tensorbroker.config.options import OPTIONS
+from tensorbroker.config.parsing import Choice, parse_bool, parse_seconds
 
 
 def _time(given: str) -> float:
@@ -21,17 +23,30 @@ def _time(given: str) -> float:
         raise click.BadParameter(str(error)) from None
 
 
-TIME, FILE, DIR = _time, click.Path(dir_okay=False), click.Path(file_okay=False)
+TIME = _time
+_FILE, _DIR = click.Path(dir_okay=False), click.Path(file_okay=False)
 
-config = click.option("--config", metavar="FILE", type=FILE, help="A TOML file of options, tables and queues.")
-pid_file = click.option(
-    "--pid-file", metavar="FILE", type=FILE, help="[default for a daemon: ~/.local/state/tensorbroker/HOST.pid]"
-)
+
+def serve_flag(name: str) -> click.Option:
+    """The flag for a field of `Config`. It has no default of its own, so that a variable or a file can set it."""
+    parse, text, metavar, default = OPTIONS[name]
+    flag = functools.partial(click.Option, help=text and text.format(default), metavar=metavar)
+    spelling = f"--{name.replace('_', '-')}"
+    if name == "limits":
+        return flag(["--limit", name], multiple=True)
+    if parse is parse_bool:
+        return flag([spelling], is_flag=True, default=None)
+    if isinstance(parse, Choice):
+        return flag([spelling], type=click.Choice(parse.words, case_sensitive=name != "log_level"))
+    return flag([spelling], type={"FILE": _FILE, "DIR": _DIR}.get(metavar or ""))
+
+
+CONFIG = click.Option(["--config"], metavar="FILE", type=_FILE, help="A TOML file of options, tables and queues.")
 connect = click.option(
     "--connect", "address", metavar="ADDRESS", help="The broker.  [default: $TENSORBROKER_ADDRESS or 127.0.0.1:5555]"
 )
 key = click.option(
-    "--key", metavar="FILE", type=FILE, help="The client.key of a broker with keys.  [default: $TENSORBROKER_KEY]"
+    "--key", metavar="FILE", type=_FILE, help="The client.key of a broker with keys.  [default: $TENSORBROKER_KEY]"
 )
 timeout = click.option(
     "--timeout",

@@ -8,9 +8,7 @@ import click
 from tensorbroker.cli import options
 
 
-@click.command()
-@options.pid_file
-@options.config
+@click.command(params=[options.serve_flag("pid_file"), options.CONFIG])
 @click.option(
     "--timeout", metavar="TIME", type=options.TIME, default="60s", show_default=True, help="How long to wait for it."
 )

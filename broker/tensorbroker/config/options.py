@@ -1,26 +1,27 @@
-"""A broker's options, checked. `config/sources.py` gathers them from flags, variables and a file."""
+"""The options of `serve`, each declared once as a field of `Config`, and the rules that hold between them.
+
+The flags, the variables and the keys of the TOML file all follow from those fields. A new option needs only its field,
+and a parameter of `tb.serve`. `--help` imports this module, so it imports nothing that is slow to load.
+"""
 
 import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, get_args
-
-import psutil
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.config.parsing import parse_path, parse_seconds, parse_size, read_text, suggestion
-from tensorbroker.journal.writer import Fsync
+from tensorbroker.config import parsing
+from tensorbroker.config.parsing import Choice, parse_address, parse_bool, parse_path, parse_seconds, parse_size
 from tensorbroker.net.address import DEFAULT, Address
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.limits import DEEPEST, Limits
+from tensorbroker.wire.limits import Limits
 
-DEFAULT_HTTP = "127.0.0.1:5557"
-
-_TOKEN = re.compile(r"[!-~]{1,1024}")
-_LEAST = {"header_bytes": 4096, "name_length": 128, "parked_requests": 128}
+if TYPE_CHECKING:
+    from tensorbroker.journal.writer import Fsync
+    from tensorbroker.protocol.settings import Settings
 
 
 class Declared(NamedTuple):
@@ -29,75 +30,102 @@ class Declared(NamedTuple):
     namespace: str
     kind: str
     name: str
-    settings: Settings
+    settings: "Settings"
+
+
+class Option(NamedTuple):
+    """How one option is read, and what `--help` says of it."""
+
+    parse: Callable[[str, Any], Any]  # Takes the option's name and what was given, and raises `Invalid`.
+    help: str | None = None  # An option with no help has no flag. Its default fills the {}.
+    metavar: str | None = None
+    default: Any = None
+
+
+_address = partial(Option, parse_address, metavar="ADDRESS")
+_file = partial(Option, parse_path, metavar="FILE")
+_folder = partial(Option, parse_path, metavar="DIR")
+_switch = partial(Option, parse_bool, default=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    bind: Address
-    pub: Address
-    http: Address
-    max_memory: int
-    lease: float  # seconds of silence after which a client counts as lost
-    limits: Limits
-    data_dir: Path | None
-    fsync: Fsync
-    salvage: bool
-    keys: Path | None
-    http_token: str | None = dataclasses.field(default=None, repr=False)
-    upstream: Address | None = None  # makes this a relay
-    upstream_key: Path | None = None
+    """The checked options of a broker and of the process around it, in the order of `--help`."""
+
+    bind: Annotated[Address, _address("Where clients connect.  [default: {}]", default=DEFAULT)]
+    pub: Annotated[Address, _address("Where weights are published.  [default: a free port beside --bind]")]
+    http: Annotated[
+        Address,
+        Option(
+            parsing.parse_http, "Where the live page and the stats are.  [default: {}]", "ADDRESS", "127.0.0.1:5557"
+        ),
+    ]
+    http_token: Annotated[str | None, Option(parsing.parse_token)] = dataclasses.field(repr=False)
+    http_token_file: Annotated[Path | None, _file("Holds a token that HTTP requests need.")]
+    max_memory: Annotated[
+        int, Option(parse_size, "The most data to hold, such as 8GB.  [default: 3/4 of memory]", "SIZE")
+    ]
+    lease: Annotated[
+        float, Option(parse_seconds, "Silence after which a client is lost.  [default: {}]", "TIME", "30s")
+    ]
+    limits: Annotated[
+        Limits, Option(parsing.parse_limits, "Change a limit, such as value_bytes=1GB.", "NAME=AMOUNT", {})
+    ]
+    data_dir: Annotated[Path | None, _folder("Keep everything here, so that it survives a crash.")]
+    fsync: Annotated[
+        "Fsync",
+        Option(
+            Choice(("never", "second", "always"), any_case=False),
+            "How often the data is forced to disk, against a power loss.  [default: {}]",
+            default="never",
+        ),
+    ]
+    salvage: Annotated[bool, _switch("Start from all that can be read of a damaged --data-dir.")]
+    keys: Annotated[Path | None, _folder("Encrypt, and admit only clients that `keygen` allowed.")]
+    insecure: Annotated[bool, _switch("Allow addresses that other hosts can reach, with no keys or token.")]
+    upstream: Annotated[Address | None, _address("Be a relay of the broker at this address.")]
+    upstream_key: Annotated[Path | None, _file("That broker's client.key.  [default: $TENSORBROKER_KEY]")]
+    pid_file: Annotated[Path | None, _file("[default for a daemon: ~/.local/state/tensorbroker/HOST.pid]")]
+    log_file: Annotated[Path | None, _file("[default: standard error; a daemon's is beside its pid file]")]
+    log_format: Annotated[
+        str, Option(Choice(("text", "json")), "One line for each record.  [default: {}]", default="text")
+    ]
+    log_level: Annotated[str, Option(Choice(("debug", "info", "warning", "error")), "[default: {}]", default="info")]
     declared: tuple[Declared, ...] = ()
 
 
-def configure(
-    *,
-    bind: str = DEFAULT,
-    pub: str | None = None,
-    http: str = DEFAULT_HTTP,
-    http_token: str | None = None,
-    http_token_file: str | Path | None = None,
-    max_memory: int | str | None = None,
-    lease: float | str = 30.0,
-    limits: Mapping[str, int | str] | None = None,
-    data_dir: str | Path | None = None,
-    fsync: Fsync = "never",
-    salvage: bool = False,
-    keys: str | Path | None = None,
-    insecure: bool = False,
-    upstream: str | None = None,
-    upstream_key: str | Path | None = None,
-    declared: Sequence[Declared] = (),
-) -> Config:
-    if fsync not in get_args(Fsync):
-        raise Invalid(f"fsync must be one of {', '.join(get_args(Fsync))}, not {quote(fsync)}")
-    for name, flag in ("insecure", insecure), ("salvage", salvage):
-        if not isinstance(flag, bool):  # "false" would be true
-            raise Invalid(f"{name} must be true or false, not {quote(flag)}")
-    if data_dir is None and (salvage or fsync != "never"):
-        raise Invalid(f"--{'salvage' if salvage else 'fsync'} needs --data-dir")
-    if upstream is None and upstream_key is not None:
+OPTIONS: dict[str, Option] = {
+    name: hint.__metadata__[0] for name, hint in Config.__annotations__.items() if name != "declared"
+}
+SETTABLE = [name for name in OPTIONS if name != "salvage"]
+"""The options that a file or a variable may set. Salvage discards data, so it must be asked for each time."""
+
+
+def configure(*, declared: Sequence[Declared] = (), **given: Any) -> Config:
+    """Parses the options, fills in the defaults, and refuses a combination that is unsafe or could not work."""
+    if given.get("upstream") is not None and given.get("upstream_key") is None:
+        given["upstream_key"] = os.environ.get("TENSORBROKER_KEY") or None
+    given = {name: option.default for name, option in OPTIONS.items()} | given
+    values: dict[str, Any] = {
+        name: None if value is None else OPTIONS[name].parse(name, value) for name, value in given.items()
+    }
+    values["pub"] = values["pub"] or Address(values["bind"].host, 0)
+    values["max_memory"] = values["max_memory"] or available_memory() * 3 // 4
+    if path := values["http_token_file"]:
+        if values["http_token"]:
+            raise Invalid("http_token and http_token_file exclude each other")
+        values["http_token"] = parsing.parse_token(str(path), parsing.read_text(path, "token file"))
+    config = Config(**values, declared=tuple(declared))
+    _check(config)
+    return config
+
+
+def _check(config: Config) -> None:
+    if config.data_dir is None and (config.salvage or config.fsync != "never"):
+        raise Invalid(f"--{'salvage' if config.salvage else 'fsync'} needs --data-dir")
+    if config.upstream is None and config.upstream_key is not None:
         raise Invalid("--upstream-key needs --upstream")
-    if upstream is not None and upstream_key is None:
-        upstream_key = os.environ.get("TENSORBROKER_KEY") or None
-    router = _address("bind", bind)
-    config = Config(
-        bind=router,
-        pub=Address(router.host, 0) if pub is None else _address("pub", pub),
-        http=_address("http", http, "http"),
-        max_memory=available_memory() * 3 // 4 if max_memory is None else parse_size("max_memory", max_memory),
-        lease=parse_seconds("lease", lease),
-        limits=_limits({} if limits is None else limits),
-        data_dir=_path("data_dir", data_dir),
-        fsync=fsync,
-        salvage=salvage,
-        keys=_path("keys", keys),
-        http_token=_token(http_token, _path("http_token_file", http_token_file)),
-        upstream=None if upstream is None else _address("upstream", upstream),
-        upstream_key=_path("upstream_key", upstream_key),
-        declared=tuple(declared),
-    )
-    if not insecure:
+    if not config.insecure:
         _require_private(config)
     elif config.keys and config.http.is_loopback:
         raise Invalid("--keys and --insecure exclude each other, except to open --http to other hosts without a token")
@@ -106,18 +134,6 @@ def configure(
             raise Invalid(f"the name or the namespace of {kind} {quote(name)} is longer than the name_length limit")
     if config.upstream:
         _require_relay(config, config.upstream)
-    return config
-
-
-def _token(token: str | None, path: Path | None) -> str | None:
-    """An error never quotes it."""
-    if path is not None:
-        if token is not None:
-            raise Invalid("http_token and http_token_file exclude each other")
-        token = read_text(path, "token file")
-    if token is not None and not (isinstance(token, str) and _TOKEN.fullmatch(token := token.strip())):
-        raise Invalid(f"{path or 'http_token'} must hold one word of 1 to 1,024 printable ASCII characters")
-    return token
 
 
 def _require_relay(config: Config, upstream: Address) -> None:
@@ -145,37 +161,10 @@ def _require_private(config: Config) -> None:
         )
 
 
-def _limits(given: Mapping[str, int | str]) -> Limits:
-    names = [field.name for field in dataclasses.fields(Limits)]
-    if not isinstance(given, Mapping):
-        raise Invalid(f"limits must map names to amounts, like {{'value_bytes': '1GB'}}, not {quote(given)}")
-    for name in given:
-        if name not in names:
-            raise Invalid(
-                f"there is no limit {quote(name)}; the limits are {', '.join(names)}{suggestion(name, names)}"
-            )
-    limits = Limits(**{name: parse_size(name, amount) for name, amount in given.items()})
-    if limits.tree_depth > DEEPEST:
-        raise Invalid(f"tree_depth can be {DEEPEST} at most, not {limits.tree_depth:,}")
-    for name, least in _LEAST.items():
-        if getattr(limits, name) < least:
-            raise Invalid(f"{name} must be at least {least:,}, which a client needs for its own messages")
-    return limits
-
-
-def _address(name: str, given: str, scheme: str = "tcp") -> Address:
-    try:
-        return Address.parse(given, scheme)
-    except Invalid as error:
-        raise Invalid(f"{name}: {error}") from None
-
-
-def _path(name: str, given: str | Path | None) -> Path | None:
-    return None if given is None else parse_path(name, given)
-
-
 def available_memory(root: Path = Path("/")) -> int:
     """The machine's memory, or what a container, a batch job or a service is held to if that is less."""
+    import psutil
+
     sizes, groups = [psutil.virtual_memory().total], {Path()}
     with contextlib.suppress(OSError):
         for own in re.findall(r"^\d+:(?:memory)?:/(.*)$", (root / "proc/self/cgroup").read_text(), re.MULTILINE):

@@ -1,13 +1,18 @@
-"""Sizes, durations, paths and text files, as people type and save them."""
+"""Reads options' values and small text files, as people type and save them. An error names the option."""
 
+import dataclasses
 import difflib
+import functools
 import io
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker.net.address import Address
+from tensorbroker.wire.limits import DEEPEST, Limits
 
 _QUANTITY = re.compile(r"([0-9][0-9_]*(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?|\.[0-9]+)\s*([a-z]*)")
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
@@ -26,6 +31,8 @@ _SECONDS = {
     }.items()
     for word in words.split()
 } | {"": 1}
+_TOKEN = re.compile(r"[!-~]{1,1024}")
+_LEAST_LIMITS = {"header_bytes": 4096, "name_length": 128, "parked_requests": 128}
 _LARGEST_FILE = 16 << 20
 
 
@@ -58,6 +65,60 @@ def parse_path(name: str, given: object, base: Path = Path()) -> Path:
         return (base / Path(given).expanduser()).absolute()
     except RuntimeError:
         raise Invalid(f"{name}: there is no home folder for {quote(given)}") from None
+
+
+def parse_address(name: str, given: object, scheme: str = "tcp") -> Address:
+    try:
+        return Address.parse(given, scheme)
+    except Invalid as error:
+        raise Invalid(f"{name}: {error}") from None
+
+
+parse_http = functools.partial(parse_address, scheme="http")
+
+
+def parse_bool(name: str, given: object) -> bool:
+    if not isinstance(given, bool):  # The text "false" would count as true.
+        raise Invalid(f"{name} must be true or false, not {quote(given)}")
+    return given
+
+
+def parse_token(name: str, given: object) -> str:
+    """The error never quotes the token, which is a secret."""
+    if not (isinstance(given, str) and _TOKEN.fullmatch(given.strip())):
+        raise Invalid(f"{name} must hold one word of 1 to 1,024 printable ASCII characters")
+    return given.strip()
+
+
+class Choice(NamedTuple):
+    """Parses one of a few words."""
+
+    words: tuple[str, ...]
+    any_case: bool = True
+
+    def __call__(self, name: str, given: object) -> str:
+        word = str(given).lower() if self.any_case else str(given)
+        if word not in self.words:
+            raise Invalid(f"{name} must be one of {', '.join(self.words)}, not {quote(given)}")
+        return word
+
+
+def parse_limits(_: str, given: object) -> Limits:
+    names = [field.name for field in dataclasses.fields(Limits)]
+    if not isinstance(given, Mapping):
+        raise Invalid(f"limits must map names to amounts, like {{'value_bytes': '1GB'}}, not {quote(given)}")
+    for name in given:
+        if name not in names:
+            raise Invalid(
+                f"there is no limit {quote(name)}; the limits are {', '.join(names)}{suggestion(name, names)}"
+            )
+    limits = Limits(**{name: parse_size(name, amount) for name, amount in given.items()})
+    if limits.tree_depth > DEEPEST:
+        raise Invalid(f"tree_depth can be {DEEPEST} at most, not {limits.tree_depth:,}")
+    for name, least in _LEAST_LIMITS.items():
+        if getattr(limits, name) < least:
+            raise Invalid(f"{name} must be at least {least:,}, which a client needs for its own messages")
+    return limits
 
 
 def read_text(path: Path, what: str) -> str:

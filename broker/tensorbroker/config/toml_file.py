@@ -3,12 +3,12 @@
 import re
 import tomllib
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.config.options import Declared
+from tensorbroker.config.options import OPTIONS, SETTABLE, Declared
 from tensorbroker.config.parsing import parse_count, parse_path, parse_size, read_text, suggestion
 from tensorbroker.protocol import settings
 
@@ -17,21 +17,21 @@ _AMOUNTS = {"capacity": parse_count, "min_size": parse_count, "max_bytes": parse
 _QUOTES = "text needs quotes, as in \"8GB\", and a Windows path single ones, as in 'C:\\data'"
 
 
-def read(path: Path, options: Collection[str], paths: Collection[str]) -> dict[str, Any]:
-    """The options that a file sets, with its tables and queues as "declared". Its paths count from its own folder."""
+def read(path: Path) -> dict[str, Any]:
+    """The options that a file sets, with its tables and queues as "declared". Paths start at the file's folder."""
     text = read_text(path, "configuration file")
     try:
         found = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise Invalid(f"{path} is not valid TOML: {error}; {_advice(text, error)}") from None
     try:
-        declared = [one for kind in _KINDS for one in _declarations(kind, found.pop(kind, {}), options)]
+        declared = [one for kind in _KINDS for one in _declarations(kind, found.pop(kind, {}))]
         for name, value in found.items():
-            if name not in options:
+            if name not in SETTABLE:
                 hint = "; a table is [replay.NAME]" if name in ("table", "tables") else ""
-                raise Invalid(f"there is no key {quote(name)}{hint or suggestion(name, [*options, *_KINDS])}")
-            if name in paths:
-                if isinstance(value, str) and not value.isprintable():  # "C:\new" is valid TOML, and holds a newline
+                raise Invalid(f"there is no key {quote(name)}{hint or suggestion(name, [*SETTABLE, *_KINDS])}")
+            if OPTIONS[name].parse is parse_path:
+                if isinstance(value, str) and not value.isprintable():  # In TOML, "C:\new" holds a newline.
                     raise Invalid(f"{name} is {quote(value)}; {_QUOTES}")
                 found[name] = parse_path(name, value, path.parent)
     except Invalid as error:
@@ -48,17 +48,17 @@ def _advice(text: str, error: Exception) -> str:
     return _QUOTES
 
 
-def _declarations(kind: str, sections: Any, options: Collection[str]) -> Iterator[Declared]:
+def _declarations(kind: str, sections: Any) -> Iterator[Declared]:
     form = f"each {kind} needs a section with its name, such as [{kind}.experience]"
     if not isinstance(sections, dict):
         raise Invalid(form)
     for name, given in sections.items():
         namespaces = set()
-        for section in given if isinstance(given, list) else [given]:  # [[kind.name]], once for each namespace
+        for section in given if isinstance(given, list) else [given]:  # A list has a section for each namespace.
             if not isinstance(section, dict):
                 raise Invalid(form)
             try:
-                declared = _declaration(kind, name, section, options)
+                declared = _declaration(kind, name, section)
             except Invalid as error:
                 raise Invalid(f"{kind} {quote(name)}: {error}") from None
             if declared.namespace in namespaces:
@@ -67,13 +67,13 @@ def _declarations(kind: str, sections: Any, options: Collection[str]) -> Iterato
             yield declared
 
 
-def _declaration(kind: str, name: str, section: dict[str, Any], options: Collection[str]) -> Declared:
+def _declaration(kind: str, name: str, section: dict[str, Any]) -> Declared:
     namespace = settings.text("namespace", section.pop("namespace", "default"))
     known = settings.completed(kind, {}).keys() - {"like", "shard"}
     for setting, value in section.items():
         if setting == "like":
             raise Invalid("like is for clients; a declared table takes its fields from its first insert")
-        if setting in options:
+        if setting in SETTABLE:
             raise Invalid(f"{setting} is the broker's option, and belongs above the first [section]")
         if setting not in known:
             raise Invalid(f"there is no setting {quote(setting)}{suggestion(setting, [*known, 'namespace'])}")
