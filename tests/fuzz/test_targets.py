@@ -39,7 +39,7 @@ def test_the_journal_is_scanned_recovered_salvaged_and_refused(tmp_path):
 
 
 def test_a_layout_that_is_not_checked_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(layout, "_check_node", lambda *_: None)
+    monkeypatch.setattr(layout, "check_tagged", lambda *_: None)
     monkeypatch.setattr(layout, "_parse_cached", layout._parse)
     with pytest.raises((LookupError, TypeError, ValueError, AssertionError)):
         fuzz(wire, tmp_path, 5000)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tensorbroker.wire import codec, multipart
+from tensorbroker.wire.codec import select
 from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.selection import select
 from tensorbroker.wire.value import Value
 
 

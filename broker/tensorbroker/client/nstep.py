@@ -6,17 +6,16 @@ have been summed onto it or its episode ends, and whichever step finishes it sup
 """
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tensorbroker._errors import Invalid, a_type
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.tree import Path, as_branch, flatten, map_leaves, walk
 
-_Array = NDArray[Any]
-_Leaves = dict[tuple[Any, ...], _Array]  # by path from the root of a tree
-
+_Leaves = dict[Path, Array]
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _FIELDS = ("obs", "action", "reward", "next_obs", "discount")
 
@@ -30,7 +29,8 @@ class NStep:
             replay.insert(nstep.add(obs, action, reward, next_obs, terminated, truncated))
             obs = next_obs
 
-    The target of a transition is `reward + discount * value(next_obs)`. One object serves one stream of steps.
+    The target of a transition is `reward + discount * value(next_obs)`. One object holds the last n steps of one
+    stream, and is for one thread.
 
     Args:
         n: The most rewards that one transition sums.
@@ -60,13 +60,13 @@ class NStep:
         self._num_envs = num_envs
         self._mode = mode
         self._powers = float(gamma) ** np.arange(n + 1)
-        self._ages = np.arange(n)[::-1]  # oldest first
+        self._ages = np.arange(n)[::-1]  # The oldest step comes first.
         self._clock = 0
         self._returns = np.zeros((n, num_envs or 1))
         self._unfinished = np.zeros(num_envs or 1, np.intp)
-        self._playing = np.ones(num_envs or 1, bool)  # False where the coming step only resets
+        self._playing = np.ones(num_envs or 1, bool)  # It is False where the coming step only resets.
         self._rings: _Leaves = {}
-        self._layout: dict[tuple[Any, ...], tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        self._layout: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
 
     def add(
         self,
@@ -98,7 +98,7 @@ class NStep:
             summed, or 0 after termination) and the extras, under their own names.
         """
         first, last = _name_fields(obs, action, next_obs, extras, next_extras)
-        starts, ends = dict(self._leaves(first)), dict(self._leaves(last))
+        starts, ends = self._leaves(first), self._leaves(last)
         reward = self._column("reward", reward)
         terminated = self._column("terminated", terminated).astype(bool, copy=False)
         done = terminated | self._column("truncated", truncated).astype(bool, copy=False)
@@ -118,24 +118,24 @@ class NStep:
         envs, columns = finished.nonzero()
         ages = self._ages[columns]
         slots = (slot - ages) % n
-        self._unfinished = np.where(done, 0, np.minimum(self._unfinished, n - 1))
+        self._unfinished = np.minimum(self._unfinished, n - 1)
+        self._unfinished[done] = 0
         if self._mode == "next_step":
             self._playing = ~done
 
         rows = {path: ring[slots, envs] for path, ring in self._rings.items()}
         rows |= {path: leaf[envs] for path, leaf in ends.items()}
-        batch = {name: _rebuild(tree, (name,), rows) for name, tree in (first | last).items()}
+        batch: dict[str, Any] = map_leaves(lambda path, _: rows[path], first | last, _branch_of)
         batch["reward"] = self._returns[slots, envs].astype(np.float32)
-        batch["discount"] = np.where(terminated[envs], 0, self._powers[ages + 1]).astype(np.float32)
+        batch["discount"] = self._powers[ages + 1].astype(np.float32)
+        batch["discount"][terminated[envs]] = 0
         return batch
 
-    def _leaves(self, fields: Mapping[str, Any]) -> Iterator[tuple[tuple[Any, ...], _Array]]:
+    def _leaves(self, fields: dict[str, Any]) -> _Leaves:
         """Every leaf, as an array whose first axis is the environments."""
-        for name, tree in fields.items():
-            for path, value in _walk(tree, (name,)):
-                yield path, self._batched(path, value)
+        return {path: self._batched(path, leaf) for path, leaf, _ in walk(fields, _branch_of)}
 
-    def _batched(self, path: tuple[Any, ...], value: Any) -> _Array:
+    def _batched(self, path: Path, value: Any) -> Array:
         leaf = _as_array(path, value)
         if self._num_envs is None:
             return leaf[None]
@@ -143,7 +143,7 @@ class NStep:
             raise Invalid(f"{_name(path)} has shape {leaf.shape}, but its first axis must be num_envs={self._num_envs}")
         return leaf
 
-    def _column(self, name: str, value: Any) -> _Array:
+    def _column(self, name: str, value: Any) -> Array:
         column = self._batched((name,), value)
         if column.ndim != 1 or column.dtype.kind == "c":
             shape = column.shape if self._num_envs else column.shape[1:]
@@ -153,7 +153,7 @@ class NStep:
             )
         return column
 
-    def _with_final_obs(self, ends: _Leaves, final_obs: Any, done: _Array) -> _Leaves:
+    def _with_final_obs(self, ends: _Leaves, final_obs: Any, done: Array) -> _Leaves:
         if self._mode != "same_step":
             raise Invalid(f"final_obs is for autoreset='same_step', and this is {self._mode!r}")
         if self._num_envs is None:
@@ -162,7 +162,7 @@ class NStep:
             raise Invalid(f"final_obs must be an array with an entry for each of num_envs={self._num_envs}")
         patched = {path: leaf.copy() for path, leaf in ends.items() if path[0] == "next_obs"}
         for env in done.nonzero()[0]:
-            final = dict(_walk(final_obs[env], ("next_obs",)))
+            final = flatten({"next_obs": final_obs[env]}, _branch_of)
             for path, leaf in patched.items():
                 if final.get(path) is None or np.shape(final[path]) != leaf.shape[1:]:
                     raise Invalid(f"final_obs has no {_name(path)} of shape {leaf.shape[1:]} for environment {env}")
@@ -204,26 +204,14 @@ def _name_fields(
     return first, last
 
 
-def _walk(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(tree, np.ndarray) or not isinstance(tree, tuple | Mapping):
-        yield path, tree
-        return
-    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-        yield from _walk(child, (*path, key))
+def _branch_of(node: Any) -> Any:
+    """Here a list is a leaf, since it stands for an array."""
+    return None if isinstance(node, list) else as_branch(node)
 
 
-def _rebuild(tree: Any, path: tuple[Any, ...], leaves: _Leaves) -> Any:
-    """A tree shaped like `tree`, holding `leaves`."""
-    if path in leaves:
-        return leaves[path]
-    if isinstance(tree, Mapping):
-        return {key: _rebuild(child, (*path, key), leaves) for key, child in tree.items()}
-    return tuple(_rebuild(child, (*path, index), leaves) for index, child in enumerate(tree))
-
-
-def _as_array(path: tuple[Any, ...], value: Any) -> _Array:
-    try:
-        array: _Array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)  # torch, unimported
+def _as_array(path: Path, value: Any) -> Array:
+    try:  # A tensor is told by its `detach`, so that torch need not be imported.
+        array: Array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise Invalid(f"{_name(path)} can't be made a NumPy array: {error}") from None
     if array.dtype.kind not in "biufc":
@@ -231,7 +219,7 @@ def _as_array(path: tuple[Any, ...], value: Any) -> _Array:
     return array
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tensorbroker.protocol.operations import list_of
+from tensorbroker.wire.codec import select
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.selection import select
 from tensorbroker.wire.value import Value
 
 PUSH_LIMIT = 256 << 20

@@ -1,18 +1,17 @@
-"""Trees to values and back. `Flat` only looks at the caller's memory; making a value of it is the one copy."""
+"""Trees to values and back. `Flat` only looks at the caller's memory; its snapshot is the one copy."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid
 from tensorbroker.wire import casting, header, leaves
 from tensorbroker.wire.dtypes import STORAGE, Array
-from tensorbroker.wire.layout import Layout, Leaf, Path, name_of, parse
+from tensorbroker.wire.layout import Layout, Leaf, parse
 from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.tree import Path, name_of, outline, renumber, to_tagged, walk, zip_leaves
 from tensorbroker.wire.value import Value, flat_bytes, snapshot
-
-_INLINE_TEXT = 256  # longer strings and bytes are leaves, which keeps headers small
 
 Revive = Callable[[Leaf, Array], Any]
 
@@ -24,39 +23,22 @@ class Flat:
     """
 
     def __init__(self, tree: Any, limits: Limits, *, tie: bool = False, cast: str | None = None) -> None:
-        self._limits, self._cast, self._array_types = limits, cast, leaves.array_types()
+        self._cast = cast
         self._entries: list[tuple[Any, ...]] = []
         self._arrays: list[Any] = []
         self._seen: dict[Hashable, int] | None = {} if tie else None
-        self.data = header.dumps((self._node(tree, ()), self._entries))
+        self.data = header.dumps((to_tagged(tree, self._add, limits, leaves.array_types()), self._entries))
         self.layout = parse(self.data, limits)
         self.arrays: list[Array] = [self._arrays[index] for index in self.layout.order]
 
     def snapshot(self) -> Value:
         return Value(self.data, self.layout.size, snapshot(self.arrays))
 
-    def _node(self, node: Any, path: Path) -> Any:
-        if type(node) in self._array_types or isinstance(node, np.generic):
-            return self._leaf(node, path)
-        if node is None or isinstance(node, bool | float):
-            return node
-        if isinstance(node, int):
-            return node if -(1 << 63) <= node < 1 << 64 else ("int", hex(node))
-        if isinstance(node, str | bytes) and len(node) <= _INLINE_TEXT and node.isascii():
-            return node
-        if isinstance(node, Mapping | list | tuple):
-            self._limits.check("tree_depth", len(path) + 1, "levels in one tree")
-            if isinstance(node, Mapping):
-                return {_key(key, path): self._node(child, (*path, key)) for key, child in node.items()}
-            children = (self._node(child, (*path, index)) for index, child in enumerate(node))
-            return ("list" if isinstance(node, list) else "tuple", *children)
-        return self._leaf(node, path)
-
-    def _leaf(self, leaf: Any, path: Path) -> Any:
+    def _add(self, path: Path, leaf: Any) -> int:
         index = len(self._arrays)
         if self._seen is not None and type(leaf) is not np.ndarray and (identity := _identity(leaf)) is not None:
             if identity in self._seen:
-                return "leaf", self._seen[identity]
+                return self._seen[identity]
             self._seen[identity] = index
         kind, dtype, array = dissect_at(leaf, path)
         if self._cast and kind in ("numpy", "torch") and casting.narrows(dtype, self._cast):
@@ -65,7 +47,7 @@ class Flat:
         else:
             self._entries.append((kind, dtype, array.shape))
             self._arrays.append(array)
-        return "leaf", index
+        return index
 
 
 def dissect_at(leaf: Any, path: Path) -> tuple[str, str, Array]:
@@ -73,14 +55,6 @@ def dissect_at(leaf: Any, path: Path) -> tuple[str, str, Array]:
         return leaves.dissect(leaf)
     except Invalid as error:
         raise Invalid(f"{name_of(path)}: {error}") from None
-
-
-def _key(key: Any, path: Path) -> str | int:
-    if isinstance(key, str):
-        return key
-    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 1 << 63:
-        return int(key)
-    raise Invalid(f"{name_of(path)} has the key {quote(key)}; keys must be strings or integers")
 
 
 def _identity(leaf: Any) -> Hashable | None:
@@ -95,7 +69,7 @@ def as_sent(leaf: Leaf, array: Array) -> Any:
 
 
 def as_numpy(leaf: Leaf, array: Array) -> Any:
-    if leaf.cast and leaf.dtype == casting.BFLOAT16:  # which NumPy lacks, and its sender never had
+    if leaf.cast and leaf.dtype == casting.BFLOAT16:  # NumPy lacks bfloat16, and the sender had a wider dtype.
         return casting.widened(array)
     return leaves.revive(leaf.kind, leaf.dtype, array, numpy=True)
 
@@ -121,12 +95,32 @@ def copied(value: Value) -> Value:
     return Value(value.layout, value.size, [out])
 
 
+def select(value: Value, keys: Collection[str], limits: Limits) -> Value:
+    """Some top-level keys of a value, as a value that shares its memory.
+
+    The other keys stay, holding None, so that a subscriber who asked for a wrong key can name the right ones.
+    """
+    layout = parse(value.layout, limits)
+    if not isinstance(layout.tree, dict) or layout.tree.keys() <= set(keys):
+        return value
+    numbers: dict[int, int] = {}
+    tree = {key: renumber(node, numbers) if key in keys else None for key, node in layout.tree.items()}
+    kept = list(numbers)
+    data = header.dumps((tree, [layout.leaves[index].entry for index in kept]))
+    chosen = parse(data, limits)
+    starts = ((layout.offsets[kept[index]], chosen.leaves[index].nbytes) for index in chosen.order)
+    return Value(data, chosen.size, [piece for start, size in starts for piece in value.pieces(start, start + size)])
+
+
 def same(first: Any, second: Any) -> bool:
     """Whether two trees are equal: arrays and tensors in dtype, shape and bits, everything else by `==`."""
-    if isinstance(first, Mapping) and isinstance(second, Mapping):
-        return first.keys() == second.keys() and all(same(child, second[key]) for key, child in first.items())
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(same, first, second))
+    walk(second)  # This refuses a tree that holds itself, which would otherwise just differ.
+    return all(_same_leaf(*pair) for _, pair in zip_leaves([first, second]))
+
+
+def _same_leaf(first: Any, second: Any) -> bool:
+    if outline(first) != outline(second):
+        return False
     are_arrays = leaves.is_array(first), leaves.is_array(second)
     if not all(are_arrays):
         # NaN must equal itself, or a compare-and-set loop on it would never end.

@@ -1,13 +1,12 @@
 """A layout describes a value: its tree, with small scalars in place, and where each other leaf's bytes lie.
 
-It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`. In the tree a map is a dict, a scalar is itself, and
-an array is tagged: `["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`. A leaf that was cast from a
-wider dtype ends with "cast".
+It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form that `tree.py` describes.
+The entry of a leaf that was cast from a wider dtype ends with "cast".
 """
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +15,8 @@ from tensorbroker.wire import header
 from tensorbroker.wire.dtypes import STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.limits import SMALL, Limits, aligned
+from tensorbroker.wire.tree import check_tagged, from_tagged
 
-Path = tuple[str | int, ...]
-
-SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 MAX_DIMENSIONS = 32
 
 # NumPy refuses an empty array whose other sides overflow, and no limit on bytes bounds a batch of empty leaves.
@@ -31,11 +28,11 @@ class Leaf(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     nbytes: int
-    cast: bool = False  # from a wider dtype
+    cast: bool = False  # The leaf was cast from a wider dtype.
 
     @property
     def entry(self) -> tuple[Any, ...]:
-        return (self.kind, self.dtype, self.shape, "cast")[: 3 + self.cast]
+        return (self.kind, self.dtype, self.shape, "cast") if self.cast else (self.kind, self.dtype, self.shape)
 
     def __str__(self) -> str:
         return f"{describe(self.dtype)} {self.shape}"
@@ -45,26 +42,13 @@ class Leaf(NamedTuple):
 class Layout:
     tree: Any
     leaves: tuple[Leaf, ...]
-    order: tuple[int, ...]  # the leaves' indices as they lie in memory: the small ones first
+    order: tuple[int, ...]  # These are the leaves' indices as they lie in memory, the small ones first.
     offsets: tuple[int, ...]
     size: int
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The tree, with `leaves` in their places."""
-        return _build(self.tree, leaves.__getitem__)
-
-
-def name_of(path: Path) -> str:
-    return quote(".".join(map(str, path))) if path else "the value"
-
-
-def walk(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Every leaf of a user's tree, with its path."""
-    if isinstance(tree, dict | list | tuple):
-        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from walk(child, (*path, key))
-    else:
-        yield path, tree
+        return from_tagged(self.tree, leaves)
 
 
 def place(sizes: Iterable[int]) -> tuple[list[int], int]:
@@ -88,11 +72,12 @@ def _parse(data: bytes, limits: Limits) -> Layout:
         case other:
             raise Invalid(f"a layout must be [tree, leaves], not {quote(other)}")
     leaves = tuple(map(_leaf, entries))
-    _check_node(tree, len(leaves), limits, 0)
+    check_tagged(tree, len(leaves), limits)
     order = tuple(sorted(range(len(leaves)), key=lambda index: leaves[index].nbytes >= SMALL))
     placed, size = place(leaves[index].nbytes for index in order)
     limits.check("value_bytes", size, "bytes in one value")
-    return Layout(tree, leaves, order, tuple(offset for _, offset in sorted(zip(order, placed, strict=True))), size)
+    offsets = tuple(offset for _, offset in sorted(zip(order, placed, strict=True)))
+    return Layout(tree, leaves, order, offsets, size)
 
 
 _parse_cached = functools.lru_cache(maxsize=128)(_parse)
@@ -110,44 +95,3 @@ def _leaf(entry: Any) -> Leaf:
         if extent < (_WIDEST_EMPTY if empty else 1 << 63) and not (shape and kind in ("scalar", "complex")):
             return Leaf(kind, dtype, tuple(shape), 0 if empty else extent, bool(marks))
     raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")
-
-
-def _check_node(node: Any, leaves: int, limits: Limits, depth: int) -> None:
-    if type(node) in SCALARS:
-        return
-    match node:
-        case ["leaf", int(index)] if 0 <= index < leaves:
-            return
-        case ["int", str(digits)] if _is_hex(digits):
-            return
-        case ["list" | "tuple", *children]:
-            pass
-        case dict() if all(type(key) in (str, int) for key in node):
-            children = list(node.values())
-        case _:
-            raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
-    limits.check("tree_depth", depth + 1, "levels in one tree")
-    if not SCALARS.issuperset(map(type, children)):  # a long list of numbers needs no loop
-        for child in children:
-            _check_node(child, leaves, limits, depth + 1)
-
-
-def _is_hex(digits: str) -> bool:
-    try:
-        int(digits, 16)
-    except ValueError:
-        return False
-    return True
-
-
-def _build(node: Any, leaf: Callable[[int], Any]) -> Any:
-    if type(node) is dict:
-        return {key: _build(child, leaf) for key, child in node.items()}
-    if type(node) is not list:
-        return node
-    if node[0] == "leaf":
-        return leaf(node[1])
-    if node[0] == "int":
-        return int(node[1], 16)
-    children = [_build(child, leaf) for child in node[1:]]
-    return children if node[0] == "list" else tuple(children)

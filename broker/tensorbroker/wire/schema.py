@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, LimitExceeded, a_type
+from tensorbroker._errors import Invalid, a_type
 from tensorbroker.wire import header, leaves
 from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
-from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, Path, name_of, parse, place, walk
-from tensorbroker.wire.limits import DEEPEST, Limits
+from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.tree import Path, flatten, map_leaves, name_of
 from tensorbroker.wire.value import ArraySpec, Value
 
 
@@ -57,12 +58,15 @@ def _arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec],
 
 
 class Schema:
+    """A table's fields. Threads share it: only `_last_forms` changes, by one assignment, and a stale one is sound."""
+
     def __init__(self, data: bytes, limits: Limits) -> None:
         self.data = data
         self._layout = layout = parse(data, limits)
-        found = dict(walk(layout.build([_Slot(index) for index in range(len(layout.leaves))])))
-        slots = [slot for slot in found.values() if isinstance(slot, _Slot)]
-        if not found or len(slots) != len(found) or sorted(slots) != list(range(len(layout.leaves))):
+        item = layout.build([_LeafIndex(index) for index in range(len(layout.leaves))])
+        found = flatten(item)
+        indices = [index for index in found.values() if isinstance(index, _LeafIndex)]
+        if not found or len(indices) != len(found) or sorted(indices) != list(range(len(layout.leaves))):
             raise Invalid("an item must hold at least one field, and every field must be an array or a tensor")
         self.fields: dict[Path, Leaf] = {path: layout.leaves[found[path]] for path in sorted(found, key=_rank)}
         for path, leaf in self.fields.items():
@@ -73,11 +77,12 @@ class Schema:
         self.item_bytes = sum(column.nbytes for column in self.columns)
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
         self._indices = [found[path] for path in self.fields]
+        # The rest lets `take` and `build` handle a flat dict of NumPy arrays without walking it.
         flat = all(len(path) == 1 for path in found)
-        self._keys = dict.fromkeys(path[0] for path in self.fields) if flat else {}  # the quick way into a plain dict
+        self._keys = {path[0]: column for column, path in enumerate(self.fields)} if flat else {}
         plain = all(leaf.kind == "numpy" and leaf.dtype not in EXOTIC for leaf in layout.leaves)
-        places = {key: index for index, key in enumerate(self._keys)}
-        self._plain_keys = [(key, places[key]) for key in layout.tree] if plain and _is_flat(layout.tree) else []
+        plain = plain and type(item) is dict and item.keys() == self._keys.keys()
+        self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
         self._last_forms: list[Any] = []
 
     def require(self, other: "Schema") -> None:
@@ -93,7 +98,7 @@ class Schema:
             if set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
                 return len(found[0]), found
         else:
-            by_path = dict(walk(_plain(batch)))
+            by_path = flatten(batch)
             self._require_paths(by_path)
             found = [by_path[path] for path in self.fields]
         count = -1
@@ -110,7 +115,7 @@ class Schema:
                 raise Invalid(f"{name_of(path)} has {shape[0]:,} items, but {first} has {count:,}")
             count = shape[0]
             arrays.append(array)
-        if all(map(operator.is_, arrays, found)):  # so that the next batch like it is passed at a glance
+        if all(map(operator.is_, arrays, found)):  # The next batch of the same form then needs no checks.
             self._last_forms = list(map(_FORM, arrays))
         return count, arrays
 
@@ -135,7 +140,7 @@ class Schema:
             raise Invalid(f"{'; '.join((missing + extra)[:10])}. The table's fields are {known}")
 
 
-class _Slot(int):
+class _LeafIndex(int):
     """A leaf's index, told apart from an integer in the tree."""
 
 
@@ -154,26 +159,9 @@ def infer(tree: Any, limits: Limits, *, batched: bool) -> Schema:
         kind, dtype, array = dissect_at(np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf, path)
         return "numpy" if kind == "scalar" else kind, dtype, array.shape
 
-    tree = _plain(tree)
-    entries = [blank(leaf, path) for path, leaf in walk(tree)]
-    skeleton = Flat(_plain(tree, np.empty(0)), limits).layout.tree
+    entries = [blank(leaf, path) for path, leaf in flatten(tree).items()]
+    skeleton = Flat(map_leaves(lambda path, leaf: np.empty(0), tree), limits).layout.tree
     return schema_of(header.dumps((skeleton, entries)), limits)
-
-
-def _plain(tree: Any, leaf: Any = None, depth: int = 0) -> Any:
-    """The tree in plain dicts, lists and tuples, with every leaf replaced by `leaf` if one is given."""
-    if depth > DEEPEST:
-        raise LimitExceeded("the tree holds itself, or is nested deeper than any tree_depth limit")
-    if isinstance(tree, Mapping):
-        return {key: _plain(child, leaf, depth + 1) for key, child in tree.items()}
-    if isinstance(tree, list | tuple):
-        children = [_plain(child, leaf, depth + 1) for child in tree]
-        return children if isinstance(tree, list) else tuple(children)
-    return tree if leaf is None else leaf
-
-
-def _is_flat(tree: Any) -> bool:
-    return type(tree) is dict and all(type(node) is list and node[0] == "leaf" for node in tree.values())
 
 
 def _rank(path: Path) -> list[tuple[bool, Any]]:
@@ -182,15 +170,12 @@ def _rank(path: Path) -> list[tuple[bool, Any]]:
 
 def _dissect_column(leaf: Any, path: Path) -> tuple[str, str, Array]:
     if not leaves.is_array(leaf) or not leaf.ndim:
+        what = "a 0-d array" if getattr(leaf, "ndim", None) == 0 else a_type(leaf)
         raise Invalid(
-            f"{name_of(path)} must be an array or a tensor whose first axis is the batch, not {_what(leaf)}; "
+            f"{name_of(path)} must be an array or a tensor whose first axis is the batch, not {what}; "
             "for one step, pass np.array([value]), or use tb.NStep"
         )
     return dissect_at(leaf, path)
-
-
-def _what(leaf: Any) -> str:
-    return "a 0-d array" if getattr(leaf, "ndim", None) == 0 else a_type(leaf)
 
 
 def _require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) -> None:

@@ -23,9 +23,10 @@ from tensorbroker.journal.recovery import Recovery
 from tensorbroker.wire import codec
 from tensorbroker.wire.dtypes import EXOTIC, Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.layout import Leaf, walk
+from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.limits import DEEPEST, Limits
 from tensorbroker.wire.schema import FLOAT64, INT64, schema_of
+from tensorbroker.wire.tree import flatten
 from tensorbroker.wire.value import Value
 
 Resource = dict[str, Any]
@@ -155,7 +156,7 @@ def _columns(page: Header, value: Value) -> list[Field]:
 def _leaves(page: Header, values: Sequence[Value]) -> list[Field]:
     fields = []
     for label, value in zip(page["labels"], values, strict=True):
-        for path, found in walk(codec.decode(value, _ANY, _Raw)):
+        for path, found in flatten(codec.decode(value, _ANY, _Raw)).items():
             suffix, data = (found.suffix, found.data) if isinstance(found, _Raw) else ((), found)
             fields.append(Field((label, *map(str, path), *suffix), data))
     return fields

@@ -1,7 +1,6 @@
 """Makes one batch of a queue's items."""
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,29 @@ from tensorbroker.client.buffers import Buffers
 from tensorbroker.wire import leaves
 from tensorbroker.wire.codec import Revive, as_sent, decode
 from tensorbroker.wire.dtypes import NAMES, Array
-from tensorbroker.wire.layout import Leaf, Path, name_of
+from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
 from tensorbroker.wire.value import Value
 
 
-class _Raw:
+class _Unstacked:
     def __init__(self, leaf: Leaf, array: Array) -> None:
         self.leaf, self.array = leaf, array
 
 
 def stack(values: Sequence[Value], limits: Limits, buffers: Buffers, revive: Revive) -> Any:
     """One tree, with a new first axis on each leaf. Numbers become arrays; strings, bytes and None become lists."""
-    return _merge([decode(value, limits, _raw) for value in values], (), buffers, revive)
+    items = [decode(value, limits, _unstacked) for value in values]
+    stacked = {path: _stack_leaves(path, nodes, buffers, revive) for path, nodes in zip_leaves(items)}
+    return map_leaves(lambda path, _: stacked[path], items[0])
 
 
-def _raw(leaf: Leaf, array: Array) -> Any:
-    return _Raw(leaf, array) if leaf.kind in ("numpy", "torch", "scalar") else as_sent(leaf, array)
+def _unstacked(leaf: Leaf, array: Array) -> Any:
+    return _Unstacked(leaf, array) if leaf.kind in ("numpy", "torch", "scalar") else as_sent(leaf, array)
 
 
-def _merge(nodes: Sequence[Any], path: Path, buffers: Buffers, revive: Revive) -> Any:
+def _stack_leaves(path: Path, nodes: Sequence[Any], buffers: Buffers, revive: Revive) -> Any:
     first, form = nodes[0], _form(nodes[0])
     for node in nodes:
         if _form(node) != form:
@@ -38,12 +40,7 @@ def _merge(nodes: Sequence[Any], path: Path, buffers: Buffers, revive: Revive) -
                 f"cannot stack {name_of(path)}: one item has {form} and another {_form(node)}; "
                 'use collate="list" for items that vary'
             )
-    if isinstance(first, dict):
-        return {key: _merge([node[key] for node in nodes], (*path, key), buffers, revive) for key in first}
-    if isinstance(first, list | tuple):
-        groups = enumerate(zip(*nodes, strict=True))
-        return type(first)(_merge(group, (*path, index), buffers, revive) for index, group in groups)
-    if isinstance(first, _Raw):
+    if isinstance(first, _Unstacked):
         out = buffers.take((len(nodes), *first.leaf.shape), first.array.dtype)
         np.stack([node.array for node in nodes], out=out)
         return revive(first.leaf._replace(kind="torch" if first.leaf.kind == "torch" else "numpy"), out)
@@ -53,25 +50,20 @@ def _merge(nodes: Sequence[Any], path: Path, buffers: Buffers, revive: Revive) -
 
 
 def _form(node: Any) -> str:
-    if isinstance(node, dict):
-        return f"the keys {sorted(map(quote, node))}"
-    if isinstance(node, list | tuple):
-        return f"{len(node)} elements"
-    if isinstance(node, _Raw):
+    if isinstance(node, _Unstacked):
         return str(node.leaf)
+    if (keys := outline(node)) is not None:
+        return f"{keys} elements" if isinstance(keys, int) else f"the keys {sorted(map(quote, keys))}"
     return "a number" if isinstance(node, int | float | complex) else "text or None"
 
 
 def revive_arrays(tree: Any, revive: Revive) -> Any:
     """What a user's collate function returned, with its arrays and tensors passed through `revive`."""
-    if leaves.is_array(tree):
-        kind, dtype, array = leaves.dissect(tree)
+
+    def revive_leaf(path: Path, leaf: Any) -> Any:
+        if not leaves.is_array(leaf):
+            return leaf
+        kind, dtype, array = leaves.dissect(leaf)
         return revive(Leaf(kind, dtype, array.shape, array.nbytes), np.require(array, requirements=["C", "W"]))
-    if isinstance(tree, dict):
-        moved = copy.copy(tree)
-        moved.update({key: revive_arrays(child, revive) for key, child in tree.items()})
-        return moved
-    if isinstance(tree, list | tuple):
-        make: Callable[[list[Any]], Any] = getattr(tree, "_make", type(tree))  # a named tuple stays one
-        return make([revive_arrays(child, revive) for child in tree])
-    return tree
+
+    return map_leaves(revive_leaf, tree, keep_types=True)

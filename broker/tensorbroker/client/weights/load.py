@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.client.weights.state_dict import is_module, plain_key
+from tensorbroker.client.weights.state_dict import is_module, plain_key, plain_state
 from tensorbroker.wire import casting, codec, leaves
 from tensorbroker.wire.dtypes import STORAGE, describe
-from tensorbroker.wire.layout import Leaf, Path, name_of, parse, walk
+from tensorbroker.wire.layout import Leaf, parse
 from tensorbroker.wire.limits import CHUNK, Limits
+from tensorbroker.wire.tree import Path, Slot, as_branch, find_arrays, flatten, name_of, walk
 from tensorbroker.wire.value import Value, flat_bytes
 
 _FLOATS = {describe(name) for name in STORAGE if casting.is_float(name)}
 
 
 class _Stored:
-    """A leaf of the weights."""
+    """A leaf of the weights: where it lies in the value, and for an array the dtype and shape that a target needs."""
 
     __slots__ = ("form", "leaf", "part")
 
@@ -28,18 +29,9 @@ class _Stored:
         self.form = (describe(leaf.dtype), leaf.shape) if leaf.kind in ("numpy", "torch") else None
 
 
-_Slot = tuple[Any, Any, Any]
-"""The dict or list that holds a leaf of the target, if any; its key there; and the leaf."""
-
-
 def anchors(target: Any) -> list[Any]:
     """The modules and arrays that make a target what it is, however often the dict around them is built anew."""
-    if leaves.is_array(target) or is_module(target):
-        return [target]
-    children = target.values() if isinstance(target, Mapping) else target if isinstance(target, list | tuple) else ()
-    if leaves.array_types().issuperset(map(type, children)):
-        return list(children)
-    return [anchor for child in children for anchor in anchors(child)]
+    return find_arrays(target, is_module)
 
 
 def select(tree: Any, only: tuple[str, ...] | None) -> Any:
@@ -52,26 +44,25 @@ def select(tree: Any, only: tuple[str, ...] | None) -> Any:
 
 
 def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None) -> None:
-    bare = False
-    if only is not None and isinstance(target, Mapping) and any(key in target for key in only):
+    keyed = only is not None and isinstance(target, Mapping) and any(key in target for key in only)
+    if only and keyed:
         target = {key: target[key] for key in only if key in target}
-    elif only is not None and len(only) == 1:  # the one network itself, with no dict around it
-        bare = True
-    indirect: list[tuple[Any, dict[str, Any]]] = []
+    bare = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
     sources = _sources(value.layout, limits, only, bare)
-    slots: dict[Path, _Slot] = {}
-    _find_slots((None, None, target), (), slots, indirect)
+    indirect: list[Any] = []
+    slots = walk(target, functools.partial(_branch_of, indirect))
     _require_match(slots, sources)
-    for path, (holder, key, current) in slots.items():
+    for path, current, holder in slots:
         source = sources[path]
         if type(source) is not _Stored:
             if isinstance(holder, MutableMapping | MutableSequence):
-                holder[key] = source
+                holder[path[-1]] = source
         elif source.form:
             _copy(current, value, source)
         else:
-            holder[key] = codec.as_sent(source.leaf, value.array(*source.part).copy())
-    for module, state in indirect:
+            holder[path[-1]] = codec.as_sent(source.leaf, value.array(*source.part).copy())
+    for module, state, plain in indirect:
+        state.update({key: plain[plain_key(module, key)] for key in state})
         module.load_state_dict(state)
 
 
@@ -79,40 +70,32 @@ def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None
 def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, bare: bool) -> dict[Path, Any]:
     layout = parse(data, limits)
     tree = select(layout.build(list(map(_Stored, layout.leaves, layout.offsets))), only)
-    return dict(walk(tree[only[0]] if only and bare else tree))
+    return flatten(tree[only[0]] if only and bare else tree)
 
 
-def _find_slots(slot: _Slot, path: Path, slots: dict[Path, _Slot], indirect: list[Any]) -> None:
-    node, arrays = slot[2], leaves.array_types()
-    if is_module(node):
-        holder = node.state_dict(keep_vars=True)
-        live = {id(tensor) for tensor in (*node.parameters(), *node.buffers())}
-        if not live.issuperset(map(id, holder.values())):  # extra state, or a hook's copies
-            indirect.append((node, holder))
-        names: Any = [(plain_key(node, key), key) for key in holder]
-    elif isinstance(holder := node, Mapping | list | tuple):
-        keys = holder if isinstance(holder, Mapping) else range(len(holder))
-        names = zip(keys, keys, strict=True)
-    else:
-        slots[path] = slot
-        return
-    for name, key in names:
-        if type(child := holder[key]) in arrays:
-            slots[*path, name] = holder, key, child
-        else:
-            _find_slots((holder, key, child), (*path, name), slots, indirect)
+def _branch_of(indirect: list[Any], node: Any) -> Any:
+    """Here a module is a branch. It joins `indirect` if writing to its state would not reach it."""
+    if not is_module(node):
+        return as_branch(node)
+    state = node.state_dict(keep_vars=True)
+    plain = plain_state(node, state)
+    live = {id(tensor) for tensor in (*node.parameters(), *node.buffers())}
+    if not live.issuperset(map(id, state.values())):  # The module has extra state, or a hook has made copies.
+        indirect.append((node, state, plain))
+    return plain
 
 
-def _require_match(slots: dict[Path, _Slot], sources: dict[Path, Any]) -> None:
-    problems = []
-    if slots.keys() != sources.keys():
-        if missing := [path for path in slots if path not in sources]:
-            problems.append(f"the weights lack {_names(missing)}")
-        if unexpected := [path for path in sources if path not in slots]:
-            problems.append(f"the target lacks {_names(unexpected)}")
-    for path, (holder, _, current) in slots.items():
-        if path in sources and (problem := _mismatch(holder, current, sources[path])):
-            problems.append(f"{name_of(path)} {problem}")
+def _require_match(slots: list[Slot], sources: dict[Path, Any]) -> None:
+    missing, mismatches, unexpected = [], [], sources.copy()
+    for path, current, holder in slots:
+        if path not in unexpected:
+            missing.append(path)
+        elif problem := _mismatch(holder, current, unexpected.pop(path)):
+            mismatches.append(f"{name_of(path)} {problem}")
+    problems = [f"the weights lack {_names(missing)}"] if missing else []
+    if unexpected:
+        problems.append(f"the target lacks {_names(list(unexpected))}")
+    problems += mismatches
     if problems:
         raise Invalid(f"the weights do not fit the target, which is unchanged: {'; '.join(problems[:10])}")
 
@@ -121,7 +104,8 @@ def _mismatch(holder: Any, current: Any, source: Any) -> str | None:
     sent = source.form if type(source) is _Stored else None
     if type(current) is np.ndarray or leaves.is_array(current):
         has = leaves.dtype_name(current.dtype), current.shape
-        if has != sent and not (sent and source.leaf.cast and has[0] in _FLOATS and has[1] == sent[1]):
+        widens = sent and source.leaf.cast and has[0] in _FLOATS and has[1] == sent[1]
+        if has != sent and not widens:
             found = source.leaf if sent else "not an array"
             return f"is {found} in the weights, but {has[0]} {tuple(has[1])} in the target"
         return "is read-only in the target" if isinstance(current, np.ndarray) and not current.flags.writeable else None
@@ -138,7 +122,7 @@ def _copy(target: Any, value: Value, source: _Stored) -> None:
             target.detach().copy_(leaves.to_tensor(sent, value.array(*source.part)))
             return
         sys.modules["torch"].autograd.graph.increment_version(target)
-    # Through NumPy, since torch's own copy starts OpenMP, which hangs in a forked child.
+    # The copy goes through NumPy, since torch's own copy starts OpenMP, which hangs in a forked child.
     _, dtype, array = leaves.dissect(target)
     if dtype == sent and nbytes <= CHUNK:
         array[...] = value.array(*source.part)
@@ -156,4 +140,4 @@ def _copy(target: Any, value: Value, source: _Stored) -> None:
 
 def _names(paths: list[Path]) -> str:
     more = f" and {len(paths) - 8} more" if len(paths) > 8 else ""
-    return (", ".join(map(name_of, paths[:8])) or "no keys") + more
+    return ", ".join(map(name_of, paths[:8])) + more

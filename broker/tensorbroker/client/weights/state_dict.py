@@ -1,14 +1,12 @@
 """Torch modules as trees, under the keys that they would have without DDP, DataParallel or `torch.compile`."""
 
 import sys
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from tensorbroker.wire.leaves import array_types
+from tensorbroker.wire.tree import Path, as_branch, find_arrays, map_leaves
 
-from tensorbroker.wire.limits import DEEPEST
-
-# By the name of a class among the module's bases, so that nothing has to be imported to ask.
+# A wrapper is known by the name of a class among the module's bases, so that nothing has to be imported.
 _WRAPPERS = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
 
 
@@ -17,24 +15,23 @@ def is_module(thing: object) -> bool:
     return torch is not None and isinstance(thing, torch.nn.Module)
 
 
-def as_tree(source: Any, depth: int = 0) -> Any:
+def as_tree(source: Any) -> Any:
     """The source with each module replaced by its state. The tensors are still the live ones."""
-    if type(source) is np.ndarray:
+    if array_types().issuperset(map(type, find_arrays(source, is_module))):
         return source
-    if is_module(source):
-        return {plain_key(source, key): entry for key, entry in source.state_dict(keep_vars=True).items()}
-    if depth < DEEPEST and isinstance(source, Mapping):
-        return {key: as_tree(child, depth + 1) for key, child in source.items()}
-    if depth < DEEPEST and isinstance(source, list | tuple):
-        children = [as_tree(child, depth + 1) for child in source]
-        return children if isinstance(source, list) else tuple(children)
-    return source
+    return map_leaves(_state_of, source, lambda node: None if is_module(node) else as_branch(node))
+
+
+def _state_of(path: Path, leaf: Any) -> Any:
+    return plain_state(leaf, leaf.state_dict(keep_vars=True)) if is_module(leaf) else leaf
+
+
+def plain_state(module: Any, state: dict[str, Any]) -> dict[str, Any]:
+    return {plain_key(module, key) if "module." in key or "_orig_mod." in key else key: state[key] for key in state}
 
 
 def plain_key(module: Any, key: str) -> str:
     """Wrappers are told by their type, at any depth, since a user's own layer may well be called "module"."""
-    if "module." not in key and "_orig_mod." not in key:
-        return key
     kept = []
     for part in key.split("."):
         bases = (base.__name__ for base in type(module).__mro__ if base.__module__.startswith("torch."))

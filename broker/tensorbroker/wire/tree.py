@@ -1,0 +1,206 @@
+"""Every walk over a tree: a user's, or its tagged form in a layout. No other module says what a branch is.
+
+A branch is a mapping, a list or a tuple, and anything else is a leaf. A caller that draws the line elsewhere passes
+its own `branch_of`. Every walk over a user's tree descends through `_children`, which refuses a tree that is too deep.
+
+In the tagged form a mapping is a dict, a small scalar is itself, and anything else is an array that starts with a tag:
+`["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
+"""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._errors import Invalid, LimitExceeded, quote
+from tensorbroker.wire.leaves import array_types, is_array
+from tensorbroker.wire.limits import DEEPEST, Limits
+
+Path = tuple[Any, ...]
+BranchOf = Callable[[Any], Any]
+Slot = tuple[Path, Any, Any]
+"""A leaf's path, the leaf, and the branch that holds it. No branch holds a tree that is one leaf."""
+
+_SEQUENCES = list, tuple
+_BRANCHES = dict, list, tuple, Mapping
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_USUAL_LEAVES = _SCALARS | {np.ndarray}  # They are ruled out first, since asking about Mapping is slow.
+_INLINE_TEXT = 256  # Longer strings and bytes are leaves, which keeps headers small.
+
+
+def name_of(path: Path) -> str:
+    return quote(".".join(map(str, path))) if path else "the value"
+
+
+def as_branch(node: Any) -> Any:
+    """The mapping, list or tuple that holds a node's children, or None if the node is a leaf."""
+    return node if type(node) not in _USUAL_LEAVES and isinstance(node, _BRANCHES) else None
+
+
+def outline(node: Any) -> KeysView[Any] | int | None:
+    """What two branches must share to be zipped: a mapping's keys, or a sequence's length. A leaf has None."""
+    branch = as_branch(node)
+    if branch is None:
+        return None
+    return len(branch) if isinstance(branch, _SEQUENCES) else branch.keys()
+
+
+def _children(branch: Any, depth: int) -> Iterable[tuple[Any, Any]]:
+    if depth >= DEEPEST:
+        raise LimitExceeded("the tree holds itself, or is nested deeper than any tree_depth limit")
+    return enumerate(branch) if isinstance(branch, _SEQUENCES) else branch.items()
+
+
+def walk(tree: Any, branch_of: BranchOf = as_branch, path: Path = (), holder: Any = None) -> list[Slot]:
+    branch = branch_of(tree)
+    if branch is None:
+        return [(path, tree, holder)]
+    found, arrays = [], array_types()
+    for key, child in _children(branch, len(path)):
+        if type(child) in arrays:  # A model has hundreds of arrays, so they are spared a call each.
+            found.append(((*path, key), child, branch))
+        else:
+            found += walk(child, branch_of, (*path, key), branch)
+    return found
+
+
+def flatten(tree: Any, branch_of: BranchOf = as_branch) -> dict[Path, Any]:
+    """The leaves, by their paths."""
+    return {path: leaf for path, leaf, _ in walk(tree, branch_of)}
+
+
+def find_arrays(tree: Any, also: Callable[[Any], bool], depth: int = 0) -> list[Any]:
+    """The arrays, and the nodes that `also` picks. This builds no paths, and so is many times faster than `walk`."""
+    if also(tree) or is_array(tree):
+        return [tree]
+    branch = as_branch(tree)
+    if branch is None:
+        return []
+    nodes = branch if isinstance(branch, _SEQUENCES) else branch.values()
+    if array_types().issuperset(map(type, nodes)):
+        return list(nodes)
+    return [found for _, child in _children(branch, depth) for found in find_arrays(child, also, depth + 1)]
+
+
+def map_leaves(
+    function: Callable[[Path, Any], Any],
+    tree: Any,
+    branch_of: BranchOf = as_branch,
+    keep_types: bool = False,
+    path: Path = (),
+) -> Any:
+    """A new tree of `function(path, leaf)`, in plain dicts, lists and tuples.
+
+    With `keep_types`, named tuples and other subclasses keep their types. A mapping that is not a dict is then a leaf,
+    since there is no known way to copy one.
+    """
+    branch = branch_of(tree)
+    if branch is None or (keep_types and not isinstance(branch, dict | list | tuple)):
+        return function(path, tree)
+    mapped = {}
+    for key, child in _children(branch, len(path)):
+        mapped[key] = map_leaves(function, child, branch_of, keep_types, (*path, key))
+    if isinstance(branch, _SEQUENCES):
+        plain = list if isinstance(branch, list) else tuple
+        make = getattr(branch, "_make", type(branch)) if keep_types else plain
+        return make(list(mapped.values()))
+    if keep_types:
+        branch = copy.copy(branch)
+        branch.update(mapped)
+        return branch
+    return mapped
+
+
+def zip_leaves(trees: Sequence[Any], path: Path = ()) -> Iterator[tuple[Path, Sequence[Any]]]:
+    """Each path, and what every tree holds there. Where their outlines differ, branches are yielded whole."""
+    first = outline(trees[0])
+    if first is None or any(outline(tree) != first for tree in trees):
+        yield path, trees
+        return
+    branches = [as_branch(tree) for tree in trees]
+    for key, _ in _children(branches[0], len(path)):
+        yield from zip_leaves([branch[key] for branch in branches], (*path, key))
+
+
+def to_tagged(node: Any, number: Callable[[Path, Any], int], limits: Limits, arrays: set[type], path: Path = ()) -> Any:
+    """The tagged form of a tree. `number` gives each leaf that is no small scalar its index."""
+    if type(node) in arrays or isinstance(node, np.generic):
+        return "leaf", number(path, node)
+    if node is None or isinstance(node, (bool, float)):
+        return node
+    if isinstance(node, int):
+        return node if -(1 << 63) <= node < 1 << 64 else ("int", hex(node))
+    if isinstance(node, (str, bytes)) and len(node) <= _INLINE_TEXT and node.isascii():
+        return node
+    branch = as_branch(node)
+    if branch is None:
+        return "leaf", number(path, node)
+    limits.check("tree_depth", len(path) + 1, "levels in one tree")
+    children = _children(branch, len(path))
+    if isinstance(branch, _SEQUENCES):
+        tagged = [to_tagged(child, number, limits, arrays, (*path, index)) for index, child in children]
+        return ("list" if isinstance(branch, list) else "tuple", *tagged)
+    return {_key(key, path): to_tagged(child, number, limits, arrays, (*path, key)) for key, child in children}
+
+
+def _key(key: Any, path: Path) -> str | int:
+    if isinstance(key, str):
+        return key
+    if isinstance(key, int | np.integer) and not isinstance(key, bool) and abs(int(key)) < 1 << 63:
+        return int(key)
+    raise Invalid(f"{name_of(path)} has the key {quote(key)}; keys must be strings or integers")
+
+
+def check_tagged(node: Any, leaves: int, limits: Limits, depth: int = 0) -> None:
+    """Raises unless a tagged form from a peer is sound. The two walks below rely on this check."""
+    if type(node) in _SCALARS:
+        return
+    match node:
+        case ["leaf", int(index)] if 0 <= index < leaves:
+            return
+        case ["int", str(digits)] if _is_hex(digits):
+            return
+        case ["list" | "tuple", *children]:
+            pass
+        case dict() if all(type(key) in (str, int) for key in node):
+            children = list(node.values())
+        case _:
+            raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
+    limits.check("tree_depth", depth + 1, "levels in one tree")
+    if not _SCALARS.issuperset(map(type, children)):  # A long list of numbers needs no loop.
+        for child in children:
+            check_tagged(child, leaves, limits, depth + 1)
+
+
+def _is_hex(digits: str) -> bool:
+    try:
+        int(digits, 16)
+    except ValueError:
+        return False
+    return True
+
+
+def from_tagged(node: Any, leaves: Sequence[Any]) -> Any:
+    """The mirror of `to_tagged`. `leaves` holds the leaf of each index."""
+    if type(node) is dict:
+        return {key: from_tagged(child, leaves) for key, child in node.items()}
+    if type(node) is not list:
+        return node
+    if node[0] == "leaf":
+        return leaves[node[1]]
+    if node[0] == "int":
+        return int(node[1], 16)
+    children = [from_tagged(child, leaves) for child in node[1:]]
+    return children if node[0] == "list" else tuple(children)
+
+
+def renumber(node: Any, numbers: dict[int, int]) -> Any:
+    """A tagged form with its leaves numbered as they are met. `numbers` gains the new index of each old one."""
+    if type(node) is dict:
+        return {key: renumber(child, numbers) for key, child in node.items()}
+    if type(node) is not list:
+        return node
+    if node[0] == "leaf":
+        return "leaf", numbers.setdefault(node[1], len(numbers))
+    return [renumber(child, numbers) for child in node]
