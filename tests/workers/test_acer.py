@@ -16,13 +16,13 @@ from tensorbroker_workers.acer.learner import Learner
 from tensorbroker_workers.acer.network import ActorCritic, policy_network
 from tensorbroker_workers.acer.rollouts import WEIGHTS, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
-from tensorbroker_workers.actor_main import ActorRun
-from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.actor_run import ActorRun
+from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.options import changed, parse_changes
 from tests.helpers import until
 
-ALONE = Team(torch.device("cpu"))
+ALONE = LearnerGroup(torch.device("cpu"))
 CARTPOLE = envs.find("CartPole-v1")
 
 

@@ -8,7 +8,7 @@ import torch
 
 import tensorbroker as tb
 from tensorbroker_workers import envs
-from tensorbroker_workers.actor_main import ActorRun
+from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.apex import ALGORITHM
 from tensorbroker_workers.apex.actor import act, epsilon_ladder
 from tensorbroker_workers.apex.learner import double_q_returns

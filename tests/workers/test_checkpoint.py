@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tensorbroker_workers import checkpoint, envs
+from tensorbroker_workers.algorithms import load_policy
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.checkpoint import Checkpoint
@@ -28,14 +29,14 @@ def test_a_checkpoint_alone_rebuilds_its_network(path):
     loaded = Checkpoint.load(path)
     obs = torch.randn(5, 4)
     assert (loaded.plan, loaded.progress) == (PLAN, {"updates": 3})
-    assert torch.equal(loaded.policy(envs.find(loaded.plan.env))(obs), network(obs))
+    assert torch.equal(load_policy(loaded, envs.find(loaded.plan.env))(obs), network(obs))
 
 
 @pytest.mark.parametrize("algorithm", ["apex", "acer"])
 def test_a_checkpoint_of_format_1_still_rebuilds_its_network(algorithm):
     """These files stand for those that users have: never write them again."""
     loaded = Checkpoint.load(Path(__file__).parent / f"fixtures/format-1-{algorithm}.npz")
-    network = loaded.policy(envs.find(loaded.plan.env))
+    network = load_policy(loaded, envs.find(loaded.plan.env))
     assert (loaded.plan.algorithm, loaded.plan.settings["width"], loaded.progress) == (algorithm, 3, {"updates": 3})
     assert all((parameter == 0.25).all() for parameter in network.parameters())
 

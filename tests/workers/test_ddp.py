@@ -39,83 +39,83 @@ def actor(algorithm):
     return command("actor", algorithm, "--env", CORRIDOR)
 
 
-def rank(team, number):
-    return next(child for child in team.survivors() if child.environ().get("RANK") == str(number))
+def rank(group, number):
+    return next(child for child in group.survivors() if child.environ().get("RANK") == str(number))
 
 
-def wait_for_versions(team, client, count=3):
+def wait_for_versions(group, client, count=3):
     weights = client.weights("policy")
     last = (stats_of(weights).get("version") or 0) + count
-    team.wait_until(lambda: (stats_of(weights).get("version") or 0) >= last)
+    group.wait_until(lambda: (stats_of(weights).get("version") or 0) >= last)
 
 
-def assert_stopped_as_one(team, out):
+def assert_stopped_as_one(group, out):
     """Both ranks made the updates that the result counts, and hold the weights that were saved."""
     saved = Checkpoint.load(out / "resume.npz")
     algorithm = algorithms.load(saved.plan.algorithm)
     policy = algorithm.network(envs.find(CORRIDOR), changed(algorithm.presets["control"], saved.plan.settings))
     policy.load_state_dict({name: saved.tensors[f"policy.{name}"] for name in policy.state_dict()})
     ending = f"made {result(out)['updates']:,} updates; weights {digest(policy)}"
-    assert sorted(re.findall(r"learner-\d made.*", team.output)) == [f"learner-{n} {ending}" for n in (0, 1)], (
-        team.output
+    assert sorted(re.findall(r"learner-\d made.*", group.output)) == [f"learner-{n} {ending}" for n in (0, 1)], (
+        group.output
     )
 
 
 def test_apex_ranks_reach_the_target_and_resume_until_their_time_is_up(learners, client, tmp_path):
-    with actor("apex") as player, learners("apex", "--set", "width=32") as team:
-        assert (team.wait(), player.wait()) == (0, 0), team.output
-        assert_stopped_as_one(team, tmp_path)
+    with actor("apex") as player, learners("apex", "--set", "width=32") as group:
+        assert (group.wait(), player.wait()) == (0, 0), group.output
+        assert_stopped_as_one(group, tmp_path)
     first, saved = result(tmp_path), Checkpoint.load(tmp_path / "resume.npz")
     assert (first["stopped"], first["eval_return"]) == ("target", 1)
     table, weights = stats_of(client.replay("experience")), stats_of(client.weights("policy"))
     assert table["updates"] > 1.9 * 128 * first["updates"]  # each rank's own priorities
     assert weights["version"] == 1 + (first["updates"] - 1) // 20  # rank 0's alone
 
-    with learners("apex", "--resume", "--seconds", 1) as team:  # no actor, so the ranks wait for data
-        assert team.wait() == 0, team.output
-        assert_stopped_as_one(team, tmp_path)
+    with learners("apex", "--resume", "--seconds", 1) as group:  # no actor, so the ranks wait for data
+        assert group.wait() == 0, group.output
+        assert_stopped_as_one(group, tmp_path)
     assert (result(tmp_path)["stopped"], result(tmp_path)["updates"]) == ("seconds", first["updates"])
     torch.testing.assert_close(Checkpoint.load(tmp_path / "resume.npz").tensors, saved.tensors, rtol=0, atol=0)
 
 
 def test_acer_ranks_share_the_smallest_queue_and_stop_at_a_finish(learners, client, tmp_path):
-    with actor("acer") as player, learners("acer", "--target", 2, "--set", "queue_capacity=1") as team:
-        wait_for_versions(team, client, 10)
+    with actor("acer") as player, learners("acer", "--target", 2, "--set", "queue_capacity=1") as group:
+        wait_for_versions(group, client, 10)
         client.finish()
-        assert (team.wait(), player.wait()) == (0, 0), team.output
-        assert_stopped_as_one(team, tmp_path)
+        assert (group.wait(), player.wait()) == (0, 0), group.output
+        assert_stopped_as_one(group, tmp_path)
     assert result(tmp_path)["stopped"] == "finished"
 
 
-def test_a_signal_to_one_rank_or_to_torchrun_stops_both_and_a_resumed_team_stays_equal(learners, client, tmp_path):
+def test_a_signal_to_one_rank_or_to_torchrun_stops_both_and_a_resumed_group_stays_equal(learners, client, tmp_path):
     updates = 0
     with actor("apex"):
         for resume in (), ("--resume",):
-            with learners("apex", "--target", 2, *resume) as team:
-                wait_for_versions(team, client)
-                (team.process if resume else rank(team, 1)).send_signal(signal.SIGINT)
-                team.wait()
-                assert_stopped_as_one(team, tmp_path)
-                assert "tensorbroker_workers" not in team.output  # the only traceback is torchrun's
+            with learners("apex", "--target", 2, *resume) as group:
+                wait_for_versions(group, client)
+                (group.process if resume else rank(group, 1)).send_signal(signal.SIGINT)
+                group.wait()
+                assert_stopped_as_one(group, tmp_path)
+                assert "tensorbroker_workers" not in group.output  # the only traceback is torchrun's
             assert result(tmp_path)["stopped"] == "interrupted"
             assert result(tmp_path)["updates"] > updates
             updates = result(tmp_path)["updates"]
 
 
 def test_rank_0_saves_the_run_when_another_is_killed(learners, client, tmp_path):
-    with actor("apex"), learners("apex", "--target", 2) as team:
-        wait_for_versions(team, client)
-        rank(team, 1).kill()
-        team.wait()
-        assert "Error: learner-0 stops because another learner died" in team.output
+    with actor("apex"), learners("apex", "--target", 2) as group:
+        wait_for_versions(group, client)
+        rank(group, 1).kill()
+        group.wait()
+        assert "Error: learner-0 stops because another learner died" in group.output
     assert result(tmp_path)["stopped"] == "interrupted"
 
 
 def test_a_mistake_that_only_rank_0_sees_stops_both(learners):
-    with learners("apex", "--resume") as team:
-        assert team.wait() != 0
-        assert "resume.npz: No such file" in team.output
-        assert "Error: learner-1 stops because learner-0 failed" in team.output
+    with learners("apex", "--resume") as group:
+        assert group.wait() != 0
+        assert "resume.npz: No such file" in group.output
+        assert "Error: learner-1 stops because learner-0 failed" in group.output
 
 
 def test_the_recipe_in_the_docs_learns_and_stops_with_equal_weights(torchrun, client, tmp_path):
@@ -124,9 +124,9 @@ def test_the_recipe_in_the_docs_learns_and_stops_with_equal_weights(torchrun, cl
     obs, truth = np.random.default_rng(0).standard_normal((1000, 4), np.float32), np.float32([1, 2, 3, 4])
     client.replay("experience", capacity=1000, alpha=0.6).insert({"obs": obs, "target": obs @ truth})
     network, subscriber = torch.nn.Linear(4, 1), client.weights("policy").subscribe()
-    with torchrun(script) as team:
-        team.wait_until(lambda: subscriber.load_into(network) and np.allclose(network.weight.data, truth, atol=0.1))
+    with torchrun(script) as group:
+        group.wait_until(lambda: subscriber.load_into(network) and np.allclose(network.weight.data, truth, atol=0.1))
         client.finish()
-        assert team.wait() == 0, team.output
-        first, second = re.findall(r"^rank \d: (.*)", team.output, re.MULTILINE)
+        assert group.wait() == 0, group.output
+        first, second = re.findall(r"^rank \d: (.*)", group.output, re.MULTILINE)
     assert first == second

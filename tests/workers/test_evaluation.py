@@ -49,19 +49,19 @@ def test_an_atari_policy_that_never_serves_is_cut_short(monkeypatch):
 @pytest.mark.parametrize(("target", "solved"), [(None, False), (10.5, False), (10, True)])
 def test_a_steady_policy_is_solved_exactly_at_the_target(target, solved):
     evaluator, policy = setting("Certain", target)
-    verdict = evaluator.judge(policy)
-    assert (verdict.mean_return, verdict.solved) == (10, solved)
+    outcome = evaluator.evaluate(policy)
+    assert (outcome.mean_return, outcome.solved) == (10, solved)
 
 
 def test_a_lucky_score_does_not_end_the_run():
     evaluator, policy = setting("Lottery", target=9)  # the true mean is 8.2
     assert any(evaluator.play(policy).mean() >= 9 for _ in range(30))
-    assert not any(evaluator.judge(policy).solved for _ in range(15))
+    assert not any(evaluator.evaluate(policy).solved for _ in range(15))
 
 
 def test_a_noisy_policy_is_solved_once_it_has_passed_many_times():
     evaluator, policy = setting("Lottery", target=7)
-    solved = [evaluator.judge(policy).solved for _ in range(2 * NARROW_PASSES)]
+    solved = [evaluator.evaluate(policy).solved for _ in range(2 * NARROW_PASSES)]
     assert not any(solved[: NARROW_PASSES - 1])
     assert any(solved)
 

@@ -11,35 +11,35 @@ from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.coordination import Plan
-from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.options import LearnerOptions
 from tests.workers.commands import result
 
 
 @pytest.fixture
-def conduct(client, tmp_path):
+def run_learner(client, tmp_path):
     """Runs a loop in the learner's place, and returns the result."""
 
-    def conduct(loop, out=tmp_path, resume=False):
+    def run_learner(loop, out=tmp_path, resume=False):
         env, settings = envs.find("CartPole-v1"), Settings(width=4)
         options = LearnerOptions(algorithm="apex", env=env.id, seed=0, out=out, resume=resume)
         earlier = Checkpoint.load(out / "resume.npz") if resume else None
         plan = Plan("apex", env.id, asdict(settings))
-        run = learner_main.LeadingRun(client, env, plan, Team(torch.device("cpu")), options, earlier)
+        run = learner_main.LeadingRun(client, env, plan, LearnerGroup(torch.device("cpu")), options, earlier)
         network = QNetwork(env, settings)
 
         def learn():
             run.start(network, torch.optim.Adam(network.parameters()))
             loop(run, network)
 
-        run.conduct(learn)
+        run.run_loop(learn)
         return result(out)
 
-    return conduct
+    return run_learner
 
 
-def test_the_best_policy_is_kept_and_scored_afresh(conduct, tmp_path, monkeypatch):
+def test_the_best_policy_is_kept_and_scored_afresh(run_learner, tmp_path, monkeypatch):
     monkeypatch.setattr(learner_main, "EVALUATE_SECONDS", 0)
     monkeypatch.setattr(learner_main, "EVALUATE_SHARE", math.inf)
 
@@ -53,14 +53,14 @@ def test_the_best_policy_is_kept_and_scored_afresh(conduct, tmp_path, monkeypatc
             run.step(loss=1.0)
 
     monkeypatch.setattr(QNetwork, "greedy", lean)
-    summary = conduct(loop)
+    summary = run_learner(loop)
     bad, good, bad_again = (point["eval_return"] for point in summary["curve"])
     assert max(bad, bad_again) < 15 < min(good, summary["eval_return"])
     assert summary["eval_return"] != good
     assert Checkpoint.load(tmp_path / "checkpoint.npz").progress["updates"] == 2
 
 
-def test_a_crashed_run_resumes_from_its_periodic_save(conduct, monkeypatch):
+def test_a_crashed_run_resumes_from_its_periodic_save(run_learner, monkeypatch):
     monkeypatch.setattr(learner_main, "RESUME_SECONDS", 0)
 
     def diverge(run, network):
@@ -74,23 +74,23 @@ def test_a_crashed_run_resumes_from_its_periodic_save(conduct, monkeypatch):
         run.step(loss=1.0)
 
     with pytest.raises(Failure, match="loss is nan at update 2"):
-        conduct(diverge)
-    assert conduct(carry_on, resume=True)["updates"] == 2
+        run_learner(diverge)
+    assert run_learner(carry_on, resume=True)["updates"] == 2
 
 
-def test_an_interrupted_run_leaves_its_results_and_an_open_namespace(conduct, client, tmp_path):
+def test_an_interrupted_run_leaves_its_results_and_an_open_namespace(run_learner, client, tmp_path):
     def loop(run, network):
         run.step(loss=1.0)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        conduct(loop)
+        run_learner(loop)
     assert (result(tmp_path)["stopped"], result(tmp_path)["updates"]) == ("interrupted", 1)
     assert {path.name for path in tmp_path.iterdir()} == {"checkpoint.npz", "resume.npz", "result.json", "curve.png"}
     client.store()["still"] = "open"
 
 
-def test_a_directory_that_cannot_be_written_fails_before_training(conduct, tmp_path):
+def test_a_directory_that_cannot_be_written_fails_before_training(run_learner, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Mistake, match="can't write to"):
-        conduct(pytest.fail, out=tmp_path / "file" / "run")
+        run_learner(pytest.fail, out=tmp_path / "file" / "run")

@@ -23,7 +23,7 @@ def test_out_follows_the_learners_folder_and_keeps_other_files(tmp_path):
     assert outputs.pack(out, resume=True) == {"result.json": b"", "resume.npz": b"state"}
     for name, data in outputs.pack(out, resume=False).items():
         (remote / name).write_bytes(data)
-    watched = outputs.Watched(remote)
+    watched = outputs.WatchedFolder(remote)
     assert watched.changes() == {}
 
     (remote / "result.json").unlink()
@@ -44,8 +44,8 @@ def test_an_out_that_cannot_be_written_fails_before_anything_is_placed(tmp_path)
 @posix_only
 def test_a_folder_is_private_and_goes_when_its_process_is_killed():
     source = """
-        from tensorbroker_workers.ray.folder import Folder
-        folder = Folder()
+        from tensorbroker_workers.ray.folder import PrivateFolder
+        folder = PrivateFolder()
         print(folder.write("keys", {"client.key": b"secret"}))
         input()
     """

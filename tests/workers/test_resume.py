@@ -4,10 +4,9 @@ from click.testing import CliRunner
 from torch import nn
 
 from tensorbroker_workers import cli
-from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.checkpoint import Checkpoint, LearnerState
 from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
-from tensorbroker_workers.state import LearnerState
 from tests.workers.commands import CORRIDOR, command, result
 
 PLAN = Plan("apex", "CartPole-v1", {})

@@ -13,6 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from tensorbroker_workers import cli, envs, process
+from tensorbroker_workers.algorithms import load_policy
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.evaluation import Evaluator
 from tests.helpers import until
@@ -45,7 +46,7 @@ def test_train_learns_stops_at_the_threshold_and_leaves_its_results(tmp_path):
     assert min(summary["env_steps"], summary["updates"], summary["seconds"]) > 0
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
     env = envs.find(CORRIDOR)
-    policy = Checkpoint.load(tmp_path / "checkpoint.npz").policy(env)
+    policy = load_policy(Checkpoint.load(tmp_path / "checkpoint.npz"), env)
     assert Evaluator(env, seed=1, target=None).play(policy).mean() == 1
 
 

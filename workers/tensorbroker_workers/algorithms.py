@@ -1,28 +1,22 @@
 """The algorithms that the commands offer, and what each one provides.
 
-To add one, write a package beside `apex` that exports an `ALGORITHM`, and name it in `SUMMARIES`. It gets the three
-commands, the launcher, evaluation, progress, checkpoints and results.
+To add one, write a package beside `apex` that exports an `ALGORITHM`, and name it in `cli.SUMMARIES`. It gets the
+three commands, the launcher, evaluation, progress, checkpoints and results.
 """
-
-from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from tensorbroker_workers.actor_run import ActorRun
+from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.coordination import Plan
+from tensorbroker_workers.envs import Env
 from tensorbroker_workers.errors import Mistake
-
-if TYPE_CHECKING:
-    from tensorbroker_workers.actor_main import ActorRun
-    from tensorbroker_workers.envs import Env
-    from tensorbroker_workers.learner_run import LearnerRun
-    from tensorbroker_workers.networks import Policy
-
-SUMMARIES = {
-    "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
-    "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
-}
+from tensorbroker_workers.learner_run import LearnerRun
+from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.options import changed
 
 S = TypeVar("S")
 
@@ -48,8 +42,18 @@ class Algorithm(Generic[S]):
             raise Mistake(f"there is no preset {name!r}; the presets are {', '.join(self.presets)}")
         return self.presets[name]
 
+    def settings_of(self, plan: Plan) -> S:
+        return changed(self.presets["control"], plan.settings)
+
 
 def load(name: str) -> Algorithm[Any]:
-    """Imports an algorithm, and torch with it."""
     algorithm: Algorithm[Any] = importlib.import_module(f"tensorbroker_workers.{name}").ALGORITHM
     return algorithm
+
+
+def load_policy(checkpoint: Checkpoint, env: Env) -> Policy:
+    """The network that was saved, on the CPU."""
+    algorithm = load(checkpoint.plan.algorithm)
+    policy = algorithm.network(env, algorithm.settings_of(checkpoint.plan))
+    policy.load_state_dict(checkpoint.tensors)
+    return policy

@@ -2,6 +2,7 @@
 
 import json
 import zipfile
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -9,17 +10,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tensorbroker_workers import algorithms, envs
 from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.files import replacing
-from tensorbroker_workers.networks import Policy
-from tensorbroker_workers.options import changed
 
 FORMAT = 1
 _HEADER = "header.json"
+_OPTIMIZER = "optimizer."
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,32 @@ class Checkpoint:
         except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
             raise Mistake(f"{title} is not a checkpoint, or is damaged") from None
 
-    def policy(self, env: envs.Env) -> Policy:
-        """The network that was saved, on the CPU."""
-        algorithm = algorithms.load(self.plan.algorithm)
-        policy = algorithm.network(env, changed(algorithm.presets["control"], self.plan.settings))
-        policy.load_state_dict(self.tensors)
-        return policy
+
+@dataclass(frozen=True)
+class LearnerState:
+    """A learner's networks and optimizer, as the flat mapping of tensors that a checkpoint for --resume holds."""
+
+    networks: nn.ModuleDict
+    optimizer: torch.optim.Optimizer
+
+    def tensors(self) -> dict[str, Tensor]:
+        moments = self.optimizer.state_dict()["state"]
+        return self.networks.state_dict() | {
+            f"{_OPTIMIZER}{index}.{name}": tensor for index, each in moments.items() for name, tensor in each.items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """The optimizer keeps its own options, so that a resumed run can change its learning rate."""
+        weights = {}
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in tensors.items():
+            if key.startswith(_OPTIMIZER):
+                _, index, name = key.split(".")
+                moments[int(index)][name] = tensor
+            else:
+                weights[key] = tensor
+        try:
+            self.networks.load_state_dict(weights)
+        except RuntimeError:
+            raise Mistake("can't resume: these settings make a network of another shape than the saved one") from None
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -1,4 +1,4 @@
-"""The `train`, `learner` and `actor` commands. What runs them is imported only then, so that --help is quick."""
+"""The `train`, `learner` and `actor` commands. Each imports its code only when it runs, so --help is quick."""
 
 import math
 import os
@@ -12,9 +12,13 @@ from typing import Any
 
 import click
 
-from tensorbroker_workers.algorithms import SUMMARIES
 from tensorbroker_workers.errors import Mistake, missing
 from tensorbroker_workers.options import ActorOptions, LearnerOptions
+
+SUMMARIES = {
+    "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
+    "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
+}
 
 
 def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
@@ -108,13 +112,13 @@ def _learner(**flags: Any) -> None:
     from tensorbroker_workers import process
 
     ranked = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    process.learner(_learner_options(**flags), ranked=ranked)
+    process.run(_learner_options(**flags, ranked=ranked))
 
 
 def _actor(name: str | None, **flags: Any) -> None:
     from tensorbroker_workers import process
 
-    process.actor(ActorOptions(name=name or f"actor-{flags['seed']}", **flags))
+    process.run(ActorOptions(name=name or f"actor-{flags['seed']}", **flags))
 
 
 def _group(

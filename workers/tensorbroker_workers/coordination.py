@@ -13,6 +13,14 @@ from typing import Any
 
 import tensorbroker as tb
 from tensorbroker_workers.errors import Mistake
+from tensorbroker_workers.options import WorkerOptions
+
+
+def connect(options: WorkerOptions, name: str) -> tb.Client:
+    try:
+        return tb.connect(options.connect, namespace=options.namespace, key=options.key, name=name)
+    except tb.Invalid as error:
+        raise Mistake(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -52,7 +60,7 @@ class Coordinator:
     def open(self, plan: Plan) -> None:
         """Starts a run, or takes over the one that an earlier learner left unfinished."""
         try:
-            self._run["learner"] = self._name  # only a write shows whether the namespace is finished
+            self._run["learner"] = self._name  # Only a write shows whether the namespace is finished.
         except tb.Finished:
             self._client.reset()
         if (earlier := self._run.get("plan")) is not None:
@@ -72,7 +80,7 @@ class Coordinator:
         while True:
             try:
                 return Plan(**self._run.wait("plan"))
-            except tb.Finished:  # the last run here is over, and the next learner will reset the namespace
+            except tb.Finished:  # The last run here is over, and the next learner will reset the namespace.
                 time.sleep(0.5)
 
     def post_totals(self, totals: Totals) -> None:
@@ -83,16 +91,15 @@ class Coordinator:
 
 
 class Tally:
-    """Sums up the actors' totals, counting from those it is first shown."""
+    """The sum of the actors' totals since the first that it was given. One thread at a time updates it."""
 
     RECENT_EPISODES = 100
 
     def __init__(self, totals: dict[str, Totals]) -> None:
         self.steps = 0
         self._seen = dict(totals)
-        self._recent: deque[tuple[int, float]] = deque()  # episodes, and the sum of their returns
-        self.mean_return: float | None = None
-        """Of about the last hundred episodes."""
+        self._recent: deque[tuple[int, float]] = deque()  # Each is a count of episodes and their summed returns.
+        self.mean_return: float | None = None  # It covers about the last hundred episodes.
 
     def update(self, totals: dict[str, Totals]) -> None:
         episodes, returns = 0, 0.0

@@ -1,4 +1,4 @@
-"""The learners of one run, which torchrun starts and DDP keeps equal. A learner on its own is a team of one.
+"""The learners of one run, which torchrun starts and DDP keeps equal. A learner on its own is a group of one.
 
 No rank may be left in a collective, so every run of collectives opens with a vote. A rank that has to stop, whatever
 the reason, casts one last vote, which the others meet at their next. From a vote to `release`, signals are held back.
@@ -24,26 +24,26 @@ from tensorbroker_workers.networks import find_device
 
 T = TypeVar("T")
 
-VOTE_SECONDS = 0.5  # the longest that a rank waits for a batch before it hears from the others
-SILENCE = timedelta(hours=1)  # after which a rank counts as lost; rank 0 is silent while it evaluates
+VOTE_SECONDS = 0.5  # A rank waits at most this long for a batch before it votes.
+RANK_TIMEOUT = timedelta(hours=1)  # A rank that is silent for this long is lost. Rank 0 is silent while it evaluates.
 
 
-class Deserted(Failure):
-    """Another rank failed or died. This one's networks are still whole."""
+class RankFailed(Failure):
+    """Another rank failed or died. This rank's networks are still whole."""
 
 
-class Team:
-    """A learner on its own, with nobody to wait for."""
+class LearnerGroup:
+    """A learner on its own, with nobody to wait for. `_DistributedGroup` does the same across ranks."""
 
     rank = 0
     size = 1
-    patience: float | None = None
+    batch_timeout: float | None = None
     """The `timeout` for the batches that `lockstep` is given."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def share(self, message: bytes) -> bytes:
+    def broadcast(self, message: bytes) -> bytes:
         """Rank 0's message."""
         return message
 
@@ -68,7 +68,7 @@ class Team:
 
 
 class _Vote(enum.IntEnum):
-    """The highest wins."""
+    """The highest vote of all ranks is the outcome."""
 
     GO = 0
     WAIT = 1
@@ -77,16 +77,20 @@ class _Vote(enum.IntEnum):
     FAILED = 4
 
 
-class _Ranks(Team):
-    patience = VOTE_SECONDS
+class _DistributedGroup(LearnerGroup):
+    """One rank of several. The main thread owns its state, and `interrupt` is that thread's signal handler."""
+
+    batch_timeout = VOTE_SECONDS
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._holding = self._signalled = False
-        self._stopped = self._broken = False
+        self._holding = False  # While this is set, a signal is only noted in `_signalled`.
+        self._signalled = False
+        self._stopped = False  # The last vote has been cast.
+        self._broken = False  # A rank has died, so no collective can complete.
 
-    def share(self, message: bytes) -> bytes:
+    def broadcast(self, message: bytes) -> bytes:
         self._vote(_Vote.GO)
         length = torch.tensor(len(message))
         dist.broadcast(length, 0)
@@ -141,7 +145,7 @@ class _Ranks(Team):
                 raise
             self._leave(tb.Finished())
 
-    def disband(self) -> None:
+    def wait_for_results(self) -> None:
         """Waits for rank 0 to write the results, since torchrun ends every rank as soon as one exits with an error."""
         self._holding = True
         if self._stopped and not self._broken:
@@ -149,11 +153,13 @@ class _Ranks(Team):
                 dist.all_reduce(torch.zeros(1))
 
     def _leave(self, reason: BaseException) -> None:
-        finished = isinstance(reason, tb.Finished)
+        if isinstance(reason, tb.Finished):
+            vote = _Vote.FINISHED
+        else:
+            vote = _Vote.INTERRUPTED if isinstance(reason, KeyboardInterrupt) else _Vote.FAILED
         if not self._stopped:
-            failed = not isinstance(reason, KeyboardInterrupt)
-            self._vote(_Vote.FINISHED if finished else _Vote.FAILED if failed else _Vote.INTERRUPTED)
-        if finished:  # the final evaluation may be long, and Ctrl-C should still cut it short
+            self._vote(vote)
+        if vote is _Vote.FINISHED:  # The final evaluation may be long, and Ctrl-C should still cut it short.
             self._holding = False
 
     def _vote(self, own: _Vote) -> _Vote:
@@ -167,39 +173,39 @@ class _Ranks(Team):
         if outcome is own or not self._stopped:
             return outcome
         if outcome is _Vote.FAILED:
-            raise Deserted(f"learner-{self.rank} stops because learner-{rank} failed")
+            raise RankFailed(f"learner-{self.rank} stops because learner-{rank} failed")
         raise KeyboardInterrupt if outcome is _Vote.INTERRUPTED else tb.Finished("the run is over")
 
     @contextlib.contextmanager
     def _noticing_deaths(self) -> Iterator[None]:
         try:
             yield
-        except RuntimeError as error:  # gloo's errors have no class of their own
+        except RuntimeError as error:  # Gloo's errors have no class of their own.
             if not (isinstance(error, dist.DistError) or re.search(r"gloo[/\\]", str(error))):
                 raise
             self._holding = self._stopped = self._broken = True
-            raise Deserted(f"learner-{self.rank} stops because another learner died") from None
+            raise RankFailed(f"learner-{self.rank} stops because another learner died") from None
 
 
 @contextlib.contextmanager
-def join(device: str, *, ranked: bool) -> Iterator[Team]:
-    """The team that torchrun's variables describe, if `ranked`. The device "cuda" is then the local rank's."""
+def join(device: str, *, ranked: bool) -> Iterator[LearnerGroup]:
+    """The group that torchrun's variables describe, if `ranked`. The device "cuda" is then the local rank's."""
     if not ranked:
-        yield Team(find_device(device))
+        yield LearnerGroup(find_device(device))
         return
     own = find_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
     if own.type == "cuda":
         torch.cuda.set_device(own)
     try:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo", timeout=SILENCE)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo", timeout=RANK_TIMEOUT)
     except (ValueError, RuntimeError) as error:
         raise Mistake(f"can't join the other learners: {str(error).splitlines()[0]}") from None
-    team = _Ranks(own)
+    group = _DistributedGroup(own)
     for number in signal.SIGINT, signal.SIGTERM:
-        signal.signal(number, team.interrupt)
+        signal.signal(number, group.interrupt)
     try:
-        with team.stopping_together():
-            yield team
+        with group.stopping_together():
+            yield group
     finally:
-        team.disband()
+        group.wait_for_results()
         dist.destroy_process_group()

@@ -19,8 +19,8 @@ from tensorbroker_workers.errors import Mistake, missing
 
 Envs = VectorEnv[NDArray[Any], NDArray[Any], Any]
 
-MAX_EPISODE_STEPS = 10_000  # for an environment with no limit of its own, where a greedy policy may circle for ever
-SCREEN_SIDE = 36  # the least that the Nature network takes; a smaller image is treated as a grid of cells
+MAX_EPISODE_STEPS = 10_000  # In an environment with no limit of its own, a greedy policy may circle for ever.
+SCREEN_SIDE = 36  # The Nature network needs this many pixels. A smaller image is treated as a grid of cells.
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class Env:
     observations: spaces.Box
     actions: int
     threshold: float | None
-    """The return at which Gymnasium counts it as solved."""
+    """The return at which Gymnasium counts the environment as solved."""
     adapted: bool = False
-    """Whether it needs wrappers, which rules out a vector implementation of its own."""
+    """Whether the environment needs wrappers, which rules out a vector implementation of its own."""
     atari: bool = False
 
     @property
     def preset(self) -> str:
-        """The family that it belongs to, by its observations: vectors, small grids or screens."""
+        """The environment's family, by its observations: vectors, small grids or screens."""
         shape = self.observations.shape
         return "control" if len(shape) == 1 else "minatar" if sorted(shape)[1] < SCREEN_SIDE else "atari"
 
@@ -88,7 +88,7 @@ def _register(env_id: str) -> None:
             if "MinAtar/Breakout-v1" not in gym.registry:
                 minatar.gym.register_envs()
         else:
-            import ale_py  # also for older names with no namespace, such as PongNoFrameskip-v4
+            import ale_py  # It also provides older names with no namespace, such as PongNoFrameskip-v4.
 
             ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     except ImportError as error:
@@ -120,7 +120,7 @@ def _number_actions(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
         if space.start == 0:
             return env
         return gym.wrappers.TransformAction(env, lambda action: space.start + action, spaces.Discrete(int(space.n)))
-    if isinstance(space, spaces.MultiDiscrete):  # one action for each combination
+    if isinstance(space, spaces.MultiDiscrete):  # Each combination becomes one action.
         sizes = space.nvec.ravel().tolist()
 
         def combination(action: Any) -> NDArray[Any]:
@@ -137,4 +137,4 @@ def _flatten_observations(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any
         return env
     if not space.is_np_flattenable:
         raise Mistake(f"{name} has observations of varying size, which these agents can't take")
-    return gym.wrappers.FlattenObservation(env)  # Discrete parts become one-hot
+    return gym.wrappers.FlattenObservation(env)  # Discrete parts become one-hot.

@@ -13,17 +13,18 @@ from tensorbroker_workers.networks import Policy
 EPISODES = 20
 CONFIRMING_EPISODES = 100
 NARROW_PASSES = 10
-ATARI_IDLE_STEPS = 2_000  # without a reward; a greedy policy that never serves would sit out half an hour of play
+# So many steps with no reward end an episode: a policy that never serves would idle for half an hour.
+ATARI_IDLE_STEPS = 2_000
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Evaluation:
     mean_return: float
     solved: bool
 
 
 class Evaluator:
-    """Plays episodes that it has never played before."""
+    """Scores policies, on episodes with new seeds each time. The learner's main thread owns its environments."""
 
     def __init__(self, env: Env, seed: int, target: float | None) -> None:
         self._env = env
@@ -54,7 +55,7 @@ class Evaluator:
                     playing &= idle < ATARI_IDLE_STEPS
         return returns
 
-    def judge(self, policy: Policy, *, until: float = np.inf) -> Verdict:
+    def evaluate(self, policy: Policy, *, until: float = np.inf) -> Evaluation:
         """Scores a policy. One that seems to reach the target must do so again, over many more episodes.
 
         Stopping at the first lucky score would save a policy that fails its final evaluation. So it has to pass by a
@@ -62,13 +63,13 @@ class Evaluator:
         """
         returns = self.play(policy, until=until)
         if self._target is None or returns.mean() < self._target:
-            return Verdict(float(returns.mean()), solved=False)
+            return Evaluation(float(returns.mean()), solved=False)
         returns = self.play(policy, CONFIRMING_EPISODES, until=until)
         if returns.mean() < self._target:
-            return Verdict(float(returns.mean()), solved=False)
+            return Evaluation(float(returns.mean()), solved=False)
         self._passes += 1
         solved = worst_likely_mean(returns, self._rng) >= self._target or self._passes >= NARROW_PASSES
-        return Verdict(float(returns.mean()), solved)
+        return Evaluation(float(returns.mean()), solved)
 
 
 def worst_likely_mean(returns: NDArray[np.float64], rng: np.random.Generator) -> float:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-POLICY, STATE, SUMMARY, PICTURE = OUTPUTS = "checkpoint.npz", "resume.npz", "result.json", "curve.png"
+POLICY, STATE, SUMMARY, PLOT = "checkpoint.npz", "resume.npz", "result.json", "curve.png"
+OUTPUTS = POLICY, STATE, SUMMARY, PLOT
 
 
 @contextlib.contextmanager

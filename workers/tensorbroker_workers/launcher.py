@@ -5,11 +5,9 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from multiprocessing.process import BaseProcess
 
 import click
@@ -18,40 +16,37 @@ import psutil
 import tensorbroker as tb
 from tensorbroker_workers import process
 from tensorbroker_workers.errors import Failure, Mistake
-from tensorbroker_workers.options import LearnerOptions
+from tensorbroker_workers.options import ActorOptions, LearnerOptions
 
 POLL_SECONDS = 0.2
-GRACE_SECONDS = 10.0  # for an interrupted learner to write its results
-GOODBYE_SECONDS = 3.0  # for the actors to leave the broker, which they do meanwhile
+GRACE_SECONDS = 10.0  # An interrupted learner has this long to write its results.
+GOODBYE_SECONDS = 3.0  # Meanwhile, the actors have this long to leave the broker.
 
 
 def train(options: LearnerOptions, actors: int, shards: int) -> None:
     with process.worker(), contextlib.ExitStack() as children:
         from tensorbroker_workers import envs
 
-        envs.find(options.env)  # refused here once, rather than by every child
-        os.environ.pop("TENSORBROKER_KEY", None)  # it is another broker's, and the children would inherit it
+        envs.find(options.env)  # A bad environment is refused once here, rather than by every child.
+        os.environ.pop("TENSORBROKER_KEY", None)  # The key is another broker's, and the children would inherit it.
         brokers = [children.enter_context(tb.serve()) for _ in range(shards)]
         for broker in brokers:
             click.echo(f"Live page: {broker.http}/")
         address = ",".join(broker.address for broker in brokers)
-        players = []
-        for index in range(actors):
-            asked = options.actor(index, address)
-            players.append(children.enter_context(_child(asked.name, partial(process.actor, asked, quiet=True))))
+        each_actor = [options.actor(index, address) for index in range(actors)]
+        actor_processes = [children.enter_context(_child(actor.name, actor)) for actor in each_actor]
         for broker in brokers:
-            children.callback(broker.close)  # before any actors that remain are killed, each of which it would warn of
-        learn = partial(process.learner, replace(options, connect=address))
-        learner = children.enter_context(_child("the learner", learn))
-        children.callback(_dismiss, learner, players)
-        _supervise(learner, players, [psutil.Process(broker.pid) for broker in brokers])
+            children.callback(broker.close)  # A broker closes before the actors are killed, or it would warn of each.
+        learner = children.enter_context(_child("the learner", replace(options, connect=address)))
+        children.callback(_stop_workers, learner, actor_processes)
+        _supervise(learner, actor_processes, [psutil.Process(broker.pid) for broker in brokers])
 
 
 def _supervise(learner: BaseProcess, actors: list[BaseProcess], brokers: list[psutil.Process]) -> None:
     """Returns when the learner has finished, and raises as soon as any process has failed."""
     while learner.exitcode != 0:
         for child in (learner, *actors):
-            if child.exitcode in (Mistake.exit_code, Failure.exit_code):  # it has said why
+            if child.exitcode in (Mistake.exit_code, Failure.exit_code):  # The child has printed its error.
                 raise click.exceptions.Exit(child.exitcode)
             if child.exitcode:
                 raise Failure(f"{child.name} died with {process.cause(child.exitcode)}")
@@ -60,25 +55,28 @@ def _supervise(learner: BaseProcess, actors: list[BaseProcess], brokers: list[ps
         learner.join(POLL_SECONDS)
 
 
-def _dismiss(learner: BaseProcess, actors: list[BaseProcess]) -> None:
-    """Asks them all to stop, and waits a while."""
+def _stop_workers(learner: BaseProcess, actors: list[BaseProcess]) -> None:
+    """Asks the learner and the actors to stop, and waits a while."""
     goodbye = time.monotonic() + GOODBYE_SECONDS
-    if sys.platform != "win32":  # where terminate() kills, and the console passes Ctrl-C on
+    if sys.platform != "win32":  # On Windows terminate() kills, and the console passes Ctrl-C on anyway.
         for child in (learner, *actors):
             child.terminate()
             if child.pid and child.is_alive():
-                os.kill(child.pid, signal.SIGCONT)  # or one that was paused would never hear
+                os.kill(child.pid, signal.SIGCONT)  # A paused child would never handle the first signal.
     learner.join(GRACE_SECONDS)
     for actor in actors:
         actor.join(max(goodbye - time.monotonic(), 0))
 
 
 @contextlib.contextmanager
-def _child(name: str, main: Callable[[], None]) -> Iterator[BaseProcess]:
+def _child(name: str, options: ActorOptions | LearnerOptions) -> Iterator[BaseProcess]:
     """A process that is killed when the block ends."""
-    # Spawned, because a fork after OpenMP has run hangs the child.
-    child = multiprocessing.get_context("spawn").Process(target=_child_main, args=(main,), name=name)
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # inherited, so Ctrl-C spares a child still starting up
+    # The child is spawned, because a fork after OpenMP has run hangs the child.
+    child = multiprocessing.get_context("spawn").Process(
+        target=process.run_as_child, args=(options, _wait_for_parent), name=name
+    )
+    # The child inherits this, so Ctrl-C spares it while it starts.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         child.start()
     finally:
@@ -90,13 +88,7 @@ def _child(name: str, main: Callable[[], None]) -> Iterator[BaseProcess]:
         child.join()
 
 
-def _child_main(main: Callable[[], None]) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    process.as_command(main)
-
-
-def _die_with_parent() -> None:
+def _wait_for_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
     parent.join()
-    os._exit(1)

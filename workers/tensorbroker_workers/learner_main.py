@@ -3,8 +3,9 @@
 import contextlib
 import json
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -14,54 +15,57 @@ import torch
 import tensorbroker as tb
 from tensorbroker_workers import algorithms, envs, progress
 from tensorbroker_workers.checkpoint import Checkpoint
-from tensorbroker_workers.coordination import Coordinator, Plan, Tally
-from tensorbroker_workers.ddp import Deserted, Team, join
+from tensorbroker_workers.coordination import Coordinator, Plan, Tally, connect
+from tensorbroker_workers.ddp import LearnerGroup, RankFailed, join
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.evaluation import EPISODES, Evaluator
 from tensorbroker_workers.files import STATE
 from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.networks import Policy
 from tensorbroker_workers.options import LearnerOptions, changed, parse_changes
-from tensorbroker_workers.process import connect
 from tensorbroker_workers.progress import Point
 from tensorbroker_workers.results import Results
-from tensorbroker_workers.watcher import watching
 
-EVALUATE_SECONDS = 1.0  # the least time between evaluations,
-ATARI_EVALUATE_SECONDS = 300.0  # or on Atari, where one takes tens of seconds,
-EVALUATE_SHARE = 0.15  # and the most of the learner's time that they take
-RESUME_SECONDS = 60.0  # between saves of everything that --resume needs
-HURRIED_SECONDS = 3.0  # for the final evaluation of a run that was interrupted
+EVALUATE_SECONDS = 1.0  # Evaluations are at least this far apart.
+ATARI_EVALUATE_SECONDS = 300.0  # On Atari, one evaluation takes tens of seconds.
+EVALUATE_SHARE = 0.15  # Evaluations take at most this share of the learner's time.
+RESUME_SECONDS = 60.0  # All that --resume needs is saved this often.
+HURRIED_SECONDS = 3.0  # The final evaluation of an interrupted run gets this long.
+WATCH_SECONDS = 0.5
 
 
-def main(options: LearnerOptions, *, ranked: bool) -> None:
-    with join(options.device, ranked=ranked) as team:
+def main(options: LearnerOptions) -> None:
+    with join(options.device, ranked=options.ranked) as group:
         env = envs.find(options.env)
         algorithm = algorithms.load(options.algorithm)
-        earlier = Checkpoint.load(options.out / STATE) if options.resume and team.rank == 0 else None
+        earlier = Checkpoint.load(options.out / STATE) if options.resume and group.rank == 0 else None
         asked = _settings(algorithm.preset(options.preset, env), options, earlier)
         own = Plan(options.algorithm, options.env, asdict(asked))
-        plan = Plan(**json.loads(team.share(json.dumps(asdict(own)).encode())))
+        plan = Plan(**json.loads(group.broadcast(json.dumps(asdict(own)).encode())))
         if plan.title != own.title:
-            raise Mistake(f"learner-{team.rank} was asked for {own.title}, and learner-0 for {plan.title}")
-        settings = changed(algorithm.presets["control"], plan.settings)
+            raise Mistake(f"learner-{group.rank} was asked for {own.title}, and learner-0 for {plan.title}")
+        settings = algorithm.settings_of(plan)
         torch.manual_seed(options.seed)
-        with connect(options, "learner" if team.size == 1 else f"learner-{team.rank}") as client:
-            if team.rank == 0:
-                run: LearnerRun = LeadingRun(client, env, plan, team, options, earlier)
+        with connect(options, "learner" if group.size == 1 else f"learner-{group.rank}") as client:
+            if group.rank == 0:
+                run: LearnerRun = LeadingRun(client, env, plan, group, options, earlier)
             else:
-                run = LearnerRun(client, env, plan, team)
-            run.conduct(lambda: algorithm.learn(run, settings))
+                run = LearnerRun(client, env, plan, group)
+            run.run_loop(lambda: algorithm.learn(run, settings))
 
 
 def _settings(preset: Any, options: LearnerOptions, earlier: Checkpoint | None) -> Any:
     if earlier and (earlier.plan.algorithm, earlier.plan.env) != (options.algorithm, options.env):
         raise Mistake(f"can't resume: {options.out} holds a run of {earlier.plan.title}")
-    return changed(changed(preset, earlier.plan.settings) if earlier else preset, parse_changes(options.changes))
+    base = changed(preset, earlier.plan.settings) if earlier else preset
+    return changed(base, parse_changes(options.changes))
 
 
 class LeadingRun(LearnerRun):
-    """The only learner, or rank 0 of several."""
+    """The only learner, or rank 0 of several.
+
+    The main thread owns the results and the times at which things are due. The watcher's thread updates the tally.
+    """
 
     _policy: Policy
 
@@ -70,11 +74,11 @@ class LeadingRun(LearnerRun):
         client: tb.Client,
         env: envs.Env,
         plan: Plan,
-        team: Team,
+        group: LearnerGroup,
         options: LearnerOptions,
         earlier: Checkpoint | None,
     ) -> None:
-        super().__init__(client, env, plan, team)
+        super().__init__(client, env, plan, group)
         self._results = Results(options.out, plan, earlier)
         self.updates = self._results.origin.updates
 
@@ -99,12 +103,33 @@ class LeadingRun(LearnerRun):
         self._deadline = self._started + (self._options.seconds or math.inf)
         self._evaluate_at = self._started + self._pause
         self._save_at = self._started + RESUME_SECONDS
-        show = self._background.enter_context(progress.display(self._plan.title, self._now()))
+        self._background.enter_context(self._watching())
 
-        def refresh() -> None:
-            show(self._now(), self._results.scores)
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Runs `_watch` on a second thread, since the first may wait long for experience, or evaluate."""
+        stop = threading.Event()
+        with progress.display(self._plan.title, self._now()) as show:
+            thread = threading.Thread(target=self._watch, args=(stop, show), name="watcher", daemon=True)
+            thread.start()
+            try:
+                yield
+            finally:
+                stop.set()
+                thread.join(timeout=1)  # The thread may be waiting for a broker that is gone.
+                show(self._now(), self._results.scores)
 
-        self._background.enter_context(watching(self._coordinator, self._plan, self._tally, refresh, self._deadline))
+    def _watch(self, stop: threading.Event, show: progress.Show) -> None:
+        """Keeps the plan posted, the tally fresh and the progress shown, and ends the run at its deadline."""
+        while not stop.wait(WATCH_SECONDS):
+            with contextlib.suppress(tb.Error):  # The main thread meets the same error, and reports it.
+                self._tally.update(self._coordinator.totals())
+                if time.monotonic() >= self._deadline:
+                    self._coordinator.close()
+                elif not stop.is_set():
+                    self._coordinator.post_plan(self._plan)
+            if not stop.is_set():
+                show(self._now(), self._results.scores)
 
     def step(self, **metrics: float) -> None:
         """Also evaluates the policy and saves the state, when those are due."""
@@ -117,20 +142,20 @@ class LeadingRun(LearnerRun):
         if self._solved or time.monotonic() >= self._deadline:
             raise tb.Finished("the run is over")
 
-    def conduct(self, learn: Callable[[], None]) -> None:
+    def run_loop(self, learn: Callable[[], None]) -> None:
         """Runs the algorithm's loop, and leaves the results however it ends."""
         try:
             with self._background:
-                super().conduct(learn)
+                super().run_loop(learn)
             self._coordinator.close()
             self._tally.update(self._coordinator.totals())
-        except (KeyboardInterrupt, tb.Unavailable, Deserted):
+        except (KeyboardInterrupt, tb.Unavailable, RankFailed):
             # The namespace stays open: its actors and its experience wait for another learner.
             if self._started < math.inf:
                 self._conclude("interrupted", HURRIED_SECONDS)
             raise
-        expired = time.monotonic() >= self._deadline
-        self._conclude("target" if self._solved else "seconds" if expired else "finished", math.inf)
+        stopped = "seconds" if time.monotonic() >= self._deadline else "finished"
+        self._conclude("target" if self._solved else stopped, math.inf)
 
     def _now(self) -> Point:
         origin, scores = self._results.origin, self._results.scores
@@ -146,21 +171,21 @@ class LeadingRun(LearnerRun):
     def _evaluate(self) -> None:
         began = time.monotonic()
         with contextlib.suppress(TimeoutError):
-            verdict = self._evaluator.judge(self._policy, until=self._deadline)
-            point = replace(self._now(), eval_return=verdict.mean_return)
-            self._results.add_evaluation(point, self._policy, solved=verdict.solved)
-            self._solved = verdict.solved
+            evaluation = self._evaluator.evaluate(self._policy, until=self._deadline)
+            point = replace(self._now(), eval_return=evaluation.mean_return)
+            self._results.add_evaluation(point, self._policy, solved=evaluation.solved)
+            self._solved = evaluation.solved
         now = time.monotonic()
         self._evaluate_at = max(now + self._pause, began + (now - began) / EVALUATE_SHARE)
 
-    def _conclude(self, stopped: str, patience: float) -> None:
-        """Evaluates the saved checkpoint afresh, for at most `patience` seconds, and writes the results."""
+    def _conclude(self, stopped: str, timeout: float) -> None:
+        """Evaluates the saved checkpoint afresh, for at most `timeout` seconds, and writes the results."""
         end, score = self._now(), None
         self._results.save_state(end, self._state.tensors())
-        saved = self._results.chosen(end, self._policy).policy(self.env).to(self.device)
+        saved = algorithms.load_policy(self._results.chosen(end, self._policy), self.env).to(self.device)
         try:
             with contextlib.suppress(TimeoutError):
-                score = float(self._evaluator.play(saved, until=time.monotonic() + patience).mean())
+                score = float(self._evaluator.play(saved, until=time.monotonic() + timeout).mean())
         finally:
             end = replace(end, eval_return=score)
             self._results.write(end, stopped=stopped, target=self._target, seed=self._options.seed)

@@ -10,22 +10,21 @@ import click
 import torch
 
 import tensorbroker as tb
-from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.checkpoint import Checkpoint, LearnerState
 from tensorbroker_workers.coordination import Plan
-from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.envs import Env
 from tensorbroker_workers.errors import Failure
 from tensorbroker_workers.networks import Policy
-from tensorbroker_workers.state import LearnerState
 
 
 class LearnerRun:
     """What an algorithm's learner is given. Its loop runs until the batches stop or a call raises `tb.Finished`:
 
     run.start(network, optimizer)
-    trained = run.team.wrap(network)
-    batches = run.client.replay(...).batches(..., device=run.device, timeout=run.team.patience)
-    for sample in run.team.lockstep(batches):
+    trained = run.group.wrap(network)
+    batches = run.client.replay(...).batches(..., device=run.device, timeout=run.group.batch_timeout)
+    for sample in run.group.lockstep(batches):
         ...  # one update of `trained`, with no call to the broker
         run.step(loss=loss.item())
         run.publish("policy", network)
@@ -34,11 +33,11 @@ class LearnerRun:
     _policy: Policy | None = None
     _state: LearnerState
 
-    def __init__(self, client: tb.Client, env: Env, plan: Plan, team: Team) -> None:
+    def __init__(self, client: tb.Client, env: Env, plan: Plan, group: LearnerGroup) -> None:
         self.client = client
         self.env = env
-        self.team = team
-        self.device = team.device
+        self.group = group
+        self.device = group.device
         self.updates = 0
         self._plan = plan
         self._metrics: dict[str, float] = {}
@@ -52,42 +51,42 @@ class LearnerRun:
         self._policy = policy
         self._state = LearnerState(torch.nn.ModuleDict({"policy": policy, **others}), optimizer)
         self._open()
-        if self.team.size > 1:
+        if self.group.size > 1:
             own = io.BytesIO()
             Checkpoint(self._plan, {"updates": self.updates}, self._state.tensors()).write(own)
-            first = Checkpoint.read(io.BytesIO(self.team.share(own.getvalue())), "rank 0's state")
+            first = Checkpoint.read(io.BytesIO(self.group.broadcast(own.getvalue())), "rank 0's state")
             self._state.restore(first.tensors)
             self.updates = first.progress["updates"]
 
     def step(self, **metrics: float) -> None:
         """Ends one update. Raises `tb.Finished` when the run is over."""
         self.updates += 1
-        means = dict(self._metrics)  # a copy, since the watcher's thread reads them
-        values = self.team.mean(torch.tensor([*metrics.values()], dtype=torch.float64)).tolist()
+        means = dict(self._metrics)  # The watcher's thread reads the means, so they are replaced whole.
+        values = self.group.mean(torch.tensor([*metrics.values()], dtype=torch.float64)).tolist()
         for name, value in zip(metrics, values, strict=True):
             if not math.isfinite(value):
                 raise Failure(f"{name} is {value} at update {self.updates:,}: the training diverged")
             mean = means.get(name, value)
             means[name] = mean + (value - mean) / min(self.updates, 100)
         self._metrics = means
-        self.team.release()
+        self.group.release()
 
     def publish(self, name: str, network: torch.nn.Module) -> None:
         """Gives the actors a new version of the weights. Rank 0 does it for all."""
-        if self.team.rank == 0:
+        if self.group.rank == 0:
             self.client.weights(name).publish(network)
 
-    def conduct(self, learn: Callable[[], None]) -> None:
+    def run_loop(self, learn: Callable[[], None]) -> None:
         """Runs the algorithm's loop, until any rank stops."""
         try:
-            with contextlib.suppress(tb.Finished), self.team.stopping_together():
+            with contextlib.suppress(tb.Finished), self.group.stopping_together():
                 learn()
         finally:
-            if self.team.size > 1 and self._policy is not None:
-                click.echo(f"learner-{self.team.rank} made {self.updates:,} updates; weights {digest(self._policy)}")
+            if self.group.size > 1 and self._policy is not None:
+                click.echo(f"learner-{self.group.rank} made {self.updates:,} updates; weights {digest(self._policy)}")
 
     def _open(self) -> None:
-        """Whatever must come before any rank uses the namespace."""
+        """Lets the leading learner prepare the namespace, before any rank uses it."""
 
 
 def digest(network: torch.nn.Module) -> str:

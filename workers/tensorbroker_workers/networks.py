@@ -13,7 +13,7 @@ from tensorbroker_workers.errors import Mistake
 def find_device(name: str) -> torch.device:
     try:
         torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:  # torch's ways to say that it has no such device
+    except (RuntimeError, AssertionError, ImportError) as error:  # Torch raises any of these for a missing device.
         raise Mistake(f"can't use device {name}: {str(error).splitlines()[0].split('. ')[0]}") from None
     return torch.device(name)
 
@@ -27,7 +27,7 @@ class Policy(nn.Module, abc.ABC):
 
 
 class Torso(nn.Module):
-    """Turns a batch of observations into `width` features each. They stay in their own dtype until they get here.
+    """Turns a batch of observations into `width` features each. Only here do observations become floats.
 
     A vector passes two dense layers. An image passes the convolutions of the Nature DQN network, or of MinAtar's if it
     is small, and one dense layer. `layer_norm` steadies learning from bootstrapped targets.
@@ -39,7 +39,7 @@ class Torso(nn.Module):
         super().__init__()
         space = env.observations
         bound = np.maximum(np.abs(space.low.astype(np.float64)), np.abs(space.high.astype(np.float64)))
-        known = (bound > 0) & (bound < 1e4)  # a huge bound stands for none
+        known = (bound > 0) & (bound < 1e4)  # A huge bound means that there is none.
         scale = torch.tensor(1 / np.where(known, bound, 1), dtype=torch.float32)
         self.register_buffer("scale", scale, persistent=False)
 

@@ -4,11 +4,13 @@ import dataclasses
 import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from tensorbroker_workers.errors import Mistake
+
+S = TypeVar("S")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +26,7 @@ class WorkerOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorOptions(WorkerOptions):
     name: str
+    quiet: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,11 +38,14 @@ class LearnerOptions(WorkerOptions):
     preset: str | None = None
     device: str = "cpu"
     changes: tuple[str, ...] = ()
+    ranked: bool = False  # The learner is one of several ranks that torchrun has started.
 
     def actor(self, index: int, connect: str, restarts: int = 0) -> ActorOptions:
         """One of this run's actors. Each has a seed of its own, and another when it is restarted."""
         seed = restarts << 52 | self.seed << 20 | index
-        return ActorOptions(algorithm=self.algorithm, env=self.env, seed=seed, connect=connect, name=f"actor-{index}")
+        return ActorOptions(
+            algorithm=self.algorithm, env=self.env, seed=seed, connect=connect, name=f"actor-{index}", quiet=True
+        )
 
 
 def check_ranges(settings: Any, *, fractions: Collection[str], may_be_zero: Collection[str]) -> None:
@@ -55,9 +61,9 @@ def check_ranges(settings: Any, *, fractions: Collection[str], may_be_zero: Coll
             raise ValueError(f"{name} must be positive, not {value}")
 
 
-def changed(settings: Any, changes: Mapping[str, Any]) -> Any:
+def changed(settings: S, changes: Mapping[str, Any]) -> S:
     """A copy of a dataclass of settings with some values replaced; text is parsed as the setting's own type."""
-    values = dataclasses.asdict(settings)
+    values = dict(vars(settings))
     for name, value in changes.items():
         if name not in values:
             raise Mistake(f"there is no setting {name!r}; the settings are {', '.join(values)}")
@@ -68,8 +74,8 @@ def changed(settings: Any, changes: Mapping[str, Any]) -> Any:
         if isinstance(values[name], float) and not math.isfinite(values[name]):
             raise Mistake(f"setting {name}: {value} is not a finite number")
     try:
-        return dataclasses.replace(settings, **values)
-    except ValueError as error:  # from the dataclass's own checks
+        return type(settings)(**values)
+    except ValueError as error:  # The dataclass's own checks raise it.
         raise Mistake(str(error)) from None
 
 

@@ -1,4 +1,4 @@
-"""The entry points of learner and actor processes. They import torch, which nothing before them has."""
+"""The entry point of learner and actor processes, and their signals and exit codes. Only `run` imports torch."""
 
 import _thread
 import contextlib
@@ -15,32 +15,23 @@ import click
 import psutil
 
 import tensorbroker as tb
-from tensorbroker_workers.errors import Failure, Mistake, missing
-from tensorbroker_workers.options import ActorOptions, LearnerOptions, WorkerOptions
+from tensorbroker_workers.errors import Failure, missing
+from tensorbroker_workers.options import ActorOptions, LearnerOptions
 
 INTERRUPTED = 130
 
 
-def learner(options: LearnerOptions, *, ranked: bool = False) -> None:
-    """`ranked`: as one of the ranks that torchrun has started."""
+def run(options: ActorOptions | LearnerOptions) -> None:
+    """Runs an actor or a learner in this process."""
     with worker():
-        from tensorbroker_workers import learner_main
+        if isinstance(options, ActorOptions):
+            from tensorbroker_workers import actor_main
 
-        learner_main.main(options, ranked=ranked)
+            actor_main.main(options)
+        else:
+            from tensorbroker_workers import learner_main
 
-
-def actor(options: ActorOptions, *, quiet: bool = False) -> None:
-    with worker():
-        from tensorbroker_workers import actor_main
-
-        actor_main.main(options, quiet=quiet)
-
-
-def connect(options: WorkerOptions, name: str) -> tb.Client:
-    try:
-        return tb.connect(options.connect, namespace=options.namespace, key=options.key, name=name)
-    except tb.Invalid as error:
-        raise Mistake(str(error)) from None
+            learner_main.main(options)
 
 
 @contextlib.contextmanager
@@ -50,7 +41,7 @@ def worker() -> Iterator[None]:
         if importlib.util.find_spec(package) is None:
             raise missing(package, "workers")
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
-        os.environ.setdefault(variable, "1")  # else every process takes every core
+        os.environ.setdefault(variable, "1")  # Otherwise every process takes every core.
 
     last = -math.inf
 
@@ -84,10 +75,16 @@ def worker() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def as_command(main: Callable[[], None]) -> None:
-    """Runs a child process's function, and exits as click would."""
+def run_as_child(options: ActorOptions | LearnerOptions, wait_for_parent: Callable[[], object]) -> None:
+    """Runs an actor or a learner, and exits as click would. It dies at once if `wait_for_parent` returns."""
+
+    def die_with_parent() -> None:
+        wait_for_parent()
+        os._exit(1)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
     try:
-        main()
+        run(options)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

@@ -26,7 +26,7 @@ class Point:
 
 
 Show = Callable[[Point, list[float]], None]
-"""Takes the present, and the scores of all evaluations so far."""
+"""Takes the run as it is now, and the scores of all evaluations so far."""
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from torch.nn.functional import one_hot
 from tensorbroker_workers.acer.network import policy_network
 from tensorbroker_workers.acer.rollouts import WEIGHTS, Rollouts, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
-from tensorbroker_workers.actor_main import ActorRun
+from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.envs import Envs
 
 
@@ -21,7 +21,7 @@ def act(run: ActorRun, settings: Settings) -> None:
 
     weights.load_into(policy)
     for rollouts in play(run.make_envs(settings.num_envs), policy, settings, run.seed):
-        table.insert(rollouts)  # first, since the learner may need it to make room in the queue
+        table.insert(rollouts)  # The table comes first, since the learner may need it to make room in the queue.
         queue.put(rollouts, version=weights.version or 0)
         weights.load_into(policy)
 

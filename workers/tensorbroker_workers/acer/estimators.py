@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tensorbroker_workers.acer.rollouts import Rollouts
 
-TINY = 1e-8  # the least probability that is divided by, since a softmax can round to zero
+TINY = 1e-8  # No smaller probability is divided by, since a softmax can round to zero.
 
 
 def retrace(rollouts: Rollouts, probs: Tensor, q: Tensor, gamma: float, trace_decay: float) -> Tensor:

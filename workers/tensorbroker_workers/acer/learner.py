@@ -12,19 +12,19 @@ from tensorbroker_workers.acer.estimators import entropy_gradient, log, policy_g
 from tensorbroker_workers.acer.network import ActorCritic
 from tensorbroker_workers.acer.rollouts import WEIGHTS, Rollouts, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
-from tensorbroker_workers.ddp import Team
+from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.learner_run import LearnerRun
 
 
 def learn(run: LearnerRun, settings: Settings) -> None:
-    team = run.team
-    learner = Learner(ActorCritic(run.env, settings).to(run.device), settings, team)
+    group = run.group
+    learner = Learner(ActorCritic(run.env, settings).to(run.device), settings, group)
     run.start(learner.network, learner.optimizer, average=learner.average)
 
     run.publish(WEIGHTS, learner.network.policy)
-    fresh = team.lockstep(_fresh(open_queue(run.client, settings), team))
+    fresh = group.lockstep(_fresh(open_queue(run.client, settings), group))
     table = open_table(run.client, settings)
-    replayed = team.lockstep(table.batches(settings.batch_size, device=run.device, timeout=team.patience))
+    replayed = group.lockstep(table.batches(settings.batch_size, device=run.device, timeout=group.batch_timeout))
 
     for [rollouts] in fresh:
         run.step(**learner.update(rollouts))
@@ -33,27 +33,27 @@ def learn(run: LearnerRun, settings: Settings) -> None:
         run.publish(WEIGHTS, learner.network.policy)
 
 
-def _fresh(queue: tb.Queue, team: Team) -> Iterator[list[Rollouts]]:
-    if team.size == 1:
-        return queue.batches(1, prefetch=1, collate="list", device=team.device)
-    # Acknowledged at once: ranks that held their items could fill the queue, while they wait for one that has none.
-    return iter(lambda: [queue.pop(device=team.device, timeout=team.patience)], None)
+def _fresh(queue: tb.Queue, group: LearnerGroup) -> Iterator[list[Rollouts]]:
+    if group.size == 1:
+        return queue.batches(1, prefetch=1, collate="list", device=group.device)
+    # Items are acknowledged at once. Ranks that held theirs could fill the queue while they wait for a rank with none.
+    return iter(lambda: [queue.pop(device=group.device, timeout=group.batch_timeout)], None)
 
 
 class Learner:
     """Fresh and replayed rollouts get the same update: even fresh ones were played a few versions ago."""
 
-    def __init__(self, network: ActorCritic, settings: Settings, team: Team) -> None:
+    def __init__(self, network: ActorCritic, settings: Settings, group: LearnerGroup) -> None:
         self.network = network
         self.average = copy.deepcopy(network.policy).requires_grad_(False)
-        groups = [
+        param_groups = [
             {"params": network.policy.parameters(), "lr": settings.policy_learning_rate},
             {"params": network.critic.parameters(), "lr": settings.critic_learning_rate},
         ]
-        self.optimizer = torch.optim.Adam(groups, fused=True)
+        self.optimizer = torch.optim.Adam(param_groups, fused=True)
         self._settings = settings
-        self._team = team
-        self._trained = team.wrap(network)
+        self._group = group
+        self._trained = group.wrap(network)
 
     def update(self, rollouts: Rollouts) -> dict[str, float]:
         """Takes one step, averaged over the steps that were played, and returns its metrics."""
@@ -65,7 +65,7 @@ class Learner:
 
         probs, q = (each.unflatten(0, obs.shape[:2]) for each in self._trained(obs.flatten(0, 1)))
         targets = retrace(rollouts, probs.detach(), q.detach(), settings.gamma, settings.trace_decay)
-        probs, q = probs[:, :-1], q[:, :-1]  # the last observation is only there to bootstrap from
+        probs, q = probs[:, :-1], q[:, :-1]  # The last observation is only there to bootstrap from.
 
         with torch.no_grad():
             average = self.average(obs[:, :-1].flatten(0, 1)).view_as(probs)
@@ -78,7 +78,7 @@ class Learner:
         self._descend(critic_loss - mean((gradient * probs).sum(dim=-1)))
 
         with torch.no_grad():
-            self.network.critic.level += settings.level_rate * self._team.mean(mean(errors))
+            self.network.critic.level += settings.level_rate * self._group.mean(mean(errors))
             for slow, current in zip(self.average.parameters(), self.network.policy.parameters(), strict=True):
                 slow.lerp_(current, 1 - settings.average_decay)
             return {
@@ -91,6 +91,6 @@ class Learner:
     def _descend(self, loss: Tensor) -> None:
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
-        for group in self.optimizer.param_groups:
-            nn.utils.clip_grad_norm_(group["params"], self._settings.max_grad_norm, foreach=True)
+        for param_group in self.optimizer.param_groups:
+            nn.utils.clip_grad_norm_(param_group["params"], self._settings.max_grad_norm, foreach=True)
         self.optimizer.step()

@@ -20,7 +20,7 @@ class Rollouts(TypedDict):
     """
 
     obs: Tensor
-    """One more than there are steps: the last is where the rollout ends."""
+    """There is one more observation than there are steps: the last is where the rollout ends."""
     action: Tensor
     reward: Tensor
     behaviour: Tensor

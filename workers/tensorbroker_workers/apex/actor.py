@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 import tensorbroker as tb
-from tensorbroker_workers.actor_main import ActorRun
+from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.apex.table import open_table, priorities
@@ -24,7 +24,7 @@ def act(run: ActorRun, settings: Settings) -> None:
     rng = np.random.default_rng(run.seed)
     rows = np.arange(envs.num_envs)
 
-    with contextlib.suppress(tb.Timeout):  # a restarted broker has no weights until the learner gets experience
+    with contextlib.suppress(tb.Timeout):  # A restarted broker has no weights until the learner gets experience.
         weights.load_into(network, wait=True, timeout=5)
     obs, _ = envs.reset(seed=run.seed)
     q = network(torch.as_tensor(obs)).numpy()
@@ -45,7 +45,8 @@ def act(run: ActorRun, settings: Settings) -> None:
 
         batch = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
         td_errors = batch["reward"] + batch["discount"] * batch.pop("next_q") - batch.pop("q")
-        replay.flush()  # one insert in flight: an actor far ahead of the rate limiter would play with stale weights
+        # Only one insert is in flight: an actor far ahead of the rate limiter would play with stale weights.
+        replay.flush()
         replay.insert(batch, priorities=priorities(td_errors))
 
 

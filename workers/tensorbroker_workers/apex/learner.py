@@ -18,13 +18,15 @@ def learn(run: LearnerRun, settings: Settings) -> None:
     target = copy.deepcopy(network)
     optimizer = torch.optim.Adam(network.parameters(), lr=settings.learning_rate, eps=1.5e-4, fused=True)
     run.start(network, optimizer, target=target)
-    trained = run.team.wrap(network)
+    trained = run.group.wrap(network)
 
     replay = open_table(run.client, run.env, settings)
     run.publish("policy", network)
 
-    batches = replay.batches(settings.batch_size, beta=settings.beta, device=run.device, timeout=run.team.patience)
-    for sample in run.team.lockstep(batches):
+    batches = replay.batches(
+        settings.batch_size, beta=settings.beta, device=run.device, timeout=run.group.batch_timeout
+    )
+    for sample in run.group.lockstep(batches):
         batch = sample.data
         q = trained(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
         returns = double_q_returns(network, target, batch)

@@ -9,7 +9,7 @@ import tensorbroker as tb
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.envs import Env
 
-MIN_PRIORITY = 1e-4  # the broker never draws a priority of zero
+MIN_PRIORITY = 1e-4  # The broker never draws a priority of zero.
 
 
 def open_table(client: tb.Client, env: Env, settings: Settings) -> tb.Replay:

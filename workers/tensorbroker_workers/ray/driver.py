@@ -12,12 +12,12 @@ from tensorbroker_workers import process
 from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.options import LearnerOptions
 from tensorbroker_workers.ray import outputs
-from tensorbroker_workers.ray.actor_pool import ActorPool, end
+from tensorbroker_workers.ray.actor_pool import ActorPool, cancel
 from tensorbroker_workers.ray.folder import CLIENT_KEY, make_keys
-from tensorbroker_workers.ray.placement import Place, connected, place
-from tensorbroker_workers.ray.slot import News
+from tensorbroker_workers.ray.placement import RemoteSlot, connected, reserve
+from tensorbroker_workers.ray.slot import JobStatus
 
-GRACE_SECONDS = 30.0  # for an interrupted learner's results to be written and to arrive
+GRACE_SECONDS = 30.0  # An interrupted learner's results have this long to be written and to arrive.
 
 
 def train(options: LearnerOptions, actors: int, shards: int, address: str) -> None:
@@ -35,14 +35,15 @@ async def _train(
     _cancel_on_signals()
     async with contextlib.AsyncExitStack() as stack:
         gpus = int(options.device.startswith("cuda"))
-        learner = await stack.enter_async_context(place("the learner", {CLIENT_KEY: keys[CLIENT_KEY]}, gpus=gpus))
+        learner = await stack.enter_async_context(reserve("the learner", {CLIENT_KEY: keys[CLIENT_KEY]}, gpus=gpus))
         click.echo(f"The learner is on {learner.node.ip}")
 
         brokers, addresses = [], []
         for index in range(shards):
-            # The first shares the learner's node, so that batches and weights pass through shared memory.
+            # The first broker shares the learner's node, so that batches and weights pass through shared memory.
             name, node = f"broker-{index}", None if index else learner.node
-            brokers.append(broker := await stack.enter_async_context(place(name, keys, on=node)))
+            broker = await stack.enter_async_context(reserve(name, keys, on=node))
+            brokers.append(broker)
             address, page = await broker.ask("serve")
             addresses.append(address)
             click.echo(f"{name} is at {address}. Live page, on that node: {page}")
@@ -51,7 +52,7 @@ async def _train(
         learning = asyncio.create_task(_follow(learner, options.out))
         others = [asyncio.create_task(_watch(broker)) for broker in brokers]
         others.append(asyncio.create_task(ActorPool(options, keys, addresses).run(actors)))
-        stack.push_async_callback(end, learning, *others)
+        stack.push_async_callback(cancel, learning, *others)
         try:
             pending = {learning, *others}
             while learning in pending:
@@ -60,25 +61,25 @@ async def _train(
                     task.result()
         finally:
             if not learning.done():
-                learner.slot.interrupt.remote()
+                learner.handle.interrupt.remote()
                 await asyncio.wait([learning], timeout=GRACE_SECONDS)
 
 
-async def _follow(learner: Place, out: Path) -> None:
+async def _follow(learner: RemoteSlot, out: Path) -> None:
     """Passes on what the learner prints and writes, until it ends."""
-    news = News(None, "", {})
-    while news.exit_code is None:
-        news = await learner.ask("follow")
-        outputs.apply(out, news.files)
-        click.echo(news.output, nl=False)
-    if news.exit_code in (Mistake.exit_code, Failure.exit_code, process.INTERRUPTED):  # it has said why
-        raise click.exceptions.Exit(news.exit_code)
-    if news.exit_code:
-        raise Failure(f"the learner died with {process.cause(news.exit_code)}")
+    status = JobStatus(None, "", {})
+    while status.exit_code is None:
+        status = await learner.ask("follow")
+        outputs.apply(out, status.files)
+        click.echo(status.output, nl=False)
+    if status.exit_code in (Mistake.exit_code, Failure.exit_code, process.INTERRUPTED):  # The learner has printed why.
+        raise click.exceptions.Exit(status.exit_code)
+    if status.exit_code:
+        raise Failure(f"the learner died with {process.cause(status.exit_code)}")
 
 
-async def _watch(broker: Place) -> None:
-    await broker.ask("outlive")
+async def _watch(broker: RemoteSlot) -> None:
+    await broker.ask("wait_for_exit")
     raise Failure(f"{broker.name} died")
 
 

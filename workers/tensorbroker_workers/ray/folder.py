@@ -1,23 +1,23 @@
 """A private folder that does not outlive its process, and the run's keys, which are kept in such folders."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Self
 
 from tensorbroker_workers.errors import Failure
 
 CLIENT_KEY = "client.key"
 
-# Ray ends a worker with no chance to clean up, and kills its children. This forks so as not to be one of them.
+# Ray ends a worker with no chance to clean up, and kills its children. The sweeper forks so as not to be one.
 _SWEEPER = "import os, shutil, sys; os.fork() and os._exit(0); sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
 
 
-class Folder:
-    """It is removed at `close`, or by a small process of its own as soon as this one has died."""
+class PrivateFolder:
+    """A folder that is removed at `close`, or by a small sweeper process as soon as its owner has died."""
 
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="tensorbroker-run-"))
@@ -45,16 +45,10 @@ class Folder:
         shutil.rmtree(self.path, ignore_errors=True)
         self._sweeper.stdin.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
 
 def make_keys() -> dict[str, bytes]:
     """The files of a new key folder."""
-    with Folder() as folder:
+    with contextlib.closing(PrivateFolder()) as folder:
         keygen = [sys.executable, "-P", "-m", "tensorbroker", "keygen", str(folder.path)]
         if (done := subprocess.run(keygen, capture_output=True, text=True)).returncode:
             raise Failure(f"can't make the run's keys: {done.stderr.strip()}")

@@ -1,10 +1,8 @@
-"""The process of a learner or an actor on a node. Its options are a line of JSON on stdin, whose end is its own."""
+"""A learner's or an actor's process on a node. It reads its options as JSON on stdin, and ends when stdin does."""
 
 import json
 import os
 import sys
-import threading
-from functools import partial
 from pathlib import Path
 
 from tensorbroker_workers import process
@@ -13,17 +11,10 @@ from tensorbroker_workers.options import ActorOptions, LearnerOptions
 
 def main() -> None:
     fields = json.loads(sys.stdin.readline())
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     if "out" in fields:
         fields |= {"out": Path(fields["out"]), "changes": tuple(fields["changes"])}
-        process.as_command(partial(process.learner, LearnerOptions(**fields)))
-    else:
-        process.as_command(partial(process.actor, ActorOptions(**fields), quiet=True))
-
-
-def _die_with_parent() -> None:
-    os.read(0, 1)
-    os._exit(1)
+    options = LearnerOptions(**fields) if "out" in fields else ActorOptions(**fields)
+    process.run_as_child(options, lambda: os.read(0, 1))
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def pack(out: Path, *, resume: bool) -> dict[str, bytes]:
 
 def apply(out: Path, changes: Changes) -> None:
     try:
-        for name in filter(changes.__contains__, OUTPUTS):
+        for name in [name for name in OUTPUTS if name in changes]:
             if contents := changes[name]:
                 with replacing(out / name) as file:
                     file.write(contents)
@@ -35,15 +35,15 @@ def apply(out: Path, changes: Changes) -> None:
         raise Failure(f"can't write to {out}: {error.strerror}") from None
 
 
-class Watched:
-    """The learner's folder."""
+class WatchedFolder:
+    """The learner's folder, and the version of each output that was last seen in it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._seen = dict(self._stamps())
 
     def changes(self) -> Changes:
-        """Since the last call."""
+        """The outputs that were written or removed since the last call."""
         before, self._seen = self._seen, dict(self._stamps())
         changes: Changes = {name: None for name in OUTPUTS if before.get(name) != self._seen.get(name)}
         for name in changes:

@@ -1,4 +1,4 @@
-"""Reaching a Ray cluster, and asking it for places."""
+"""Reaching a Ray cluster, and asking it for slots."""
 
 import asyncio
 import contextlib
@@ -19,14 +19,14 @@ from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.ray.slot import Node, Slot
 
 REACH_SECONDS = 5.0
-NOTICE_SECONDS = 20.0  # before a wait for a place is mentioned
+NOTICE_SECONDS = 20.0  # A wait for a slot is mentioned once it has lasted this long.
 CLOSE_SECONDS = 10.0
 
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
     if address != "auto":
-        _knock(address)
+        _check_address(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         try:
@@ -38,8 +38,8 @@ def connected(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try for many minutes, at a wrong port such as its dashboard's too."""
+def _check_address(address: str) -> None:
+    """Refuses a wrong address at once. Ray itself would retry for many minutes, even at its dashboard's port."""
     try:
         url = urlsplit(address if "://" in address else f"//{address}")
         if not (url.hostname and url.port):
@@ -60,27 +60,28 @@ def _speaks_grpc(probe: socket.socket) -> bool:
         return reply.read(4)[3:] == b"\x04"
 
 
-class Lost(Failure):
-    """A slot's process or its node is gone, or what it was asked failed."""
+class SlotLost(Failure):
+    """A slot's process or its node is gone, or a call to the slot failed."""
 
 
 @dataclass(frozen=True)
-class Place:
+class RemoteSlot:
     name: str
     node: Node
-    slot: Any
-    """Ray's handle of a `Slot`."""
+    handle: Any  # This is Ray's handle of a `Slot`.
 
     async def ask(self, method: str, *arguments: object) -> Any:
-        return await _answer(self.name, getattr(self.slot, method).remote(*arguments))
+        return await _answer(self.name, getattr(self.handle, method).remote(*arguments))
 
 
 @contextlib.asynccontextmanager
-async def place(name: str, keys: dict[str, bytes], *, on: Node | None = None, gpus: int = 0) -> AsyncIterator[Place]:
+async def reserve(
+    name: str, keys: dict[str, bytes], *, on: Node | None = None, gpus: int = 0
+) -> AsyncIterator[RemoteSlot]:
     """A slot with a CPU of its own, wherever one is free; or one that reserves nothing, `on` a given node."""
     strategy = NodeAffinitySchedulingStrategy(on.id, soft=False) if on else "SPREAD"
-    wishes = {"num_cpus": 0 if on else 1, "num_gpus": gpus, "scheduling_strategy": strategy}
-    slot: Any = ray.remote(Slot).options(max_concurrency=2, **wishes).remote()
+    resources = {"num_cpus": 0 if on else 1, "num_gpus": gpus, "scheduling_strategy": strategy}
+    slot: Any = ray.remote(Slot).options(max_concurrency=2, **resources).remote()
     try:
         notice = f"Waiting for Ray to find {'a worker' if on else 'a GPU and a CPU' if gpus else 'a CPU'} for {name}."
         timer = asyncio.get_running_loop().call_later(NOTICE_SECONDS, click.echo, notice)
@@ -89,7 +90,7 @@ async def place(name: str, keys: dict[str, bytes], *, on: Node | None = None, gp
         finally:
             timer.cancel()
         try:
-            yield Place(name, node, slot)
+            yield RemoteSlot(name, node, slot)
         finally:
             with contextlib.suppress(RayError, TimeoutError):
                 await asyncio.wait_for(slot.close.remote(), CLOSE_SECONDS)
@@ -104,4 +105,4 @@ async def _answer(name: str, call: Any) -> Any:
         # A remote traceback ends with its cause. Ray's own account of a death is long, and starts with it.
         lines = str(error).strip().splitlines()
         remote = any(line.startswith('  File "') for line in lines)
-        raise Lost(f"Ray lost {name}: {lines[-1 if remote else 0]}") from None
+        raise SlotLost(f"Ray lost {name}: {lines[-1 if remote else 0]}") from None

@@ -1,4 +1,4 @@
-"""The Ray actor that holds a place on a node, and runs one process there: a broker, a relay, a learner or an actor."""
+"""The Ray actor that reserves part of a node, and runs one process there: a broker, a relay, a learner or an actor."""
 
 import contextlib
 import json
@@ -16,11 +16,11 @@ import ray
 import tensorbroker as tb
 from tensorbroker_workers import process
 from tensorbroker_workers.options import ActorOptions, LearnerOptions, WorkerOptions
-from tensorbroker_workers.ray.folder import CLIENT_KEY, Folder
-from tensorbroker_workers.ray.outputs import Changes, Watched
+from tensorbroker_workers.ray.folder import CLIENT_KEY, PrivateFolder
+from tensorbroker_workers.ray.outputs import Changes, WatchedFolder
 
 POLL_SECONDS = 0.25
-TAIL_BYTES = 8_000  # of what an actor printed before it died
+TAIL_BYTES = 8_000  # This much of a dead actor's output is shown.
 
 _node_ip: Callable[[], str] = ray.util.get_node_ip_address
 
@@ -32,25 +32,27 @@ class Node:
 
 
 @dataclass(frozen=True)
-class News:
-    exit_code: int | None
-    """None while the process runs."""
+class JobStatus:
+    exit_code: int | None  # It is None while the process runs.
     output: str
     files: Changes
 
 
 class Slot:
-    """Its process and its folder end when it does, however that comes. `open` comes first."""
+    """Holds one process and one private folder, which end when the slot does, however it ends.
 
-    _folder: Folder
+    Call `open` first. Ray runs two calls at a time, so that `interrupt` and `close` can pass a call that waits.
+    """
+
+    _folder: PrivateFolder
     _keys: Path
     _broker: "tb.Broker | None" = None
     _job: subprocess.Popen[bytes] | None = None
 
     def open(self, keys: dict[str, bytes]) -> Node:
         for name in [name for name in os.environ if name.startswith("TENSORBROKER_")]:
-            del os.environ[name]  # they are about some other broker
-        self._folder = Folder()
+            del os.environ[name]  # These variables describe some other broker.
+        self._folder = PrivateFolder()
         self._keys = self._folder.write("keys", keys)
         self._log, self._read = self._folder.path / "output", 0
         return Node(ray.get_runtime_context().get_node_id(), _node_ip())
@@ -64,7 +66,7 @@ class Slot:
             self._broker = tb.serve(bind=f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0", keys=self._keys)
         return self._broker.address, f"{self._broker.http}/"
 
-    def outlive(self) -> None:
+    def wait_for_exit(self) -> None:
         """Returns when the broker or the relay has died."""
         assert self._broker
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -72,17 +74,17 @@ class Slot:
             while process.alive(child):
                 time.sleep(POLL_SECONDS)
 
-    def act(self, options: ActorOptions) -> News:
+    def act(self, options: ActorOptions) -> JobStatus:
         """Runs an actor to its end."""
         exit_code = self._start(options, options.name).wait()
-        return News(exit_code, self._log.read_bytes()[-TAIL_BYTES:].decode(errors="replace"), {})
+        return JobStatus(exit_code, self._log.read_bytes()[-TAIL_BYTES:].decode(errors="replace"), {})
 
     def learn(self, options: LearnerOptions, files: dict[str, bytes]) -> None:
         """Starts the learner, in a folder that holds these files."""
-        self._out, self._asked_out = Watched(self._folder.write("out", files)), options.out
+        self._out, self._asked_out = WatchedFolder(self._folder.write("out", files)), options.out
         self._start(replace(options, out=self._out.path), "learner")
 
-    def follow(self) -> News:
+    def follow(self) -> JobStatus:
         """What the learner has printed and written since the last call."""
         assert self._job
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -93,7 +95,7 @@ class Slot:
             lines = b"".join(line for line in log if line.endswith(b"\n") or exit_code is not None)
         self._read += len(lines)
         output = lines.decode(errors="replace").replace(str(self._out.path), str(self._asked_out))
-        return News(exit_code, output, self._out.changes())
+        return JobStatus(exit_code, output, self._out.changes())
 
     def interrupt(self) -> None:
         if self._job:
@@ -113,7 +115,7 @@ class Slot:
         fields = asdict(replace(options, key=str(self._keys / CLIENT_KEY)))
         with self._log.open("ab") as log:
             self._job = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "tensorbroker_workers.ray.job", name],  # the name is for `ps`
+                [sys.executable, "-P", "-u", "-m", "tensorbroker_workers.ray.job", name],  # The name is for `ps`.
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
