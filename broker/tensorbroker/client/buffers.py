@@ -14,11 +14,13 @@ from tensorbroker.wire.dtypes import Array
 
 @functools.cache
 def expect_large_blocks() -> None:
-    """glibc hands freed memory back, only to fault it in for the next message, until it has seen a larger block go."""
+    """Frees a large block. Until glibc has seen one, it returns each message's memory and faults it in again."""
     np.empty(30 << 20, np.uint8)
 
 
 class Buffers:
+    """Memory that no array uses any more. Any thread may call `take`, since each step on the deque is atomic."""
+
     def __init__(self, keep: int) -> None:
         self._free: deque[Array] = deque(maxlen=keep)
 
@@ -28,7 +30,7 @@ class Buffers:
         if size < SHARED:
             return np.empty(shape, dtype)
         memory = self._reuse(size)
-        root = np.frombuffer(memory.data, np.uint8)  # through a memoryview, so that views stop at this array
+        root = np.frombuffer(memory.data, np.uint8)  # Given a memoryview, NumPy makes `root` every view's base.
         weakref.finalize(root, self._free.append, memory).atexit = False
         return root.view(dtype).reshape(shape)
 
@@ -36,7 +38,7 @@ class Buffers:
         for _ in range(len(self._free)):
             try:
                 memory = self._free.popleft()
-            except IndexError:  # another thread took it
+            except IndexError:  # Another thread took the last buffer.
                 break
             if len(memory) == size:
                 return memory

@@ -7,7 +7,7 @@ event, and `record_stream` keeps the allocator from reusing a tensor that the co
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.wire import leaves
@@ -18,12 +18,6 @@ from tensorbroker.wire.layout import Leaf
 T = TypeVar("T")
 
 _BATCHES_IN_FLIGHT = 4
-
-
-class Event(Protocol):
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
 
 
 class Staged(NamedTuple, Generic[T]):
@@ -39,35 +33,24 @@ class Staged(NamedTuple, Generic[T]):
 
 
 class Delivery:
-    """Results stay on the host, as the kind that they were sent as."""
+    """Builds results with one way of reviving leaves. A `slow` delivery is worth a thread when prefetching."""
 
-    slow = False  # worth a thread of its own when prefetching
-
-    def __init__(self, revive: Revive) -> None:
-        self._revive = revive
+    def __init__(self, revive: Revive, *, slow: bool = False) -> None:
+        self._revive, self.slow = revive, slow
 
     def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
         return Staged(build(self._revive))
 
 
-class ToDevice(Delivery):
-    def __init__(self, device: Any) -> None:
-        self._device = device
-        self.slow = device.type != "cpu"
-
-    def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
-        return Staged(build(_arrays_through(lambda tensor: tensor.to(self._device))))
-
-
 class StagingPool:
-    """Host buffers, in sizes that are powers of two. It holds those of a few batches, and waits if all are busy."""
+    """The host buffers of a few batches, under `ToCuda`'s lock. `take` waits if too many batches are in flight."""
 
     def __init__(self, allocate: Callable[[int], Any]) -> None:
         self._allocate = allocate
         self._free: list[Any] = []
         self._taken: list[Any] = []
-        self._widest = 1  # the most buffers that one batch has taken
-        self._busy: deque[tuple[Event, list[Any]]] = deque()
+        self._widest = 1  # This is the most buffers that one batch has taken.
+        self._busy: deque[tuple[Any, list[Any]]] = deque()
 
     def take(self, size: int) -> Any:
         while self._busy and (len(self._busy) >= _BATCHES_IN_FLIGHT or self._busy[0][0].query()):
@@ -80,7 +63,7 @@ class StagingPool:
         self._taken.append(self._allocate(capacity) if index is None else self._free.pop(index))
         return self._taken[-1][:size]
 
-    def release_after(self, event: Event) -> None:
+    def release_after(self, event: Any) -> None:
         """All the buffers taken since the last call are in use until this event."""
         if self._taken:
             self._busy.append((event, self._taken))
@@ -88,10 +71,10 @@ class StagingPool:
 
 
 class ToCuda(Delivery):
-    slow = True
+    """A side stream and its pinned buffers. Any thread may stage a result, under the lock."""
 
     def __init__(self, torch: Any, device: Any) -> None:
-        self._torch, self._device = torch, device
+        self._torch, self._device, self.slow = torch, device, True
         self._stream = torch.cuda.Stream(device)
         self._pool = StagingPool(lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True))
         self._lock = threading.Lock()
@@ -123,7 +106,7 @@ class ToCuda(Delivery):
 
 
 def resolve(device: Any) -> Any:
-    """The torch.device that a user means, with its index. Raises before any data is taken for it."""
+    """The torch.device that a user means, with its index. A bad device raises here, before any data is taken."""
     try:
         import torch
 
@@ -139,7 +122,9 @@ def resolve(device: Any) -> Any:
 def delivery_to(device: Any) -> Delivery:
     import torch
 
-    return ToCuda(torch, device) if device.type == "cuda" else ToDevice(device)
+    if device.type == "cuda":
+        return ToCuda(torch, device)
+    return Delivery(_arrays_through(lambda tensor: tensor.to(device)), slow=device.type != "cpu")
 
 
 def _arrays_through(move: Callable[[Any], Any]) -> Revive:

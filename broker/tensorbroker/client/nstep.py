@@ -1,4 +1,4 @@
-"""N-step transitions from the steps of one environment or of a vector of them. No I/O.
+"""N-step transitions from the steps of one environment or of a vector of them. There is no I/O here.
 
 The last n steps of every environment lie in rings that share one clock. The steps of an environment that are still
 unfinished are always its newest, so one count per environment says which they are. A step is finished when n rewards

@@ -1,8 +1,8 @@
-"""How the `frames` fields of a table travel: each distinct frame once, and a number in each of its places.
+"""How the `frames` fields of a table travel: each distinct image once, and a number in each of its places.
 
-Fields whose frames have the same size form a reel, and share their frames. A frame is LZ4 block data, or its raw
-bytes if that is no shorter, padded to whole blocks. A message is its columns, then three sections for each reel: the
-frames' numbers, their lengths and their blocks.
+Fields whose images have the same size form a group, and share their images. An image is LZ4 block data, or its raw
+bytes if that is no shorter, padded to whole blocks. A message is its columns, then three sections for each group: the
+images' numbers, their lengths and their blocks.
 """
 
 import functools
@@ -23,7 +23,7 @@ from tensorbroker.wire.value import Value
 MAX_IMAGE = 64 << 20
 _BLOCK = 32
 _BYTE = np.dtype(np.uint8)
-_expand_into = cramjam.lz4.decompress_block_into  # lz4's own binding would copy each frame twice more
+_expand_into = cramjam.lz4.decompress_block_into  # The lz4 package would copy each image twice more.
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -31,29 +31,29 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 class ImageGroup(NamedTuple):
     image_bytes: int
     block: int
-    fields: tuple[int, ...]  # their indices among the schema's columns
+    fields: tuple[int, ...]  # These are indices among the schema's columns.
 
 
 class Images(NamedTuple):
-    """Some frames of one reel."""
+    """Some images of one group. `blocks` is uint8, with a row for each block."""
 
     numbers: Array
     lengths: Array
-    blocks: Array  # uint8, a row for each block
+    blocks: Array
 
     def starts(self) -> Array:
-        """Each frame's first block, and lastly the end."""
+        """Each image's first block, and lastly the end."""
         starts = np.zeros(len(self.lengths) + 1, np.int64)
         np.cumsum(-(-self.lengths // self.blocks.shape[1]), out=starts[1:])
         return starts
 
 
 class ImageCodec:
-    """A table without `frames` has no reels, and its columns are its schema's."""
+    """How one table's items travel. It never changes. Without `frames` it has no groups, and the schema's columns."""
 
     def __init__(self, schema: Schema, images: Mapping[str, int], compress: bool) -> None:
         self.schema, self.compress = schema, compress
-        self.columns = list(schema.columns)  # with a row of frame numbers in place of each framed field
+        self.columns = list(schema.columns)  # A field of images becomes a row of their numbers, below.
         indices = {name: index for index, name in enumerate(schema.names)}
         by_size: dict[int, list[int]] = {}
         for name, dimensions in images.items():
@@ -76,7 +76,7 @@ class ImageCodec:
     def split(
         self, value: Value, columns: Sequence[Column], count: int, sizes: Any
     ) -> tuple[list[Array], list[Images]]:
-        """A message as its columns and each reel's frames. `sizes` lists the bytes of the reels' sections."""
+        """A message as its columns and each group's images. `sizes` lists the bytes of the groups' sections."""
         sizes = sizes or []
         if not (sizes or self.groups):
             return split(value, columns, count), []
@@ -96,7 +96,7 @@ class ImageCodec:
         return arrays[: len(columns)], [Images(*arrays[at : at + 3]) for at in range(len(columns), len(arrays), 3)]
 
     def expanded(self, columns: Sequence[Array], groups: Sequence[Images], allocate: Allocate) -> list[Array]:
-        """The schema's columns, from those in which each frame is a position among its reel's frames."""
+        """The schema's columns, from columns that give each image as a position among its group's images."""
         whole = list(columns)
         for images, group in zip(groups, self.groups, strict=True):
             for field in group.fields:
@@ -120,17 +120,18 @@ def section_sizes(groups: Sequence[Images]) -> list[int]:
 
 
 def compress_image(image: memoryview) -> bytes:
-    packed: bytes = lz4.block.compress(image, "default", False)  # with no size before it
+    packed: bytes = lz4.block.compress(image, "default", False)  # False leaves out the size prefix.
     return packed if len(packed) < len(image) else bytes(image)
 
 
 def decompress_image(packed: bytes, size: int) -> bytearray:
-    _expand_into(packed, image := bytearray(size), size)
+    image = bytearray(size)
+    _expand_into(packed, image, size)
     return image
 
 
 def check_lengths(images: Images, group: ImageGroup, compress: bool) -> Array:
-    """Raises unless the frames' lengths account for their blocks. Returns where each starts."""
+    """Raises unless the images' lengths account for their blocks. Returns where each image starts."""
     size, lengths = group.image_bytes, images.lengths
     if len(lengths) and (lengths.max() > size or lengths.min() < (1 if compress else size)):
         raise Invalid(f"a frame of {size:,} bytes cannot have the lengths {quote(lengths.tolist())}")
@@ -141,7 +142,7 @@ def check_lengths(images: Images, group: ImageGroup, compress: bool) -> Array:
 
 
 def check(images: Images, group: ImageGroup, compress: bool) -> None:
-    """Raises unless every frame expands to exactly the reel's size, so that no learner ever meets one that won't."""
+    """Raises unless every image expands to exactly the group's size, so that no learner meets a corrupt image."""
     size, lengths, starts = group.image_bytes, images.lengths, check_lengths(images, group, compress)
     data, scratch = images.blocks.reshape(-1).data, bytearray(size if compress else 0)
     for start, length in zip((starts * group.block).tolist(), lengths.tolist(), strict=False):
@@ -154,7 +155,7 @@ def check(images: Images, group: ImageGroup, compress: bool) -> None:
 
 
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
-    """Fills `out` with the frames at these positions of `frames`, one after another."""
+    """Fills `out` with the images at these positions of `images`, one after another."""
     size, data, target = group.image_bytes, images.blocks.reshape(-1).data, out.reshape(-1).view(np.uint8).data
     starts = images.starts()[places] * group.block
     ends = starts + images.lengths[places]

@@ -1,6 +1,6 @@
-"""Finds the frames that a writer has sent lately, and numbers and compresses the rest.
+"""Finds the images that a writer has sent lately, and numbers and compresses the rest.
 
-A hash only finds a candidate: the bytes decide. So this is lossless for any data, and a collision, like a frame that
+A hash only finds a candidate: the bytes decide. So this is lossless for any data, and a collision, like an image that
 has been forgotten, costs no more than a second copy.
 """
 
@@ -19,8 +19,8 @@ from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import INT64
 from tensorbroker.wire.value import flat_bytes
 
-# Frames are remembered in two generations. One ends when it has spanned enough inserts and frames for the stacks of
-# interleaved environments to overlap, or when it has grown too large.
+# Images are remembered in two generations. A generation ends when it has spanned enough inserts and images for the
+# stacks of interleaved environments to overlap, or when it has grown too large.
 _INSERTS, _IMAGES = 8, 256
 _MOST_BYTES, _MOST_IMAGES = 32 << 20, 8192
 
@@ -29,22 +29,22 @@ _MOST_BYTES, _MOST_IMAGES = 32 << 20, 8192
 class _Image:
     number: int
     packed: bytes
-    raw: bytes | bytearray | None  # expanded if it is ever a candidate
+    raw: bytes | bytearray | None  # The image is expanded only when it becomes a candidate.
 
 
 class Encoded(NamedTuple):
-    """A batch, with numbers in place of its frames."""
+    """A batch, with numbers in place of its images. `used` and `new` have a list for each group."""
 
     columns: list[bytes]
-    used: list[list[_Image]]  # by each reel
-    new: list[list[_Image]]  # those of them that no earlier batch carries
+    used: list[list[_Image]]
+    new: list[list[_Image]]  # No earlier batch carries these images.
     groups: Sequence[ImageGroup]
-    floor: int  # no later batch refers to a frame below this number
+    floor: int  # No later batch refers to an image below this number.
     bytes_held: int
 
 
 def sections(batches: Sequence[Encoded], *, whole: bool) -> list[bytes]:
-    """The frames of a message, as they travel: the new ones, or all that it uses."""
+    """The images of a message, as they travel: the new ones, or with `whole` all that the message uses."""
     found: list[bytes] = []
     for index, group in enumerate(batches[0].groups):
         images = [image for batch in batches for image in (batch.used if whole else batch.new)[index]]
@@ -60,32 +60,32 @@ class Deduplicator:
 
     def __init__(self, first: int = 0) -> None:
         self._next = self._floor = self._generation_start = first
-        self._groups: dict[ImageGroup, tuple[dict[int, _Image], ShiftFinder]] = {}  # with its frames by fingerprint
+        self._groups: dict[ImageGroup, tuple[dict[int, _Image], ShiftFinder]] = {}  # Images are keyed by fingerprint.
         self._inserts = self._bytes = 0
 
-    def encode(self, framing: ImageCodec, columns: Sequence[Array], *, continued: bool = False) -> Encoded:
-        """`columns` are the table's, perhaps with priorities after them. `continued`: more rows of the last insert."""
-        self._inserts += not continued
+    def encode(self, codec: ImageCodec, columns: Sequence[Array], *, continued: bool = False) -> Encoded:
+        """`columns` are the table's, perhaps with priorities after them. `continued` rows extend the last insert."""
+        self._inserts += 0 if continued else 1
         self._age()
         numbered: dict[int, bytes] = {}
         used, new, size = [], [], 0
-        for group in framing.groups:
+        for group in codec.groups:
             if group not in self._groups:
                 self._groups[group] = {}, ShiftFinder()
             before, fields = self._next, [columns[field] for field in group.fields]
             few = fields[0].nbytes < FEWEST_IMAGES * group.image_bytes
-            numbers, images = (self._identify_each if few else self._identify)(fields, group, framing.compress)
+            numbers, images = (self._identify_each if few else self._identify)(fields, group, codec.compress)
             numbered.update(zip(group.fields, numbers, strict=True))
             used.append(images)
             new.append([image for image in dict.fromkeys(images) if image.number > before])
             size += sum([len(image.packed) + 64 for image in new[-1]])
         parts = [numbered.get(index) or column.tobytes() for index, column in enumerate(columns)]
-        return Encoded(parts, used, new, framing.groups, self._floor, 2 * (size + sum(map(len, parts))))
+        return Encoded(parts, used, new, codec.groups, self._floor, 2 * (size + sum(map(len, parts))))
 
     def _identify_each(
         self, fields: list[Array], group: ImageGroup, compress: bool
     ) -> tuple[list[bytes], list[_Image]]:
-        """The number of each frame of each field, and those frames. One step has too few of them to call NumPy for."""
+        """The numbers of each field's images, and the images. One step has too few images to be worth NumPy."""
         numbers, used = [], []
         for field in fields:
             plain = field.dtype.char == "B" and field.flags.c_contiguous
@@ -96,7 +96,7 @@ class Deduplicator:
         return numbers, used
 
     def _identify(self, fields: list[Array], group: ImageGroup, compress: bool) -> tuple[list[bytes], list[_Image]]:
-        """The same, but it looks up only the frames that are no shifted copy of another in the batch."""
+        """Like `_identify_each`, but skips each image that is a shifted copy of another in the batch."""
         shifts, size = self._groups[group][1], group.image_bytes
         fields = [flat_bytes(field).reshape(-1, size) for field in fields]
         originals = shifts.originals(fields)
@@ -119,7 +119,7 @@ class Deduplicator:
             image = known.get(key := fingerprint(data))
             if image is not None and image.raw is None:
                 image.raw = decompress_image(image.packed, size)
-            if image is None or not (image.raw and image.raw.startswith(data)):  # which is a memcmp
+            if image is None or not (image.raw and image.raw.startswith(data)):  # This compares with memcmp.
                 packed = compress_image(data) if compress else data.tobytes()
                 self._next += 1
                 self._bytes += size
@@ -133,7 +133,7 @@ class Deduplicator:
             self._floor, self._generation_start = self._generation_start + 1, self._next
             for known, _ in self._groups.values():
                 for key in [key for key, image in known.items() if image.number < self._floor]:
-                    known.pop(key).raw = None  # a write that is still on its way needs only the packed bytes
+                    known.pop(key).raw = None  # A write that is still on its way needs only the packed bytes.
             self._inserts = self._bytes = 0
 
 

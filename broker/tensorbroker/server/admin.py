@@ -54,7 +54,7 @@ class Admin:
 
     def _lease(self, request: Request, now: float) -> None:
         session, size = request.session, integer("the field 'size'", request.args["size"])
-        lease = self._pool.lease(size, session.id, now) if session.local else None
+        lease = self._pool.borrow(size, session.id, now) if session.local else None
         if lease is not None:
             self._sessions.loans[session].lend(lease)
         self._tell(request, {"segment": lease and lease.segment}, now)

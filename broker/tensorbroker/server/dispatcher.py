@@ -194,5 +194,5 @@ class Dispatcher:
             self.responder.pull(request, request.pulled, request.pulled + 1, now)
 
     def _allocate(self, session: Session, size: int, now: float) -> Value:
-        lease = self.pool.lease(size, None, now) if session.local and size >= SHARED else None
+        lease = self.pool.borrow(size, None, now) if session.local and size >= SHARED else None
         return lease or Value(b"", size, [np.zeros(size, np.uint8)])

@@ -1,4 +1,4 @@
-"""The folder that holds one broker's segments. The broker locks it, so one that is not locked is a dead broker's."""
+"""The folder that holds one broker's segments. The broker locks it, so an unlocked folder is a dead broker's."""
 
 import contextlib
 import os
@@ -13,15 +13,16 @@ _NAME = re.compile(r"tensorbroker-[0-9a-f]{16}")
 
 
 class Folder:
+    """A new folder and its lock, which the loop's thread owns. Raises OSError where there is no shared memory."""
+
     def __init__(self) -> None:
-        """Raises OSError where there is no shared memory."""
         if not _posix.HAS_SHARED_MEMORY:
             raise OSError("it needs Linux")
         root = Path(os.environ.get("TENSORBROKER_SHM_DIR", "/dev/shm")).absolute()
         _sweep(root)
         self.path = root / f"tensorbroker-{secrets.token_hex(8)}"
         self.nonce = secrets.token_bytes(16)
-        unswept = self.path.with_suffix(".new")  # so that no other broker sees it before it is locked
+        unswept = self.path.with_suffix(".new")  # Other brokers must not see the folder before it is locked.
         unswept.mkdir(mode=0o700)
         self._lock = _posix.try_lock(unswept)
         unswept.rename(self.path)
@@ -51,7 +52,7 @@ class Folder:
 
 
 def read_nonce(folder: Path) -> bytes | None:
-    """The proof that this process shares a broker's memory, which a host name is not."""
+    """The proof that this process shares a broker's memory. Having the same host name does not prove that."""
     if _posix.HAS_SHARED_MEMORY and _NAME.fullmatch(folder.name):
         with contextlib.suppress(OSError):
             return (folder / "nonce").read_bytes()
@@ -60,7 +61,7 @@ def read_nonce(folder: Path) -> bytes | None:
 
 def _sweep(root: Path) -> None:
     for path in root.iterdir():
-        with contextlib.suppress(OSError):  # another user's, or swept by another broker just now
+        with contextlib.suppress(OSError):  # The folder may be another user's, or already swept.
             if _NAME.fullmatch(path.name) and not path.is_symlink() and (lock := _posix.try_lock(path)) is not None:
                 shutil.rmtree(path, ignore_errors=True)
                 os.close(lock)

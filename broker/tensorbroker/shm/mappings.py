@@ -1,8 +1,8 @@
 """A client's view of the broker's segments, for as long as one connection lasts.
 
 What users receive is mapped privately, so that their writes reach no one else. What the client itself fills or copies
-from is mapped shared. Both are kept, since faulting pages in costs more than copying them; but a private mapping is
-used again only if nobody wrote to it, or it would go on showing what they wrote.
+from is mapped shared. Both kinds of mapping are kept, since faulting pages in costs more than copying them. A private
+mapping is used again only if nobody wrote to it, since it would go on showing what was written.
 """
 
 import os
@@ -19,7 +19,7 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Value
 
 _KEPT = 64
-_KEPT_PRIVATE, _LARGEST_PRIVATE = 16, 64 << 20  # few and small, as they may hold pages that a user wrote to
+_KEPT_PRIVATE, _LARGEST_PRIVATE = 16, 64 << 20  # Private mappings may pin pages that a user wrote to.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 _forks = 0
 
@@ -33,20 +33,20 @@ _posix.around_fork(before=_count_fork)
 
 
 class Mappings:
-    """Any thread may call these methods: each step is one atomic operation on a dict or a deque."""
+    """Kept mappings and ended loans. Any thread may use them: each step is atomic, on a dict or a deque."""
 
     def __init__(self, folder: Path, wake: Callable[[], None]) -> None:
         self._folder, self._wake = folder, wake
         self._kept: dict[str, memoryview] = {}
-        self._private: dict[str, memoryview] = {}  # that no user holds
+        self._private: dict[str, memoryview] = {}  # No user holds these mappings.
         self._sees_writes: bool | None = None
         self._roots: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
-        self.released: deque[tuple[str, bool]] = deque()  # each segment, and whether it must be retired
+        self.released: deque[tuple[str, bool]] = deque()  # The flag says that the segment must be retired.
 
     def open(self, name: str, size: int, *, private: bool) -> Array:
         """A lent segment's bytes. The loan ends when the last view of them dies."""
         try:
-            mapping = self._own(name) if private else self._shared(name)
+            mapping = self._map_private(name) if private else self._map_shared(name)
         except OSError:
             self.released.append((name, True))
             raise
@@ -79,7 +79,7 @@ class Mappings:
         self._kept.clear()
         self._private.clear()
 
-    def _shared(self, name: str) -> memoryview:
+    def _map_shared(self, name: str) -> memoryview:
         mapping = self._kept.pop(name, None)
         if mapping is None:
             self.prune()
@@ -87,8 +87,8 @@ class Mappings:
         self._kept[name] = mapping
         return mapping
 
-    def _own(self, name: str) -> memoryview:
-        if self._sees_writes is None:  # a sandbox may have no page map, or one that says nothing
+    def _map_private(self, name: str) -> memoryview:
+        if self._sees_writes is None:  # A sandbox may have no page map, or one that shows no writes.
             trial = _posix.map_file(self._folder / "nonce", private=True)
             clean = _is_unwritten(trial)
             np.frombuffer(trial, np.uint8)[0] = 0
@@ -108,7 +108,7 @@ class Mappings:
             self._private[name] = mapping
             for oldest in list(self._private)[:-_KEPT_PRIVATE]:
                 self._private.pop(oldest, None)
-        self.released.append((name, forks != _forks))  # a child forked during the loan may still be reading
+        self.released.append((name, forks != _forks))  # A child forked during the loan may still be reading.
         self._wake()
 
 

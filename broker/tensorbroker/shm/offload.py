@@ -1,4 +1,4 @@
-"""What would stall a loop about large values: copying one into a segment, and freeing it. A thread does both."""
+"""A thread that copies large values into segments, and frees them, since either would stall the loop."""
 
 import weakref
 from collections import deque
@@ -15,31 +15,32 @@ Work = Callable[[], None]
 
 
 class Offloader:
+    """The values being copied, and the frames to be freed. The loop's thread owns both, and `post` calls it back."""
+
     def __init__(self, pool: Pool, post: Callable[[Work], None]) -> None:
-        """`post` has the loop call a function."""
         self._pool, self._post = pool, post
         self._moving: dict[Value, list[Work]] = {}
         self._freed_later: weakref.WeakKeyDictionary[Value, tuple[list[Frame], weakref.finalize[..., Value]]]
         self._freed_later = weakref.WeakKeyDictionary()
         self._dead: deque[list[Frame]] = deque()
-        self._thread = ThreadPoolExecutor(1, "tensorbroker-mover")
+        self._thread = ThreadPoolExecutor(1, "tensorbroker-offload")
 
     def move(self, value: Value, now: float, then: Work) -> bool:
         """Makes a value lie in a segment, for all the clients of this host to map. `then` follows, even on failure.
 
-        False if there is nothing to wait for: it lies there already, is too small, or there is no room.
+        Returns False if there is nothing to wait for: the value lies there already, is too small, or there is no room.
         """
         if value not in self._moving:
-            lease = None if value.segment or value.size < SHARED else self._pool.lease(value.size, "the mover", now)
-            if lease is None:
+            loan = None if value.segment or value.size < SHARED else self._pool.borrow(value.size, "offloader", now)
+            if loan is None:
                 return False
             self._moving[value] = []
-            self._thread.submit(self._copy, value, lease)
+            self._thread.submit(self._copy, value, loan)
         self._moving[value].append(then)
         return True
 
     def free_off_loop(self, value: Value, frames: Sequence[Frame]) -> None:
-        """Holds on to some of a value's frames for as long as it lives, and then frees them off the loop."""
+        """Holds on to some of a value's frames until the value dies, and then frees them off the loop."""
         if value not in self._freed_later:
             held: list[Frame] = []
             self._freed_later[value] = held, weakref.finalize(value, self._dead.append, held)
@@ -52,18 +53,18 @@ class Offloader:
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
 
-    def _copy(self, value: Value, lease: Value) -> None:
+    def _copy(self, value: Value, loan: Value) -> None:
         filled = None
         try:
-            if self._pool.allocate(lease):
-                value.copy_to(0, lease.frames[0])
-                filled = lease
+            if self._pool.allocate(loan):
+                value.copy_to(0, loan.frames[0])
+                filled = loan
         finally:
             self._post(lambda: self._moved(value, filled))
 
-    def _moved(self, value: Value, lease: Value | None) -> None:
-        if lease is not None:
-            value.relocate(lease)
+    def _moved(self, value: Value, loan: Value | None) -> None:
+        if loan is not None:
+            value.relocate(loan)
             if value in self._freed_later:
                 self._freed_later.pop(value)[1]()
         for then in self._moving.pop(value):
@@ -71,5 +72,5 @@ class Offloader:
 
 
 def _free(frames: list[Frame]) -> None:
-    while frames:  # one at a time, so that the loop gets the GIL in between
+    while frames:  # Frames go one at a time, so that the loop gets the GIL in between.
         frames.pop()

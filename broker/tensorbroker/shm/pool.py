@@ -25,9 +25,9 @@ from tensorbroker.wire.value import Value
 log = logging.getLogger("tensorbroker")
 
 SHARED = 256 << 10
-"""Smaller values cross the socket faster than a segment can be leased and mapped."""
+"""Smaller values cross the socket faster than a segment can be lent and mapped."""
 
-_MAX_SEGMENTS = 16_384  # well below the kernel's limit on mappings
+_MAX_SEGMENTS = 16_384  # This is well below the kernel's limit on mappings.
 _IDLE_SECONDS = 10.0
 
 
@@ -36,13 +36,15 @@ class _Segment:
     path: Path
     size: int
     mapping: memoryview | None
-    writer: str | None  # who last filled it, and so has its pages mapped already; None is the broker
+    writer: str | None  # Whoever last filled the segment has its pages mapped already. None is the broker.
     allocated: bool
     retired: bool = False
     idle_since: float = 0.0
 
 
 class Pool:
+    """Every segment, lent or free. The loop's thread owns the pool; finalizers only append to `_returned`."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.bytes = self.created = 0
@@ -50,7 +52,7 @@ class Pool:
         self._free: dict[int, list[_Segment]] = {}
         self._returned: deque[_Segment] = deque()
         self._names = itertools.count(1)
-        self._janitor = ThreadPoolExecutor(1, "tensorbroker-janitor")  # freeing a gigabyte takes 100 ms
+        self._janitor = ThreadPoolExecutor(1, "tensorbroker-janitor")  # Freeing a gigabyte takes 100 ms.
         self._warned = False
         self.folder: Folder | None = None
         try:
@@ -62,13 +64,13 @@ class Pool:
         return len(self._segments)
 
     def is_proved_by(self, nonce: object) -> bool:
-        """Whether a client that sent this can map our segments."""
+        """Whether a client that sent this nonce can map our segments."""
         return self.folder is not None and isinstance(nonce, bytes) and hmac.compare_digest(nonce, self.folder.nonce)
 
-    def lease(self, size: int, writer: str | None, now: float) -> Value | None:
+    def borrow(self, size: int, writer: str | None, now: float) -> Value | None:
         """A value to fill, of at least `size` bytes, or None if there is no room. It never waits."""
         self._collect(now)
-        step = max(1 << (size.bit_length() - 4), 4096) if size > 4096 else 4096  # sizes within an eighth share a class
+        step = 1 << max(size.bit_length() - 4, 12)  # Sizes within an eighth, or within a page, share a capacity.
         capacity = -(-size // step) * step
         try:
             segment = self._reuse(capacity, writer) or self._create(capacity, writer)
@@ -80,11 +82,11 @@ class Pool:
         weakref.finalize(root, self._returned.append, segment).atexit = False
         return Value(b"", size, [root[:size]], segment.path.name)
 
-    def allocate(self, lease: Value) -> bool:
-        """Supplies a lease's pages, as a client would before it fills them. It is slow: any thread may call it."""
-        assert self.folder is not None and lease.segment is not None
+    def allocate(self, loan: Value) -> bool:
+        """Supplies a loan's pages, as a client would before filling them. Any thread may make this slow call."""
+        assert self.folder is not None and loan.segment is not None
         try:
-            _posix.map_file(self.folder.path / lease.segment, allocate=True)
+            _posix.map_file(self.folder.path / loan.segment, allocate=True)
         except OSError as error:
             self._warn(str(error))
             return False
@@ -118,7 +120,7 @@ class Pool:
             raise OSError("there is none")
         if self._free and self._shortage(self.folder, capacity):
             self._discard_idle(before=math.inf)
-            wait([self._janitor.submit(bool)], timeout=0.01)  # for their room, if that is quick
+            wait([self._janitor.submit(bool)], timeout=0.01)  # The janitor may free their room at once.
         if shortage := self._shortage(self.folder, capacity):
             raise OSError(shortage)
         path = self.folder.create(str(next(self._names)), capacity)
@@ -171,7 +173,7 @@ def _destroy(segment: _Segment) -> None:
 
 
 class Loans:
-    """The segments that one connection has been lent, and how many times each."""
+    """The segments that one connection has been lent, and how many times each. The loop's thread owns it."""
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
@@ -200,7 +202,7 @@ class Loans:
                     del self._held[name]
 
     def abandon(self) -> None:
-        """The connection is gone, and its process may read these for ever."""
+        """The connection is gone, and its process may read its segments for ever."""
         for name in self._held:
             self._pool.retire(name)
         self._held.clear()

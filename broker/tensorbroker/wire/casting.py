@@ -1,4 +1,4 @@
-"""Floating-point arrays in fewer bits, and back. In NumPy alone, since torch's threads hang in a forked child."""
+"""Floating-point arrays in fewer bits, and back. Only NumPy is used: torch's threads hang in a forked child."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.wire.dtypes import NAMES, STORAGE, Array
 
 BFLOAT16, FLOAT32 = "bfloat16", NAMES[np.dtype(np.float32)]
-BLOCK = 1 << 16  # elements at a time, so that the temporaries stay in the cache
+BLOCK = 1 << 16  # This many elements are cast at a time, so that the temporaries stay in the cache.
 
 _CHOICES = {"bfloat16": BFLOAT16, "float16": NAMES[np.dtype(np.float16)], "float32": FLOAT32}
 
@@ -45,8 +45,8 @@ def convert(source: Array, dtype: str, out: Array, to: str) -> None:
             return
         single = source.astype(np.float32, copy=False).reshape(-1)
     bits = single.view(np.uint32)
-    rounded = ((bits >> 16 & 1) + 0x7FFF + bits) >> 16  # ties go to the even one
-    rounded[np.isnan(single)] = 0x7FC0  # which rounding could have made infinite, or zero
+    rounded = ((bits >> 16 & 1) + 0x7FFF + bits) >> 16  # Ties round to even.
+    rounded[np.isnan(single)] = 0x7FC0  # Rounding could have made a NaN infinite, or zero.
     out.view(np.uint16)[...] = rounded.reshape(out.shape)
 
 
@@ -57,7 +57,7 @@ def widened(bfloat16: Array) -> Array:
 
 
 class Narrowed:
-    """Stands for an array in a narrower dtype, which is made only as it is copied, so a cast costs no second model."""
+    """Stands for an array in a narrower dtype. The cast happens during the snapshot, so it costs no second model."""
 
     def __init__(self, source: Array, to: str) -> None:
         self._source, self._to = source, to

@@ -36,7 +36,7 @@ class Flat:
 
     def _add(self, path: Path, leaf: Any) -> int:
         index = len(self._arrays)
-        if self._seen is not None and type(leaf) is not np.ndarray and (identity := _identity(leaf)) is not None:
+        if self._seen is not None and type(leaf) is not np.ndarray and (identity := _identity(leaf)):
             if identity in self._seen:
                 return self._seen[identity]
             self._seen[identity] = index

@@ -14,7 +14,7 @@ TAG = b"TB" + bytes([VERSION])
 
 def dumps(thing: object) -> bytes:
     try:
-        data: bytes = msgpack.Packer(buf_size=1024).pack(thing)  # packb would take 256 KB for each
+        data: bytes = msgpack.Packer(buf_size=1024).pack(thing)  # Calling packb would allocate 256 KB each time.
     except UnicodeEncodeError as error:
         raise Invalid(f"the text {quote(error.object)} is not valid Unicode") from None
     return data
@@ -24,7 +24,7 @@ def loads(data: bytes, what: str) -> Any:
     """Unpacks msgpack that may be anything at all. `what` names it in the error."""
     try:
         if len(data) > 1024:
-            # unpackb allocates an array at its declared length; skipping first proves the elements are there.
+            # Unpacking allocates an array at its declared length, so a skip first proves that the elements exist.
             scout = msgpack.Unpacker(max_buffer_size=len(data))
             scout.feed(data)
             scout.skip()

@@ -41,7 +41,7 @@ def dissect(leaf: Any) -> tuple[str, str, Array]:
         kind, array = "numpy" if isinstance(leaf, np.ndarray) else "scalar", np.asarray(leaf)
         if array.dtype in NAMES:
             return kind, NAMES[array.dtype], array
-        if array.dtype.name in EXOTIC:  # from ml_dtypes
+        if array.dtype.name in EXOTIC:  # These dtypes come from ml_dtypes.
             return kind, array.dtype.name, array.view(STORAGE[array.dtype.name])
         raise Invalid(f"the dtype {array.dtype} is not numeric")
     if isinstance(leaf, complex):
@@ -58,7 +58,7 @@ def dissect(leaf: Any) -> tuple[str, str, Array]:
 
 @functools.cache
 def dtype_name(dtype: Any) -> str:
-    """Of NumPy's, or torch's."""
+    """The name of a NumPy or torch dtype, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 

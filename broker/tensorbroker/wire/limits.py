@@ -15,7 +15,7 @@ CHUNK = 4 << 20
 """The most data in one message. Larger values travel as several, so that no turn of a loop is long."""
 
 DEEPEST = 200
-"""The highest that the limit on a tree's depth can be set, for Python's own limit on recursion."""
+"""The most that `tree_depth` can be set to. Deeper walks would come near Python's limit on recursion."""
 
 
 def aligned(size: int) -> int:
@@ -36,7 +36,7 @@ class Limits:
 
     @classmethod
     def announced(cls, limits: Mapping[str, int]) -> "Limits":
-        """A later broker may have more of them."""
+        """Ignores the limits that only a later broker knows."""
         return cls(**{field.name: limits[field.name] for field in fields(cls) if field.name in limits})
 
     def check(self, limit: str, amount: int, what: str) -> None:

@@ -42,7 +42,7 @@ def _messages(frames: Iterable[Frame]) -> list[list[Frame]]:
 
 
 class Reassembler:
-    """Values on their way in. `attach` returns a segment's bytes, given its name and a size."""
+    """Values on their way in, owned by the socket's thread. `attach` gives a segment's bytes by name and size."""
 
     __slots__ = ("_frames", "_received", "expected", "size", "values")
 
@@ -97,6 +97,7 @@ class Reassembler:
                 piece = np.frombuffer(frame, np.uint8)[start - starts[index] : end - starts[index]]
                 pieces.append(frame if len(piece) == len(frame) >= SMALL else keep(piece.data))
                 start += aligned(len(piece))
-                index += start >= starts[index] + len(frame)
+                if start >= starts[index] + len(frame):
+                    index += 1
             value.frames = pieces
         return self.values

@@ -58,7 +58,7 @@ def _arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec],
 
 
 class Schema:
-    """A table's fields. Threads share it: only `_last_forms` changes, by one assignment, and a stale one is sound."""
+    """A table's fields. Any thread may use it: only the cache `_last_forms` changes, in one assignment."""
 
     def __init__(self, data: bytes, limits: Limits) -> None:
         self.data = data
@@ -152,14 +152,14 @@ def schema_of(data: bytes, limits: Limits) -> Schema:
 def infer(tree: Any, limits: Limits, *, batched: bool) -> Schema:
     """The schema of one item, or of the items of a batch."""
 
-    def blank(leaf: Any, path: Path) -> tuple[str, str, tuple[int, ...]]:
+    def entry(leaf: Any, path: Path) -> tuple[str, str, tuple[int, ...]]:
         if batched:
             kind, dtype, array = _dissect_column(leaf, path)
             return kind, dtype, array.shape[1:]
         kind, dtype, array = dissect_at(np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf, path)
         return "numpy" if kind == "scalar" else kind, dtype, array.shape
 
-    entries = [blank(leaf, path) for path, leaf in flatten(tree).items()]
+    entries = [entry(leaf, path) for path, leaf in flatten(tree).items()]
     skeleton = Flat(map_leaves(lambda path, leaf: np.empty(0), tree), limits).layout.tree
     return schema_of(header.dumps((skeleton, entries)), limits)
 

@@ -53,6 +53,7 @@ def _children(branch: Any, depth: int) -> Iterable[tuple[Any, Any]]:
 
 
 def walk(tree: Any, branch_of: BranchOf = as_branch, path: Path = (), holder: Any = None) -> list[Slot]:
+    """A slot for each leaf, in the tree's own order."""
     branch = branch_of(tree)
     if branch is None:
         return [(path, tree, holder)]

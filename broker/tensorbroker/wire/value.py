@@ -28,10 +28,10 @@ _PADDING = [bytes(-size % ALIGN) for size in range(ALIGN)]
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Value:
-    layout: bytes  # empty where the request itself says what the bytes are
+    layout: bytes  # The layout is empty where the request itself says what the bytes are.
     size: int
     frames: Sequence[Frame]
-    segment: str | None = None  # the shared segment that the one frame maps
+    segment: str | None = None  # This names the shared segment that the one frame maps.
     _starts: list[int] | None = field(default=None, repr=False)
 
     def array(self, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], nbytes: int) -> Array:
@@ -48,7 +48,7 @@ class Value:
         return copy
 
     def arrays(self, parts: Sequence[ArraySpec]) -> list[Array]:
-        """`array` for each of these. The usual value is one frame, whose alignment is then checked only once."""
+        """`array` for each part. The usual value is one frame, whose alignment is then checked only once."""
         frame = self.frames[0] if len(self.frames) == 1 else b""
         whole = len(frame) == self.size >= 8 and np.ndarray(1, np.float64, frame).flags.aligned
         if whole and max(map(_ITEMSIZE, map(_DTYPE, parts))) <= 8:
@@ -75,7 +75,7 @@ class Value:
             length = min(aligned(len(frame)) - at, stop - start)
             piece = np.frombuffer(frame, np.uint8)[at : at + length]
             start += length
-            if start == stop and len(piece) < length:  # it ends in the gap after a frame
+            if start == stop and len(piece) < length:  # The piece ends in the gap after a frame.
                 yield np.pad(piece, (0, length - len(piece)))
             else:
                 yield frame if len(piece) == len(frame) else piece
@@ -107,7 +107,8 @@ def snapshot(arrays: Sequence[Array]) -> list[Frame]:
     each of its receivers few system calls.
     """
     if (size := span(arrays)) > CHUNK:
-        fill(whole := np.zeros(size, np.uint8), arrays)
+        whole = np.zeros(size, np.uint8)
+        fill(whole, arrays)
         return [whole]
     pieces = (piece for array in arrays for piece in cut(flat_bytes(array)))
     return [zmq.Frame(frame, copy=True) if type(frame) is np.ndarray else frame for frame in packed(pieces)]
