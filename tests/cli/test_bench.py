@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 from tensorbroker.cli.bench.data import Stacks
-from tensorbroker.cli.bench.plan import Plan
+from tensorbroker.cli.bench.plan import LoadPlan
 from tensorbroker.cli.bench.report import Reading, summarize
-from tensorbroker.cli.bench.roles import Tally
+from tensorbroker.cli.bench.roles import Measurements
 from tests.helpers import until
 
 
@@ -56,8 +56,8 @@ def test_reports_every_part_of_the_load_and_leaves_other_data_alone(bench, clien
 
 
 def test_plays_recorded_frames_and_reports_as_text(bench, tmp_path):
-    np.save(tmp_path / "film.npy", np.zeros((10, 8, 8, 3), np.float16))
-    run = bench("--connections 1 --rate 500 --seconds 0.5 --data", tmp_path / "film.npy")
+    np.save(tmp_path / "recording.npy", np.zeros((10, 8, 8, 3), np.float16))
+    run = bench("--connections 1 --rate 500 --seconds 0.5 --data", tmp_path / "recording.npy")
     output, errors = run.communicate()
     assert (run.returncode, errors) == (0, "")
     assert "acknowledged" in output and "batches" not in output
@@ -83,14 +83,16 @@ def test_a_load_that_cannot_run_is_a_one_line_error(bench, flags, reason):
 
 
 def test_frames_overlap_between_steps_but_never_repeat_between_passes_or_actors():
-    film = np.zeros((5, 4, 4), np.uint8)
-    batches = [source.take(10) for source in (Stacks(film, 0, 2), Stacks(film, 1, 2)) for _ in range(2)]
+    recording = np.zeros((5, 4, 4), np.uint8)
+    batches = [source.take(10) for source in (Stacks(recording, 0, 2), Stacks(recording, 1, 2)) for _ in range(2)]
     assert np.array_equal(batches[0]["next_obs"][-3:], batches[1]["obs"][:3])
     assert len({frame.tobytes() for batch in batches for frame in batch["obs"][:, 0]}) == 40
 
 
 def test_writes_that_the_broker_did_not_count_are_lost():
-    plan = Plan(connections=1, rate=100, seconds=1, data="small", insert_size=50, capacity=99, batches=1, weights_mb=0)
+    plan = LoadPlan(
+        connections=1, rate=100, seconds=1, data="small", insert_size=50, capacity=99, batches=1, weights_mb=0
+    )
     table = {"size": 50, "inserts": 50, "updates": 500, "skipped_updates": 10}
     readings = [Reading(at, {"cpu_seconds": 0, "rss_bytes": 1}, table) for at in (0, 1)]
-    assert summarize(plan, Tally(inserts=[0.1, 0.1], batches=[0.1]), readings)["lost"] == 50 + 2
+    assert summarize(plan, Measurements(inserts=[0.1, 0.1], batches=[0.1]), readings)["lost"] == 50 + 2

@@ -1,4 +1,4 @@
-"""The snapshot's arithmetic, its pages and its slices."""
+"""The arithmetic of the stats, their pages and their slices."""
 
 import logging
 import random
@@ -73,13 +73,13 @@ def test_a_large_broker_is_counted_over_many_turns_while_it_changes():
     for n in range(1000):
         run.create(client, "queue", str(n), capacity=1)
     for _ in range(3):
-        run.reporter.ask(Query(), lambda snapshot, now: answers.append(snapshot), run.now)
+        run.reporter.ask(Query(), lambda stats, now: answers.append(stats), run.now)
     turns = 0
     while run.reporter.busy:
         run.ask(client, "queue.delete", str(turns))
         run.reporter.advance(run.now)
         turns += 1
-    first, second, third = (snapshot["namespaces"]["n"]["queue"] for snapshot in answers)
+    first, second, third = (stats["namespaces"]["n"]["queue"] for stats in answers)
     assert turns > 20 and len(first) == 1000 > len(second) and second is third
 
 
@@ -90,7 +90,7 @@ def test_one_client_cannot_pile_up_requests_for_stats():
         run.create(client, "queue", str(n), capacity=1)
     with pytest.raises(tb.LimitExceeded, match="parked_requests"):
         for _ in range(2000):
-            run.reporter.ask(Query(), lambda snapshot, now: None, run.now, client)
+            run.reporter.ask(Query(), lambda stats, now: None, run.now, client)
 
 
 def test_departures_are_bounded_in_the_stats_and_in_the_log(caplog):

@@ -20,7 +20,7 @@ class ActorRun:
     envs = run.make_envs(16)
     obs, _ = envs.reset(seed=run.seed)
     while True:
-        ...  # step, and send experience through run.client
+        ...  # Step, and send experience through run.client.
 
     An actor must not wait for ever for its first weights: a restarted broker has none until the learner next updates,
     for which the learner needs experience.

@@ -25,7 +25,7 @@ class LearnerRun:
     trained = run.group.wrap(network)
     batches = run.client.replay(...).batches(..., device=run.device, timeout=run.group.batch_timeout)
     for sample in run.group.lockstep(batches):
-        ...  # one update of `trained`, with no call to the broker
+        ...  # Make one update of `trained`, with no call to the broker.
         run.step(loss=loss.item())
         run.publish("policy", network)
     """

@@ -18,7 +18,7 @@ from tensorbroker.cli.stop import stop
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-_INTERRUPTED = 130  # what a shell gives for Ctrl-C
+_INTERRUPTED = 130  # A shell gives this exit code for Ctrl-C.
 
 
 @functools.cache
@@ -43,7 +43,7 @@ class _Commands(click.Group):
         except Error as error:
             raise click.ClickException("\n".join(map(escaped, str(error).split("\n")))) from None
         except OSError as error:
-            if error.errno == errno.EPIPE:  # click is quiet about `| head`
+            if error.errno == errno.EPIPE:  # Click itself ends quietly when a pipe closes, as under `| head`.
                 raise
             message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
             raise click.ClickException(escaped(message)) from None

@@ -45,7 +45,7 @@ def logging_to(path: Path | None, form: str, level: str) -> Iterator[None]:
         undo.callback(logging.captureWarnings, False)
         undo.callback(setattr, threading, "excepthook", threading.excepthook)
         logging.root.addHandler(handler)
-        log.setLevel(level.upper())  # ours alone: other libraries' debugging would bury it
+        log.setLevel(level.upper())  # Only our logger gets the level: other libraries' debugging would bury ours.
         logging.captureWarnings(True)
         threading.excepthook = lambda failure: log.error("a thread failed", exc_info=failure.exc_value)
         yield
@@ -62,7 +62,7 @@ def _file_handler(path: Path) -> logging.Handler:
         """Starts a new file when logrotate has moved the old one."""
 
         def emit(self, record: logging.LogRecord) -> None:
-            with contextlib.suppress(OSError):  # a log whose folder is gone is no reason to stop the broker
+            with contextlib.suppress(OSError):  # A log whose folder is gone is no reason to stop the broker.
                 os.close(open_for_append(path))
                 super().emit(record)
 

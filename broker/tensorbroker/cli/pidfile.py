@@ -15,7 +15,7 @@ from pathlib import Path
 from tensorbroker import _posix
 from tensorbroker._errors import Error
 
-_CONTENT = re.compile(rb"[\s\0]*([0-9]{0,10})[\s\0]*")  # a power loss can leave zeros
+_CONTENT = re.compile(rb"[\s\0]*([0-9]{0,10})[\s\0]*")  # A power loss can leave zeros.
 _POLL = 0.02
 
 
@@ -36,8 +36,8 @@ def holding(path: Path) -> Iterator[None]:
             if not is_asked_to_stop(path):
                 path.unlink()
         raise
-    with contextlib.suppress(OSError):  # Windows removes no file that is open, and an empty one does no harm
-        os.truncate(path, 0)  # which tells `stop` that all went well
+    with contextlib.suppress(OSError):  # Windows removes no file that is open, and an empty one does no harm.
+        os.truncate(path, 0)  # An empty file tells `stop` that all went well.
         if not is_asked_to_stop(path):
             path.unlink()
 
@@ -50,7 +50,7 @@ def stop(path: Path, timeout: float) -> bool:
     """Stops the broker that holds the file, and waits for its exit. False if none was running."""
     pid, asked, deadline = _read(path), False, time.monotonic() + timeout
     while (left := _remove_unless_held(path)) is None:
-        _request(path).touch()  # each time, since a broker that is just starting discards an earlier request
+        _request(path).touch()  # The request is renewed, since a broker that is starting discards an earlier one.
         asked = True
         if time.monotonic() > deadline:
             raise Error(f"the broker (pid {pid}) has not stopped after {timeout:g} s; the request to stop stands")
@@ -61,7 +61,7 @@ def stop(path: Path, timeout: float) -> bool:
 
 
 def _claim(path: Path) -> None:
-    for _ in range(10):  # `stop` holds the lock for a moment, and may remove the file under us
+    for _ in range(10):  # `stop` holds the lock for a moment, and may remove the file meanwhile.
         _read(path)
         with contextlib.suppress(FileExistsError):
             path.touch(mode=0o644, exist_ok=False)
@@ -87,17 +87,17 @@ def _remove_unless_held(path: Path) -> str | None:
         left = _read(path)
         _request(path).unlink(missing_ok=True)
         with contextlib.suppress(PermissionError):
-            path.unlink(missing_ok=True)  # under the lock, so that it is not a new broker's by now
+            path.unlink(missing_ok=True)  # The lock ensures that the file is not a new broker's by now.
             return left
     finally:
         os.close(lock)
-    with contextlib.suppress(OSError):  # Windows removes a file only once it is closed, and so never a new broker's
+    with contextlib.suppress(OSError):  # Windows removes a file only once it is closed, and so never a new broker's.
         path.unlink()
     return left
 
 
 def _read(path: Path) -> str:
-    """The pid, if any. A file that holds anything else is someone's, and is neither overwritten nor removed."""
+    """The pid, if any. A file that holds anything else is not ours, and is neither overwritten nor removed."""
     found = None
     try:
         if path.is_file() or not path.exists():

@@ -20,7 +20,7 @@ class Access:
         return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token.encode())
 
     def accepts_host(self, header: str) -> bool:
-        """A web page can point its own domain at us, and its browser then names that domain. It has no token."""
+        """Guards against DNS rebinding: such a page's browser names the page's own domain, and has no token."""
         if self._token is not None:
             return True
         try:

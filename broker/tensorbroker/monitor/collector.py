@@ -1,4 +1,4 @@
-"""One count of all that a broker holds, and its diagnosis, in steps that are each too short to stall the loop."""
+"""Collects the stats of all that a broker holds, and diagnoses it, in steps too short to stall the loop."""
 
 import itertools
 from collections import defaultdict
@@ -15,11 +15,13 @@ from tensorbroker.monitor.resource_stats import Figures, lag_of
 from tensorbroker.protocol.operations import KINDS
 from tensorbroker.protocol.server_session import Request, Session
 
-_SLICE = 64  # steps in one turn of the loop
+_SLICE = 64  # The collector takes so many steps in one turn of the loop.
 _MOST_MISSING = 20
 
 
 class Collector:
+    """One pass over the namespaces, and the figures that it has gathered so far. The loop's thread owns it."""
+
     def __init__(self, engine: Engine, connection_log: ConnectionLog, broker: Figures, now: float) -> None:
         self._engine, self._connection_log, self._broker, self._now = engine, connection_log, broker, now
         self._namespaces: dict[str, Figures] = {}
@@ -61,8 +63,8 @@ class Collector:
             yield from self._count(namespace, sessions[namespace.name])
         for namespace in namespaces:
             name, lease = namespace.name, self._broker["lease"]
-            case = RuleContext(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
-            yield from self._diagnosis.examine(case)
+            context = RuleContext(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
+            yield from self._diagnosis.examine(context)
 
     def _count(self, namespace: Namespace, sessions: list[Session]) -> Iterator[None]:
         held = self._namespaces[namespace.name] = {

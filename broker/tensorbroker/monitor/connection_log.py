@@ -19,7 +19,7 @@ REASONS = {
 }
 
 _REMEMBERED = 1000
-_BURST, _PERIOD = 10, 60.0  # so many lines in so many seconds; the rest are counted
+_BURST, _PERIOD = 10, 60.0  # At most so many lines are logged in so many seconds, and the rest are counted.
 
 
 class Departure(NamedTuple):
@@ -32,7 +32,7 @@ class Departure(NamedTuple):
     connected_seconds: float
     reason: str
     at: float
-    worked: bool  # it used a resource, and did not only ask about the broker
+    worked: bool  # The client used a resource, and did not only ask about the broker.
 
 
 def who(client: Session | Departure) -> str:
@@ -40,12 +40,14 @@ def who(client: Session | Departure) -> str:
 
 
 class ConnectionLog:
+    """The clients that are connected, the latest that left, and their totals. The loop's thread owns it."""
+
     def __init__(self) -> None:
-        self.present: dict[Session, None] = {}  # the earliest first
-        self.departed: OrderedDict[str, Departure] = OrderedDict()  # by client id, the latest last
+        self.present: dict[Session, None] = {}  # The earliest client is first.
+        self.departed: OrderedDict[str, Departure] = OrderedDict()  # The keys are client ids, and the latest is last.
         self._connections = 0
         self._departures = dict.fromkeys(REASONS, 0)
-        self._bytes_in = self._bytes_out = 0  # with the present clients' own counts, the totals
+        self._bytes_in = self._bytes_out = 0  # The totals are these plus the present clients' own counts.
         self._period, self._lines = -math.inf, 0
 
     def join(self, session: Session, now: float) -> None:
@@ -67,7 +69,8 @@ class ConnectionLog:
             self._announce(logging.WARNING, session, REASONS[reason], now)
         else:
             _log(logging.DEBUG, session, REASONS[reason])
-        if reason == "reconnected" or (orderly and not session.worked):  # or a polling script would flush the list
+        # A script that polls the stats must not flush the list.
+        if reason == "reconnected" or (orderly and not session.worked):
             return
         identity = session.name, session.namespace, session.host, session.pid
         record = session.items_in.total, session.items_out.total, now - session.joined

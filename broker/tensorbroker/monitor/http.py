@@ -1,7 +1,6 @@
 """A small HTTP server, on threads of its own: one for all connections, and two that wait for figures and format them.
 
-A connection carries one request. One that dawdles costs a descriptor until its deadline, or until newer ones need its
-place.
+A connection carries one request. A slow one holds a descriptor until its deadline, or until newer ones need its place.
 """
 
 import asyncio
@@ -24,7 +23,7 @@ log = logging.getLogger("tensorbroker")
 
 _CONNECTIONS = 256
 _REQUEST_BYTES = 32 << 10
-_DEADLINE = 10.0  # seconds to send a request, and again to read its response
+_DEADLINE = 10.0  # A client has so many seconds to send its request, and as many to read the response.
 _HEADERS = {
     "Connection": "close",
     "Cache-Control": "no-store",
@@ -38,7 +37,7 @@ _HEADERS = {
 
 
 class HttpServer:
-    """Binds when it is made, and answers from `start` until `close`."""
+    """Binds when it is made, and answers from `start` until `close`. HTTP's own thread owns the open connections."""
 
     def __init__(self, address: Address, sources: Sources, token: str | None = None) -> None:
         family = socket.AF_INET6 if address.is_ipv6 else socket.AF_INET
@@ -47,7 +46,8 @@ class HttpServer:
         self.address = address._replace(port=self._socket.getsockname()[1])
         self._routes = Routes(sources, Access(address, token))
         self._workers = ThreadPoolExecutor(2, "tensorbroker-stats")
-        self._open: dict[asyncio.Task[None], bool] = {}  # whether each has sent its request; the oldest first
+        # Each says whether its request has arrived. The oldest is first.
+        self._open: dict[asyncio.Task[None], bool] = {}
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="tensorbroker-http", daemon=True)
@@ -80,14 +80,15 @@ class HttpServer:
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._open) >= _CONNECTIONS:
-            oldest = min(self._open, key=self._open.__getitem__)  # of the unfinished ones, if there are any
+            oldest = min(self._open, key=self._open.__getitem__)  # Connections with no whole request go first.
             del self._open[oldest]
             oldest.cancel()
         task = asyncio.current_task()
         assert task is not None
         self._open[task] = False
         try:
-            with contextlib.suppress(OSError, EOFError, asyncio.CancelledError):  # it left, dawdled, or was ousted
+            # The client left, was too slow, or made way for a newer one.
+            with contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
                 writer.write(await self._answer(reader, task))
                 writer.close()
                 async with asyncio.timeout(_DEADLINE):

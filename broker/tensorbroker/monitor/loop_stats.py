@@ -1,4 +1,4 @@
-"""How hard the loop works. It tells of the beginning and the end of each turn."""
+"""How hard the loop works. The loop reports the beginning and the end of each turn."""
 
 import time
 from typing import Any
@@ -9,12 +9,14 @@ _WINDOW = 5.0
 
 
 class LoopStats:
+    """Meters of the loop's turns. The loop's thread owns them, and other threads call only `stuck_for`."""
+
     def __init__(self, lease: float, now: float) -> None:
         self._duty = Duty(now, memory=min(_WINDOW, lease / 6))
         self._turns, self._nanoseconds, self._cpu = Meter(now), Meter(now), Meter(now)
         self._began = self._window = self._cpu_read = now
         self._cpu_before = time.process_time_ns()
-        self._longest = self._longest_before = 0.0  # turn of this window, and of the last
+        self._longest = self._longest_before = 0.0  # These are the longest turns of this window and of the last.
 
     def begin(self, now: float) -> None:
         self._began = now

@@ -1,11 +1,11 @@
-"""The snapshot in Prometheus's text format. docs/stats.md lists the metrics."""
+"""The stats in Prometheus's text format. docs/stats.md lists the metrics."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from tensorbroker.monitor.diagnosis import CODES
-from tensorbroker.monitor.pacing import paced
+from tensorbroker.monitor.pacing import with_rests
 from tensorbroker.protocol.operations import KINDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -125,36 +125,36 @@ _METRICS = [
 NAMES = frozenset(metric.name for metric in _METRICS)
 
 
-def render(snapshot: Mapping[str, Any], *, healthy: bool) -> bytes:
-    """Figures that the snapshot lacks are left out."""
-    import prometheus_client  # here, so that a broker that nobody scrapes starts sooner
+def render(stats: Mapping[str, Any], *, healthy: bool) -> bytes:
+    """Figures that the stats lack are left out."""
+    import prometheus_client  # A broker starts sooner without this import, and may never be scraped.
 
-    scopes = _scopes(snapshot, healthy)
-    return prometheus_client.generate_latest(cast(Any, _Collector(scopes)))
+    scopes = _scopes(stats, healthy)
+    return prometheus_client.generate_latest(cast(Any, _Families(scopes)))
 
 
-class _Collector(NamedTuple):
+class _Families(NamedTuple):
     scopes: dict[str, list[tuple[Labels, Any]]]
 
     def collect(self) -> Iterator[object]:
         from prometheus_client.core import Metric as Family
         from prometheus_client.core import Sample
 
-        for name, scope, path, text in paced(_METRICS):
+        for name, scope, path, text in with_rests(_METRICS):
             if not self.scopes[scope]:
                 continue
             family = Family(name.removesuffix("_total"), text, "counter" if name.endswith("_total") else "gauge")
             found = _follow(self.scopes[scope], path.split("."))
-            family.samples = cast(Any, paced(Sample(name, labels, value) for labels, value in found))
+            family.samples = cast(Any, with_rests(Sample(name, labels, value) for labels, value in found))
             yield family
 
 
-def _scopes(snapshot: Mapping[str, Any], healthy: bool) -> dict[str, list[tuple[Labels, Any]]]:
-    broker, namespaces = snapshot["broker"], snapshot.get("namespaces", {})
+def _scopes(stats: Mapping[str, Any], healthy: bool) -> dict[str, list[tuple[Labels, Any]]]:
+    broker, namespaces = stats["broker"], stats.get("namespaces", {})
     derived = {
         "info": {broker["version"]: 1} if "version" in broker else None,
         "healthy": healthy,
-        "diagnosis": dict.fromkeys(CODES, 0) | Counter(finding["code"] for finding in snapshot.get("diagnosis", ())),
+        "diagnosis": dict.fromkeys(CODES, 0) | Counter(finding["code"] for finding in stats.get("diagnosis", ())),
         "journal_failing": bool(broker["journal"]["error"]) if broker.get("journal") else None,
     }
     scopes: dict[str, list[tuple[Labels, Any]]] = {"broker": [({}, broker | derived)], "resource": []}

@@ -1,4 +1,4 @@
-"""Long work beside the loop.
+"""Lets another thread do long work without starving the loop.
 
 A thread that computes holds the GIL for 5 ms at a time, and the loop gives the GIL up in every call on a socket, so the
 loop would all but stop. Such a thread therefore rests as long as it works.
@@ -13,7 +13,7 @@ T = TypeVar("T")
 _SPELL = 0.002
 
 
-def paced(items: Iterable[T]) -> Iterator[T]:
+def with_rests(items: Iterable[T]) -> Iterator[T]:
     rested = time.perf_counter()
     for item in items:
         yield item

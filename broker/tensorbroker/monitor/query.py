@@ -1,4 +1,4 @@
-"""Which part of the snapshot someone asks for."""
+"""Which part of the stats someone asks for."""
 
 import urllib.parse
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from tensorbroker._errors import Error, Invalid, quote
 _LONGEST_PAGE = 1000
 
 StatsCallback = Callable[[dict[str, Any] | Error, float], None]
-"""Is given the snapshot, or why there is none, and the time."""
+"""Is given the stats, or the error that prevented them, and the time."""
 
 
 class Query(NamedTuple):
@@ -29,7 +29,7 @@ class Query(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Query":
-        """From the query of a URL."""
+        """Reads the query string of a URL."""
         fields: dict[str, Any] = {}
         for name, value in urllib.parse.parse_qsl(text):
             if name not in cls._fields:

@@ -59,7 +59,7 @@ def _following(weights: Weights, subscribers: Sequence[Session], now: float) -> 
 
 
 def _idle_learners(table: Resource) -> int:
-    """An iterator says how many batches it asks ahead for. Until it waits for all of them, it has some in hand."""
+    """Counts the clients with no batch in hand. One that prefetches has some until all its `ahead` requests wait."""
     samples = [request for request in table.wait_queues.everyone() if request.verb == "sample"]
     parked = Counter(request.session for request in samples)
     aheads = ((request.session, request.args.get("ahead")) for request in samples)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.monitor import metrics
 from tensorbroker.monitor.access import Access
-from tensorbroker.monitor.pacing import paced
+from tensorbroker.monitor.pacing import with_rests
 from tensorbroker.monitor.query import Query
 
 _PAGE = Path(__file__).parent / "page"
@@ -19,7 +19,7 @@ _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".
 
 
 class Sources(NamedTuple):
-    """They are called on HTTP's threads. The first two may wait, and raise `Error`; the last must not."""
+    """What HTTP's threads call for figures. `stats` and `metrics` may wait or raise `Error`; `problems` must not."""
 
     stats: Callable[[Query], dict[str, Any]]
     metrics: Callable[[], bytes]
@@ -33,8 +33,8 @@ class Response(NamedTuple):
     headers: Mapping[str, str] = {}
 
 
-def error(status: HTTPStatus, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    return _json(status, {"error": message})._replace(headers=headers or {})
+def error(status: HTTPStatus, message: str, headers: Mapping[str, str] = {}) -> Response:
+    return _json(status, {"error": message})._replace(headers=headers)
 
 
 class Routes:
@@ -48,7 +48,7 @@ class Routes:
         known, trusted = self._access.accepts_host(host), self._access.accepts_token(str(headers["Authorization"]))
         if method not in ("GET", "HEAD"):
             return error(HTTPStatus.METHOD_NOT_ALLOWED, "every route is read-only", {"Allow": "GET, HEAD"})
-        if path == "/healthz":  # a probe has no token, and names whatever host it likes
+        if path == "/healthz":  # A probe has no token, and names whatever host it likes.
             return self._health(explain=known and trusted)
         if not known:
             why = f"the Host {quote(host)} is not this broker's: use its IP address, or give it a token"
@@ -63,9 +63,8 @@ class Routes:
     def _health(self, *, explain: bool) -> Response:
         if not (problems := self._sources.problems()):
             return _json(HTTPStatus.OK, {"status": "ok"})
-        return _json(
-            HTTPStatus.SERVICE_UNAVAILABLE, {"status": "failing", **({"problems": problems} if explain else {})}
-        )
+        details = {"problems": problems} if explain else {}
+        return _json(HTTPStatus.SERVICE_UNAVAILABLE, {"status": "failing", **details})
 
     def _figures(self, path: str, query: str) -> Response:
         try:
@@ -79,7 +78,7 @@ class Routes:
 
 
 def _json(status: HTTPStatus, body: dict[str, Any]) -> Response:
-    return Response(status, "application/json", "".join(paced(_pieces(body, depth=4))).encode())
+    return Response(status, "application/json", "".join(with_rests(_pieces(body, depth=4))).encode())
 
 
 def _pieces(thing: object, depth: int) -> Iterator[str]:
@@ -95,7 +94,7 @@ def _pieces(thing: object, depth: int) -> Iterator[str]:
 
 @functools.cache
 def _files() -> dict[str, Response]:
-    """Requests are looked up here, so no path of theirs reaches the disk."""
+    """The page's files by their routes. Requests are looked up here, so no requested path reaches the disk."""
     return {
         "/" if file == _PAGE / "index.html" else f"/{file.relative_to(_PAGE).as_posix()}": Response(
             HTTPStatus.OK, f"{_TYPES[file.suffix]}; charset=utf-8", file.read_bytes()

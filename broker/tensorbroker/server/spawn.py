@@ -12,7 +12,7 @@ from tensorbroker import _posix
 from tensorbroker._errors import BY_NAME, Error
 from tensorbroker.net.address import STOPPED_HERE
 
-_running: set["Broker"] = set()  # a broker outlives the variable that it was assigned to
+_running: set["Broker"] = set()  # This set lets a broker outlive the variable that it was assigned to.
 
 
 class Broker:
@@ -89,7 +89,8 @@ def serve(
 
 def spawn(*, daemon: bool = False) -> "subprocess.Popen[bytes]":
     """Starts `cli/child.py`, out of reach of the Ctrl-C that a terminal or a notebook sends to our whole group."""
-    windows_flags = ["CREATE_NEW_PROCESS_GROUP", *(["CREATE_NO_WINDOW"] if daemon else [])]  # to outlive the console
+    # Without a window of its own, a daemon outlives the console.
+    windows_flags = ["CREATE_NEW_PROCESS_GROUP", *(["CREATE_NO_WINDOW"] if daemon else [])]
     return subprocess.Popen(
         [sys.executable, "-P", "-m", "tensorbroker.cli.child", *(["--daemon"] if daemon else [])],
         stdin=subprocess.PIPE,
@@ -102,10 +103,10 @@ def spawn(*, daemon: bool = False) -> "subprocess.Popen[bytes]":
 
 
 def instruct(process: "subprocess.Popen[bytes]", options: Mapping[str, Any]) -> dict[str, Any]:
-    """Gives a child its options, and returns its report once it serves. Raises the error that kept it from that."""
+    """Gives a child its options, and returns its report once it serves. Raises the error that stopped it."""
     assert process.stdin and process.stdout
     with process.stdout as output:
-        with contextlib.suppress(OSError):  # it has died, which the next line says
+        with contextlib.suppress(OSError):  # A child that has died is reported by the read below.
             process.stdin.write(json.dumps(options, default=_plain).encode() + b"\n")
         if not (line := output.readline()):
             raise Error(f"the broker died at its start, with exit code {process.wait()}")

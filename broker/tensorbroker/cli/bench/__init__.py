@@ -10,7 +10,7 @@ import click
 
 import tensorbroker as tb
 from tensorbroker.cli import options
-from tensorbroker.cli.bench.plan import BATCH_SIZE, PUBLISH_SECONDS, Plan
+from tensorbroker.cli.bench.plan import BATCH_SIZE, PUBLISH_SECONDS, LoadPlan
 
 _COUNT, _POSITIVE, _OPTIONAL = click.IntRange(min=1), click.FloatRange(0, 1e9, min_open=True), click.FloatRange(0, 1e6)
 _option = functools.partial(click.option, show_default=True)
@@ -38,14 +38,14 @@ def bench(as_json: bool, **flags: Any) -> None:
     Example: tensorbroker bench --connections 100 --rate 20000 --batches 10
     """
     from tensorbroker.cli.bench.report import as_text
-    from tensorbroker.cli.bench.runner import conduct
+    from tensorbroker.cli.bench.runner import run_load
 
-    load = {name: flags.pop(name) for name in Plan.__dataclass_fields__}
+    load = {name: flags.pop(name) for name in LoadPlan.__dataclass_fields__}
     namespace = f"bench-{secrets.token_hex(4)}"
     # The flags that are left are the connection's. The actors stand for other hosts, so they share no memory.
     connect = functools.partial(tb.connect, **flags, namespace=namespace, shm=False)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    report = conduct(Plan(**load), connect, namespace)
+    report = run_load(LoadPlan(**load), connect, namespace)
     click.echo(json.dumps(report, indent=2) if as_json else as_text(report))
     if report["lost"]:
         raise SystemExit(1)

@@ -28,20 +28,20 @@ class Vectors:
 
 
 class Stacks:
-    """Three-step transitions of four stacked frames, as one of several actors plays a film in a loop.
+    """Three-step transitions of four stacked frames, from one of several actors that play a recording in a loop.
 
     A frame's first bytes are stamped with a serial number, so that no other pass and no other actor repeats it.
     """
 
-    def __init__(self, film: NDArray[Any], actor: int = 0, actors: int = 1) -> None:
-        self.settings: dict[str, Any] = {"frames": dict.fromkeys(("obs", "next_obs"), film.ndim - 1)}
-        self._film, self._actor, self._actors = film, actor, actors
-        self._position = actor * len(film) // actors
+    def __init__(self, recording: NDArray[Any], actor: int = 0, actors: int = 1) -> None:
+        self.settings: dict[str, Any] = {"frames": dict.fromkeys(("obs", "next_obs"), recording.ndim - 1)}
+        self._recording, self._actor, self._actors = recording, actor, actors
+        self._position = actor * len(recording) // actors
 
     def take(self, count: int) -> Tree:
         positions = self._position + np.arange(count + _STEPS + _STACK - 1)
         self._position += count
-        frames = self._film[positions % len(self._film)]
+        frames = self._recording[positions % len(self._recording)]
         serials = (positions * self._actors + self._actor).astype(_STAMP)
         frames.reshape(len(frames), -1).view(np.uint8)[:, : _STAMP.itemsize] = serials[:, None].view(np.uint8)
         stacks = np.arange(count)[:, None] + np.arange(_STACK)
@@ -55,7 +55,7 @@ class Stacks:
 
 
 def transitions(data: str, actor: int, actors: int) -> Vectors | Stacks:
-    return Vectors() if data == "small" else Stacks(_film(data), actor, actors)
+    return Vectors() if data == "small" else Stacks(_recording(data), actor, actors)
 
 
 def priorities(count: int) -> NDArray[np.float64]:
@@ -67,27 +67,27 @@ def model(megabytes: float) -> Tree:
 
 
 @functools.cache
-def _film(data: str) -> NDArray[Any]:
+def _recording(data: str) -> NDArray[Any]:
     if data == "frames":
         return _drifting_sprites()
     try:
-        film = np.ascontiguousarray(np.lib.format.open_memmap(data, "r"))
+        recording = np.ascontiguousarray(np.lib.format.open_memmap(data, "r"))
     except (OSError, ValueError) as error:
         raise tb.Invalid(f"--data must be small, frames or a .npy file, but {data} cannot be read: {error}") from None
-    if film.ndim < 2 or not len(film) or film[0].nbytes < _STAMP.itemsize:
+    if recording.ndim < 2 or not len(recording) or recording[0].nbytes < _STAMP.itemsize:
         raise tb.Invalid(
-            f"{data} has shape {film.shape}, but must hold frames of at least {_STAMP.itemsize} bytes along its "
+            f"{data} has shape {recording.shape}, but must hold frames of at least {_STAMP.itemsize} bytes along its "
             "first axis, such as (1000, 84, 84)"
         )
-    return film
+    return recording
 
 
 def _drifting_sprites() -> NDArray[np.uint8]:
     """84x84 frames, mostly background, as an arcade game's are."""
-    rng, film = np.random.default_rng(0), np.full((800, 84, 84), 87, np.uint8)
+    rng, recording = np.random.default_rng(0), np.full((800, 84, 84), 87, np.uint8)
     for _ in range(6):
         sprite, start, speed = rng.integers(256, size=(4, 4)), rng.integers(80, size=2), rng.uniform(-2, 2, size=2)
-        for step, frame in enumerate(film):
+        for step, frame in enumerate(recording):
             row, column = (start + step * speed).astype(int) % 80
             frame[row : row + 4, column : column + 4] = sprite
-    return film
+    return recording

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 TABLE, WEIGHTS = "transitions", "policy"
 BATCH_SIZE = 512
 PUBLISH_SECONDS = 3
-PATIENCE = 60.0  # seconds for which a broker that answers may leave one call waiting
+PATIENCE = 60.0  # A broker that is reachable may leave one call waiting for so many seconds.
 
 _CONNECTIONS_PER_PROCESS = 250
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     connections: int
     rate: float
     seconds: float

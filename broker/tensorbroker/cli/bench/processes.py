@@ -11,17 +11,19 @@ from typing import Any, Self
 
 import tensorbroker as tb
 from tensorbroker._posix import raise_descriptor_limit
-from tensorbroker.cli.bench.roles import Tally
+from tensorbroker.cli.bench.roles import Measurements
 
-Role = Callable[[], Callable[[], Tally]]
-"""Gets ready, and returns the work to do."""
+Role = Callable[[], Callable[[], Measurements]]
+"""Connects, and returns the work to do."""
 
 
 class Processes:
+    """The children and the pipes to them, which the command's main thread owns. Leaving the block kills them."""
+
     def __init__(self) -> None:
-        self.tally = Tally()  # of those that have finished
+        self.measured = Measurements()  # These come from the children that have finished.
         self._processes: list[BaseProcess] = []
-        self._working: list[Any] = []  # the pipes of the others
+        self._working: list[Any] = []  # These are the pipes of the children that have not finished.
 
     def add(self, role: Role) -> None:
         context = multiprocessing.get_context("spawn")
@@ -48,7 +50,7 @@ class Processes:
     def collect(self, timeout: float) -> bool:
         """Takes the results that come within the timeout, and says whether all are in. It raises a child's error."""
         for pipe in multiprocessing.connection.wait(self._working, timeout if self._working else 0):
-            self.tally += _receive(pipe)
+            self.measured += _receive(pipe)
             self._working.remove(pipe)
         return not self._working
 
@@ -83,7 +85,7 @@ def _play(role: Role, pipe: Any) -> None:
         pipe.send(work())
     except tb.Error as error:
         pipe.send(error)
-    guard.join()  # the connections stay, so that closing them is no part of what is measured
+    guard.join()  # The connections stay open, so that closing them is no part of what is measured.
 
 
 def _die_with_parent() -> None:

@@ -9,8 +9,8 @@ import numpy as np
 from rich.filesize import decimal
 
 import tensorbroker as tb
-from tensorbroker.cli.bench.plan import BATCH_SIZE, TABLE, Plan
-from tensorbroker.cli.bench.roles import Tally
+from tensorbroker.cli.bench.plan import BATCH_SIZE, TABLE, LoadPlan
+from tensorbroker.cli.bench.roles import Measurements
 
 
 class Reading(NamedTuple):
@@ -28,23 +28,23 @@ class Reading(NamedTuple):
         return cls(time.monotonic(), stats["broker"], table)
 
 
-def summarize(plan: Plan, tally: Tally, readings: Sequence[Reading]) -> dict[str, Any]:
+def summarize(plan: LoadPlan, measured: Measurements, readings: Sequence[Reading]) -> dict[str, Any]:
     first, last = readings[0], readings[-1]
     seconds = last.at - first.at
-    sent, counted = len(tally.inserts) * plan.insert_size, last.table["inserts"]
-    updates, updated = len(tally.batches) * BATCH_SIZE, last.table["updates"] + last.table["skipped_updates"]
+    sent, counted = len(measured.inserts) * plan.insert_size, last.table["inserts"]
+    updates, updated = len(measured.batches) * BATCH_SIZE, last.table["updates"] + last.table["skipped_updates"]
     full = next((reading for reading in readings if reading.table["size"] >= plan.capacity), None)
     return {
         "plan": {**dataclasses.asdict(plan), "processes": plan.processes},
         "seconds": seconds,
-        "inserts": {"sent": sent, "counted": counted, "rate": sent / seconds, "ms": _percentiles(tally.inserts)},
+        "inserts": {"sent": sent, "counted": counted, "rate": sent / seconds, "ms": _percentiles(measured.inserts)},
         "batches": {
-            "taken": len(tally.batches),
-            "rate": len(tally.batches) / seconds,
-            "ms": _percentiles(tally.batches),
+            "taken": len(measured.batches),
+            "rate": len(measured.batches) / seconds,
+            "ms": _percentiles(measured.batches),
         },
         "priorities": {"sent": updates, "counted": updated},
-        "weights": {"published": plan.versions, "loaded": tally.loads, "offered": plan.versions * plan.processes},
+        "weights": {"published": plan.versions, "loaded": measured.loads, "offered": plan.versions * plan.processes},
         "lost": abs(sent - counted) + abs(updates - updated),
         "broker": {
             "cores": (last.broker["cpu_seconds"] - first.broker["cpu_seconds"]) / seconds,
@@ -60,7 +60,7 @@ def as_text(report: dict[str, Any]) -> str:
     plan, inserts, batches = report["plan"], report["inserts"], report["batches"]
     weights, broker, priorities = report["weights"], report["broker"], report["priorities"]["sent"]
     moments = {"start": "at the start", "full": "once full", "peak": "at most", "end": "at the end"}
-    memory = [f"{decimal(size)} {when}" for key, when in moments.items() if (size := broker[f"rss_{key}"])]
+    memory = [f"{decimal(broker[f'rss_{key}'])} {when}" for key, when in moments.items() if broker[f"rss_{key}"]]
     lines = {
         "load": f"{plan['connections']:,} connections in {plan['processes']} processes for {report['seconds']:.1f} s",
         "inserts": f"{inserts['rate']:,.0f} transitions/s of {plan['rate']:,.0f} asked for",

@@ -7,25 +7,25 @@ from dataclasses import dataclass, field
 
 import tensorbroker as tb
 from tensorbroker.cli.bench import data
-from tensorbroker.cli.bench.plan import BATCH_SIZE, PATIENCE, TABLE, WEIGHTS, Plan, paced
+from tensorbroker.cli.bench.plan import BATCH_SIZE, PATIENCE, TABLE, WEIGHTS, LoadPlan, paced
 
 Connect = Callable[..., tb.Client]
 
 
 @dataclass
-class Tally:
-    inserts: list[float] = field(default_factory=list)  # seconds from each call to its acknowledgement
-    batches: list[float] = field(default_factory=list)  # seconds waited for each
+class Measurements:
+    inserts: list[float] = field(default_factory=list)  # Each is the seconds from a call to its acknowledgement.
+    batches: list[float] = field(default_factory=list)  # Each is the seconds waited for a batch.
     loads: int = 0
 
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.inserts + other.inserts, self.batches + other.batches, self.loads + other.loads)
+    def __add__(self, other: "Measurements") -> "Measurements":
+        return Measurements(self.inserts + other.inserts, self.batches + other.batches, self.loads + other.loads)
 
 
-class Actors:
+class SimulatedActors:
     """One process's share of the actors, each with a connection and a thread. They share one copy of the weights."""
 
-    def __init__(self, plan: Plan, connect: Connect, process: int) -> None:
+    def __init__(self, plan: LoadPlan, connect: Connect, process: int) -> None:
         self._plan = plan
         numbers = range(process, plan.connections, plan.processes)
         clients = [connect(name=f"bench actor {number}") for number in numbers]
@@ -33,54 +33,55 @@ class Actors:
         self._model = data.model(plan.weights_mb)
         self._subscriber = clients[0].weights(WEIGHTS).subscribe() if plan.versions else None
 
-    def __call__(self) -> Tally:
+    def __call__(self) -> Measurements:
         start = time.monotonic()
         with ThreadPoolExecutor(len(self._actors) + 1) as threads:
-            following = threads.submit(self._follow_weights)  # first, since starting hundreds of threads takes seconds
-            tallies = threads.map(lambda actor: actor.run(start), self._actors)
-            return sum(tallies, following.result())
+            # This starts first, since starting hundreds of threads takes seconds.
+            following = threads.submit(self._follow_weights)
+            results = threads.map(lambda actor: actor.run(start), self._actors)
+            return sum(results, following.result())
 
-    def _follow_weights(self) -> Tally:
-        tally = Tally()
+    def _follow_weights(self) -> Measurements:
+        measured = Measurements()
         while self._subscriber is not None and self._subscriber.version != self._plan.versions:
             self._subscriber.load_into(self._model, wait=True, timeout=PATIENCE)
-            tally.loads += 1
-        return tally
+            measured.loads += 1
+        return measured
 
 
 class _Actor:
-    def __init__(self, plan: Plan, client: tb.Client, number: int) -> None:
+    def __init__(self, plan: LoadPlan, client: tb.Client, number: int) -> None:
         self._plan, self._phase = plan, number / plan.connections
         self._source = data.transitions(plan.data, number, plan.connections)
         self._replay = client.replay(TABLE)
-        len(self._replay)  # waits for the connection
+        len(self._replay)  # This call waits for the connection.
 
-    def run(self, start: float) -> Tally:
-        plan, tally = self._plan, Tally()
+    def run(self, start: float) -> Measurements:
+        plan, measured = self._plan, Measurements()
         for _ in paced(start, plan.seconds, plan.connections * plan.insert_size / plan.rate, self._phase):
             batch, priorities = self._source.take(plan.insert_size), data.priorities(plan.insert_size)
             called = time.perf_counter()
             self._replay.insert(batch, priorities, timeout=PATIENCE)
             self._replay.flush(timeout=PATIENCE)
-            tally.inserts.append(time.perf_counter() - called)
-        return tally
+            measured.inserts.append(time.perf_counter() - called)
+        return measured
 
 
-class Learner:
+class SimulatedLearner:
     """Takes prefetched batches at a steady pace, and gives each new priorities."""
 
-    def __init__(self, plan: Plan, connect: Connect) -> None:
+    def __init__(self, plan: LoadPlan, connect: Connect) -> None:
         self._plan = plan
         self._replay = connect(name="bench learner").replay(TABLE)
         len(self._replay)
 
-    def __call__(self) -> Tally:
-        start, tally = time.monotonic(), Tally()
+    def __call__(self) -> Measurements:
+        start, measured = time.monotonic(), Measurements()
         samples = self._replay.batches(BATCH_SIZE, timeout=PATIENCE)
         for _ in paced(start, self._plan.seconds, 1 / self._plan.batches):
             asked = time.perf_counter()
             sample = next(samples)
-            tally.batches.append(time.perf_counter() - asked)
+            measured.batches.append(time.perf_counter() - asked)
             self._replay.update_priorities(sample.ids, data.priorities(BATCH_SIZE))
         self._replay.flush(timeout=PATIENCE)
-        return tally
+        return measured

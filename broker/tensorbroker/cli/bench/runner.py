@@ -8,33 +8,34 @@ from typing import Any
 
 import tensorbroker as tb
 from tensorbroker.cli.bench import data
-from tensorbroker.cli.bench.plan import PATIENCE, PUBLISH_SECONDS, TABLE, WEIGHTS, Plan
+from tensorbroker.cli.bench.plan import PATIENCE, PUBLISH_SECONDS, TABLE, WEIGHTS, LoadPlan
 from tensorbroker.cli.bench.processes import Processes
 from tensorbroker.cli.bench.report import Reading, summarize
-from tensorbroker.cli.bench.roles import Actors, Connect, Learner
+from tensorbroker.cli.bench.roles import Connect, SimulatedActors, SimulatedLearner
 
 _READING_SECONDS = 1.0
 _PARTING_SECONDS = 2.0
 
 
-def conduct(plan: Plan, connect: Connect, namespace: str) -> dict[str, Any]:
+def run_load(plan: LoadPlan, connect: Connect, namespace: str) -> dict[str, Any]:
     source = data.transitions(plan.data, 0, 1)
     like = {name: column[0, ...] for name, column in source.take(1).items()}
     with connect(name="bench") as client, _emptied(client, namespace), Processes() as processes:
         len(client.replay(TABLE, capacity=plan.capacity, like=like, alpha=0.6, **source.settings))
         for process in range(plan.processes):
-            processes.add(functools.partial(Actors, plan, connect, process))
+            processes.add(functools.partial(SimulatedActors, plan, connect, process))
         if plan.batches:
-            processes.add(functools.partial(Learner, plan, connect))
+            processes.add(functools.partial(SimulatedLearner, plan, connect))
         processes.await_ready()
         readings = list(_watch(plan, client, namespace, processes))
-    return summarize(plan, processes.tally, readings)
+    return summarize(plan, processes.measured, readings)
 
 
-def _watch(plan: Plan, client: tb.Client, namespace: str, processes: Processes) -> Iterator[Reading]:
+def _watch(plan: LoadPlan, client: tb.Client, namespace: str, processes: Processes) -> Iterator[Reading]:
     """Runs the load. Yields the broker's figures just before it, every second, and once all is acknowledged."""
     weights, model, version = client.weights(WEIGHTS), data.model(plan.weights_mb), 0
-    yield (first := Reading.of(client.stats(), namespace))
+    first = Reading.of(client.stats(), namespace)
+    yield first
     start, done = time.monotonic(), False
     processes.start()
     while not done or time.monotonic() < start + plan.seconds:
@@ -51,7 +52,7 @@ def _watch(plan: Plan, client: tb.Client, namespace: str, processes: Processes) 
 @contextlib.contextmanager
 def _emptied(client: tb.Client, namespace: str) -> Iterator[None]:
     """Empties the namespace on the way out, once no request of a killed process can follow and fill it again."""
-    client.stats()  # a broker that is not there needs no cleaning
+    client.stats()  # An unreachable broker fails here, and is not waited for again below.
     try:
         yield
     finally:

@@ -12,11 +12,11 @@ from typing import IO, Any
 import numpy as np
 
 from tensorbroker._errors import Error
-from tensorbroker.cli.inspect.sources import Field, Resource, Source
+from tensorbroker.cli.inspect.sources import Field, Inspected, Resource
 from tensorbroker.wire.dtypes import Array
 
 
-def write(path: Path, source: Source, resources: Sequence[Resource]) -> None:
+def write(path: Path, source: Inspected, resources: Sequence[Resource]) -> None:
     try:
         archive = zipfile.ZipFile(path, "x")
     except OSError as error:
@@ -25,7 +25,8 @@ def write(path: Path, source: Source, resources: Sequence[Resource]) -> None:
         with archive:
             for resource in resources:
                 prefix = resource["namespace"], resource["kind"], resource["name"]
-                pages = source.pages(resource, resource.get("size", 2))  # weights are their data and their meta
+                # Weights have two entries: their data and their meta.
+                pages = source.pages(resource, resource.get("size", 2))
                 if resource["kind"] == "replay":
                     _write_columns(archive, prefix, pages, path.parent)
                 else:
@@ -46,7 +47,7 @@ def _write_leaves(archive: zipfile.ZipFile, prefix: tuple[str, ...], pages: Iter
 def _write_columns(
     archive: zipfile.ZipFile, prefix: tuple[str, ...], pages: Iterable[list[Field]], scratch: Path
 ) -> None:
-    """Through a file for each column, since a table of frames may be far larger expanded than memory is."""
+    """Spools each column to a file first, since a table's expanded frames may be far larger than memory."""
     with contextlib.ExitStack() as files:
         spools: dict[tuple[str, ...], IO[bytes]] = {}
         page: list[Field] = []
@@ -76,4 +77,5 @@ def _as_array(data: Any) -> Array:
     if isinstance(data, bytes):
         return np.frombuffer(data, np.uint8)
     array = np.asarray(data)
-    return np.asarray(hex(data)) if array.dtype == object else array  # an integer of more than 64 bits
+    # Only an integer of more than 64 bits makes an array of objects.
+    return np.asarray(hex(data)) if array.dtype == object else array

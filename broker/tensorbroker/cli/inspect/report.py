@@ -7,13 +7,13 @@ import numpy as np
 from rich.filesize import decimal
 
 from tensorbroker._errors import quote
-from tensorbroker.cli.inspect.sources import Resource, Source
+from tensorbroker.cli.inspect.sources import Inspected, Resource
 from tensorbroker.cli.options import printable
 
 _MOST_FIELDS = 40
 
 
-def preview(source: Source, resource: Resource, items: int) -> dict[str, str]:
+def preview(source: Inspected, resource: Resource, items: int) -> dict[str, str]:
     """The first few items, abridged: a table's by column, anything else's by leaf."""
     shown: dict[str, str] = {}
     for page in source.pages(resource, items):

@@ -41,15 +41,15 @@ class Field(NamedTuple):
     data: Any
 
 
-class _Raw:
-    """A leaf as it lies, so that no dtype needs torch."""
+class _StoredLeaf:
+    """A leaf as it is stored, so that no dtype needs torch."""
 
     def __init__(self, leaf: Leaf, array: Array) -> None:
         self.suffix = _suffix(leaf)
         self.data = codec.as_numpy(leaf, array) if leaf.kind in ("str", "bytes") else array
 
 
-class Source(abc.ABC):
+class Inspected(abc.ABC):
     @abc.abstractmethod
     def survey(self) -> list[Resource]: ...
 
@@ -63,7 +63,7 @@ class Source(abc.ABC):
     def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]: ...
 
     def pages(self, resource: Resource, count: int) -> Iterator[list[Field]]:
-        """Its first `count` items or entries."""
+        """The resource's first `count` items or entries."""
         args = {"namespace": resource["namespace"], "kind": resource["kind"], "resource": resource["name"], "start": 0}
         while count > 0:
             page, values = self._peek({**args, "count": count})
@@ -73,7 +73,7 @@ class Source(abc.ABC):
             args["start"], count = page["next"], count - page["count"]
 
 
-class Running(Source):
+class Running(Inspected):
     def __init__(self, address: str | None, key: str | None, timeout: float) -> None:
         self._client = connect(address, name="tensorbroker inspect", key=key, timeout=timeout, shm=False)
         self._channel = self._client._connector.connection
@@ -105,7 +105,7 @@ class Running(Source):
         return call.result, call.received
 
 
-class Stopped(Source):
+class Stopped(Inspected):
     def __init__(self, path: Path) -> None:
         folder.require_format(path)
         if folder.is_claimed(path):
@@ -156,8 +156,8 @@ def _columns(page: Header, value: Value) -> list[Field]:
 def _leaves(page: Header, values: Sequence[Value]) -> list[Field]:
     fields = []
     for label, value in zip(page["labels"], values, strict=True):
-        for path, found in flatten(codec.decode(value, _ANY, _Raw)).items():
-            suffix, data = (found.suffix, found.data) if isinstance(found, _Raw) else ((), found)
+        for path, found in flatten(codec.decode(value, _ANY, _StoredLeaf)).items():
+            suffix, data = (found.suffix, found.data) if isinstance(found, _StoredLeaf) else ((), found)
             fields.append(Field((label, *map(str, path), *suffix), data))
     return fields
 
@@ -166,8 +166,10 @@ def _distinct(fields: list[Field]) -> Iterator[Field]:
     """The keys 1 and "1" are spelled alike, so the later of two such paths gets a number."""
     taken = set()
     for field in fields:
-        numbered = ((*field.path, str(number)) for number in itertools.count(2))
-        taken.add(path := next(path for path in itertools.chain([field.path], numbered) if path not in taken))
+        path, numbers = field.path, itertools.count(2)
+        while path in taken:
+            path = (*field.path, str(next(numbers)))
+        taken.add(path)
         yield Field(path, field.data)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+from typing import Any
 
 import click
 
@@ -22,15 +23,7 @@ from tensorbroker.cli import options
 @options.timeout
 @options.as_json
 def stats(
-    watch: bool,
-    interval: float,
-    namespace: str | None,
-    offset: int,
-    limit: int | None,
-    address: str | None,
-    key: str | None,
-    timeout: float,
-    as_json: bool,
+    watch: bool, interval: float, namespace: str | None, offset: int, limit: int | None, as_json: bool, **broker: Any
 ) -> None:
     """Show what is wrong, what a broker holds, and how fast it moves.
 
@@ -45,11 +38,7 @@ def stats(
     if limit is None:
         limit = 100 if as_json else 20
     ends_quietly = contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext()
-    with (
-        ends_quietly,
-        output.until_closed(),
-        connect(address, name="tensorbroker stats", key=key, timeout=timeout, shm=False) as client,
-    ):
+    with ends_quietly, output.until_closed(), connect(**broker, name="tensorbroker stats", shm=False) as client:
         ask = functools.partial(client.stats, namespace=namespace, offset=offset, limit=limit)
         if watch:
             watching.watch(ask, interval, as_json=as_json)

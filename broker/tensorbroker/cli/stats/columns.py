@@ -1,4 +1,6 @@
-"""The columns of each table. One that is empty in every row is left out."""
+"""The columns of each table. A column that is empty in every row is left out."""
+
+from collections.abc import Callable
 
 from tensorbroker.cli.stats.grid import Figures, GridColumn
 from tensorbroker.cli.stats.units import count, duration, number, of, percent, size
@@ -8,16 +10,8 @@ def _words(heading: str, key: str, rank: int = 0) -> GridColumn:
     return GridColumn(heading, lambda row: row[key] or "", rank, words=True)
 
 
-def _count(heading: str, key: str, rank: int = 0) -> GridColumn:
-    return GridColumn(heading, lambda row: count(row[key]), rank)
-
-
-def _number(heading: str, key: str, rank: int = 0) -> GridColumn:
-    return GridColumn(heading, lambda row: number(row[key]), rank)
-
-
-def _time(heading: str, key: str, rank: int = 0) -> GridColumn:
-    return GridColumn(heading, lambda row: duration(row[key]), rank)
+def _figure(heading: str, key: str, unit: Callable[[float], str], rank: int = 0) -> GridColumn:
+    return GridColumn(heading, lambda row: unit(row[key]), rank)
 
 
 def _size(heading: str, key: str, rank: int = 0, limit: str = "") -> GridColumn:
@@ -57,48 +51,48 @@ RESOURCES = {
         _ITEMS,
         GridColumn("min_size", lambda row: count(row["min_size"]) if row["size"] < row["min_size"] else "", 3),
         _size("data", "stored_bytes", 6, limit="max_bytes"),
-        _number("inserts/s", "insert_rate", 1),
-        _number("samples/s", "sample_rate", 2),
+        _figure("inserts/s", "insert_rate", number, 1),
+        _figure("samples/s", "sample_rate", number, 2),
         GridColumn("ratio", lambda row: of(row["replay_ratio"], row["samples_per_insert"], number), 4),
         GridColumn("wait in/out", _waits, 5),
-        _time("mean age", "mean_age", 7),
+        _figure("mean age", "mean_age", duration, 7),
         GridColumn("priorities", _priorities, 8),
     ],
     "queue": [
         _words("queue", "name"),
         _ITEMS,
         _size("data", "payload_bytes", 6, limit="max_bytes"),
-        _number("puts/s", "put_rate", 1),
-        _number("acks/s", "ack_rate", 2),
+        _figure("puts/s", "put_rate", number, 1),
+        _figure("acks/s", "ack_rate", number, 2),
         GridColumn("wait in/out", _waits, 4),
-        _count("leased", "leased", 5),
-        _count("redelivered", "redeliveries", 7),
+        _figure("leased", "leased", count, 5),
+        _figure("redelivered", "redeliveries", count, 7),
         GridColumn("dropped", _dropped, 3),
     ],
     "weights": [
         _words("weights", "name"),
         GridColumn("version", lambda row: f"v{row['version']}" if row["version"] else "none"),
         _size("size", "bytes", 5),
-        _number("publishes/s", "publish_rate", 2),
-        _time("age", "version_age", 4),
-        _count("subscribers", "subscribers", 3),
+        _figure("publishes/s", "publish_rate", number, 2),
+        _figure("age", "version_age", duration, 4),
+        _figure("subscribers", "subscribers", count, 3),
         GridColumn("greatest lag", _lag, 1),
     ],
     "store": [
         _words("store", "name"),
-        _count("keys", "size"),
+        _figure("keys", "size", count),
         _size("data", "bytes", 3),
-        _number("writes/s", "write_rate", 1),
-        _number("reads/s", "read_rate", 2),
-        _count("waiting", "waiting", 4),
+        _figure("writes/s", "write_rate", number, 1),
+        _figure("reads/s", "read_rate", number, 2),
+        _figure("waiting", "waiting", count, 4),
     ],
 }
 
 MISSING = [
     _words("not created", "name"),
     _words("kind", "kind", 2),
-    _count("waiting", "waiting"),
-    _time("for", "stalled", 1),
+    _figure("waiting", "waiting", count),
+    _figure("for", "stalled", duration, 1),
 ]
 
 _WHERE = [
@@ -111,10 +105,10 @@ CLIENTS = [
     _words("client", "name"),
     *_WHERE,
     GridColumn("via", lambda row: f"relay on {row['relay']}" if row["relay"] else row["transport"], 7, words=True),
-    _number("in/s", "items_in_rate"),
-    _number("out/s", "items_out_rate"),
+    _figure("in/s", "items_in_rate", number),
+    _figure("out/s", "items_out_rate", number),
     GridColumn("traffic", lambda row: f"{size(row['bytes_in_rate'] + row['bytes_out_rate'])}/s", 8),
-    _count("waiting", "waiting", 4),
+    _figure("waiting", "waiting", count, 4),
     GridColumn("silent", lambda row: duration(round(row["silent_seconds"])), 1),
     GridColumn("weights", _loaded, 3, words=True),
 ]
@@ -123,8 +117,8 @@ DEPARTED = [
     _words("left", "name"),
     *_WHERE,
     _words("why", "reason"),
-    _time("ago", "seconds_ago", 1),
-    _time("stayed", "connected_seconds", 4),
-    _count("items in", "items_in", 2),
-    _count("items out", "items_out", 3),
+    _figure("ago", "seconds_ago", duration, 1),
+    _figure("stayed", "connected_seconds", duration, 4),
+    _figure("items in", "items_in", count, 2),
+    _figure("items out", "items_out", count, 3),
 ]

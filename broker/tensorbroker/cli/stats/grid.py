@@ -14,7 +14,7 @@ from tensorbroker.cli.stats.output import encodable
 Figures = dict[str, Any]
 
 _GAP = "  "
-_NAME_WIDTHS = (80, 40, 24)  # tried in turn before any column goes
+_NAME_WIDTHS = (80, 40, 24)  # Names are cut to each of these widths in turn before any column is dropped.
 
 
 def plain(text: str) -> str:
@@ -26,8 +26,8 @@ def plain(text: str) -> str:
 class GridColumn:
     heading: str
     cell: Callable[[Figures], str]
-    rank: int = 0  # the highest goes first, and 0 never does
-    words: bool = False  # it is not a figure, so it lies to the left and may be cut
+    rank: int = 0  # The column of the highest rank is dropped first, and one of rank 0 never is.
+    words: bool = False  # A column of words is aligned to the left, and may be cut.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Grid:
         def line(texts: Iterable[str]) -> str:
             return _GAP.join(_pad(text, *place, cut) for text, place in zip(texts, widths.items(), strict=True))
 
-        # Lines, since a rich Table takes seconds for a few thousand rows.
+        # The rows are plain lines, since a rich Table takes seconds for a few thousand rows.
         headings, title = line(column.heading for column in widths), len(self.columns[0].heading)
         yield Text.assemble((headings[:title], "bold"), (headings[title:], "dim"), no_wrap=True)
         rows = zip(*(cells[column] for column in widths), strict=True)
@@ -67,8 +67,9 @@ def _fit(needs: dict[GridColumn, int], room: int) -> dict[GridColumn, int]:
         widths = {column: min(width, most) if column.words else width for column, width in needs.items()}
         if excess() <= 0:
             return widths
-    while excess() > 0 and (least := max(widths, key=lambda column: column.rank)).rank:
-        del widths[least]
+    for column in sorted(widths, key=lambda column: -column.rank):
+        if column.rank and excess() > 0:
+            del widths[column]
     name = next(iter(widths))
     widths[name] = max(4, widths[name] - max(0, excess()))
     return widths

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 from rich.console import Console, RenderableType
 
-_UNLIMITED = 1000  # columns: a file or a pipe has no edge to drop figures at
+_UNLIMITED = 1000  # A file or a pipe gets this width, so that no column is dropped.
 
 
 class _Closed(Exception):
@@ -16,7 +16,7 @@ class _Closed(Exception):
 
 
 def console() -> Console:
-    """One that takes text as it is."""
+    """A console that prints text as it is, with no markup."""
     width = None if sys.stdout.isatty() or "COLUMNS" in os.environ else _UNLIMITED
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
@@ -32,7 +32,7 @@ def write(text: str) -> None:
     try:
         click.echo(encodable(text))
     except OSError as error:
-        if isinstance(error, BrokenPipeError) or sys.platform == "win32":  # where a closed pipe is EINVAL
+        if isinstance(error, BrokenPipeError) or sys.platform == "win32":  # On Windows a closed pipe is EINVAL.
             raise _Closed from None
         raise
 
@@ -49,4 +49,4 @@ def until_closed() -> Iterator[None]:
     try:
         yield
     except _Closed:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The flush at exit would fail again.

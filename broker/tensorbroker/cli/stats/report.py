@@ -1,4 +1,4 @@
-"""A snapshot as text: the diagnosis, the broker, each namespace, and the clients."""
+"""The stats as text: the diagnosis, the broker, each namespace, and the clients."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,8 @@ def of(stats: Figures) -> Group:
         parts.append(Text("No tables, queues, stores or weights yet."))
     parts += _page(stats, "clients", columns.CLIENTS, "connected clients")
     parts += _page(stats, "departed", columns.DEPARTED, "clients that left")
-    return Group(*[piece for part in parts for piece in (Text(), part)][1:])
+    spaced = [piece for part in parts for piece in (Text(), part)]
+    return Group(*spaced[1:])
 
 
 def _diagnosis(findings: list[Figures]) -> RenderableType:

@@ -1,4 +1,4 @@
-"""Figures as people read them. One that the broker does not have is empty."""
+"""Figures as people read them. A figure that the broker does not have is empty."""
 
 from collections.abc import Callable
 

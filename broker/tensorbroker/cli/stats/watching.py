@@ -30,7 +30,7 @@ def watch(ask: Callable[[], Figures], interval: float, *, as_json: bool) -> None
 
 
 def _ticks(ask: Callable[[], Figures], interval: float) -> Iterator[Figures]:
-    """A snapshot each time, or an `error` while the broker is gone."""
+    """Yields the stats once an interval, or an `error` while the broker is gone."""
     while True:
         due = time.monotonic() + interval
         try:
@@ -47,7 +47,7 @@ def _content(tick: Figures) -> RenderableType:
 
 
 def _redraw(ticks: Iterator[Figures]) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is given back
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM must restore the terminal, as Ctrl-C does.
     with Live(Text("Connecting..."), console=output.console(), screen=True, auto_refresh=False) as live:
         for tick in ticks:
             live.update(_Screenful(_content(tick)), refresh=True)

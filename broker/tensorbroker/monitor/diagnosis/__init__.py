@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from tensorbroker.monitor.diagnosis import clients, flow, process, weights
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext
-from tensorbroker.monitor.diagnosis.names import Directory
+from tensorbroker.monitor.diagnosis.names import NameSearch
 from tensorbroker.monitor.resource_stats import Figures
 
 CODES = (
@@ -23,32 +23,34 @@ CODES = (
     "limiter_holds_actors",
     "queue_full",
     "weights_stale",
-    "upstream_unreachable",  # of a relay
+    "upstream_unreachable",  # Only a relay reports this.
 )
 """Causes come before their symptoms."""
 
-_MOST = 20  # findings of one code
+_MOST = 20  # At most so many findings of one code are reported.
 
 
 class Diagnosis:
+    """The findings of one collector's pass, which the loop's thread owns."""
+
     def __init__(self, broker: Figures, namespaces: dict[str, Figures]) -> None:
         """`namespaces` must be complete before the first is examined."""
         self._broker, self._namespaces = broker, namespaces
-        self._directory = Directory(namespaces)
+        self._names = NameSearch(namespaces)
         self._found: list[Finding] = []
 
-    def examine(self, case: RuleContext) -> Iterator[None]:
+    def examine(self, context: RuleContext) -> Iterator[None]:
         """Takes a step for each resource."""
-        if case.figures["finished"]:
+        if context.figures["finished"]:
             return
-        self._note(clients.lost(case), clients.silent(case))
+        self._note([*clients.lost(context), *clients.silent(context)], context)
         yield
-        for missing in case.figures["missing"]:
-            self._note(self._directory.uncreated(case, missing))
+        for missing in context.figures["missing"]:
+            self._note(self._names.uncreated(context, missing), context, missing["kind"], missing["name"])
             yield
         for kind in "replay", "queue", "store", "weights":
-            for name, figures in case.figures[kind].items():
-                self._note(self._about(case, kind, name, figures))
+            for name, figures in context.figures[kind].items():
+                self._note(self._about(context, kind, name, figures), context, kind, name)
                 yield
 
     def findings(self, namespace: str | None) -> list[Figures]:
@@ -58,14 +60,16 @@ class Diagnosis:
                 by_code[finding.code].append(finding)
         return [finding._asdict() for found in by_code.values() for finding in found[:_MOST]]
 
-    def _about(self, case: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
+    def _about(self, context: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
         if kind in ("replay", "queue"):
-            for finding in (flow.table if kind == "replay" else flow.queue)(case, name, figures):
-                yield self._directory.explained(case, finding, figures)
+            rule = flow.table if kind == "replay" else flow.queue
+            for finding in rule(context, name, figures):
+                yield self._names.explained(context, finding, kind, name, figures)
         else:
-            yield from self._directory.unwritten(case, kind, name, figures)
-            yield from (weights.stale if kind == "weights" else self._directory.unset)(case, name, figures)
+            rule = weights.stale if kind == "weights" else self._names.unset
+            yield from self._names.unwritten(context, kind, name, figures)
+            yield from rule(context, name, figures)
 
-    def _note(self, *rules: Iterable[Finding]) -> None:
-        for found in rules:
-            self._found += found
+    def _note(self, findings: Iterable[Finding], context: RuleContext, *resource: str) -> None:
+        """Keeps a rule's findings, marked with their namespace and with the kind and name of their resource."""
+        self._found += [Finding(code, message, context.namespace.name, *resource) for code, message, *_ in findings]

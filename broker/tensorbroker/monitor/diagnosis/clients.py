@@ -4,60 +4,61 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tensorbroker.monitor.connection_log import REASONS, Departure
-from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, roll, several
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, name_clients, several
 from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol.operations import KINDS
 from tensorbroker.protocol.server_session import Session
 
-_MOURNING = 10  # leases for which a loss is reported
-_LONG_PAUSE = 4  # times the longest that an actor has paused before
+_LOSS_LEASES = 10  # A lost client is reported for so many leases.
+_LONG_PAUSE = 4  # A pause is unusual once it is so many times the actor's longest before.
 
 
-def lost(case: RuleContext) -> Iterator[Finding]:
+def lost(context: RuleContext) -> Iterator[Finding]:
     suspects = [
         gone
-        for gone in reversed(case.departed)
-        if gone.worked and gone.reason in ("disconnected", "silent") and case.now - gone.at < _MOURNING * case.lease
+        for gone in reversed(context.departed)
+        if gone.worked
+        and gone.reason in ("disconnected", "silent")
+        and context.now - gone.at < _LOSS_LEASES * context.lease
     ]
     if not suspects:
         return
-    began = case.now - max((figures["age"] for figures in _resources(case, KINDS)), default=0)  # or was last reset
-    if unreplaced := _unreplaced(case, [gone for gone in suspects if gone.at > began]):
+    # The run began, or was last reset, when its oldest resource was made.
+    began = context.now - max((figures["age"] for figures in _resources(context, KINDS)), default=0)
+    if unreplaced := _unreplaced(context, [gone for gone in suspects if gone.at > began]):
         latest = unreplaced[0]
         yield Finding(
             "client_lost",
-            f"The run has lost {several(len(unreplaced), 'client')}: {roll(unreplaced)}. "
+            f"The run has lost {several(len(unreplaced), 'client')}: {name_clients(unreplaced)}. "
             f"{'It' if len(unreplaced) == 1 else 'The latest'} {REASONS[latest.reason]}, "
-            f"{duration(case.now - latest.at)} ago. Look in its log for a crash or a kill for memory, check its "
+            f"{duration(context.now - latest.at)} ago. Look in its log for a crash or a kill for memory, check its "
             "host's network, and start it again.",
-            case.namespace.name,
         )
 
 
-def silent(case: RuleContext) -> Iterator[Finding]:
+def silent(context: RuleContext) -> Iterator[Finding]:
     """A client's own thread sends its heartbeats, so an actor whose environment hangs stays connected."""
-    stopped = [(pause, session) for session in case.sessions if (pause := _unusual_pause(case, session))]
-    if stopped and _is_running(case):
+    stopped = [(pause, session) for session in context.sessions if (pause := _unusual_pause(context, session))]
+    if stopped and _is_running(context):
         stopped.sort(key=lambda entry: -entry[0])
         yield Finding(
             "actor_silent",
-            f"{several(len(stopped), 'actor')} went silent: {roll([session for _, session in stopped])}, still "
+            f"{several(len(stopped), 'actor')} went silent: {name_clients([session for _, session in stopped])}, still "
             f"connected, with nothing written for up to {duration(stopped[0][0])} while the run goes on. The broker is "
             "not holding anything up: look for an environment that hangs, or close a client that is done.",
-            case.namespace.name,
         )
 
 
-def _unreplaced(case: RuleContext, losses: list[Departure]) -> list[Departure]:
+def _unreplaced(context: RuleContext, losses: list[Departure]) -> list[Departure]:
     """A client of the same name that connected later makes up for the losses before it, though for one at a time."""
-    arrivals: dict[str, list[float]] = defaultdict(list)  # the earliest first
-    for session in case.sessions:
+    arrivals: dict[str, list[float]] = defaultdict(list)  # The earliest arrival is first.
+    for session in context.sessions:
         arrivals[_role(session)].append(session.joined)
     unreplaced = []
     for gone in losses:
-        joined, died = gone.at - gone.connected_seconds, gone.at - (case.lease if gone.reason == "silent" else 0)
+        joined, died = gone.at - gone.connected_seconds, gone.at - (context.lease if gone.reason == "silent" else 0)
         if (times := arrivals[_role(gone)]) and times[-1] > max(joined, died):
-            times[-1] = joined  # so that it also ends a loop of crashes
+            times[-1] = joined  # The lost client in turn replaces an earlier one, as in a loop of crashes.
             times.sort()
         else:
             unreplaced.append(gone)
@@ -69,20 +70,20 @@ def _role(client: Session | Departure) -> str:
     return client.name.removesuffix(f"-{client.pid}")
 
 
-def _unusual_pause(case: RuleContext, session: Session) -> float | None:
+def _unusual_pause(context: RuleContext, session: Session) -> float | None:
     """Learners do not count, nor does a client that wrote in one burst, as to load demonstrations."""
     wrote = session.items_in.last
-    if wrote is None or case.now - wrote <= max(case.lease, _LONG_PAUSE * session.longest_pause):
+    if wrote is None or context.now - wrote <= max(context.lease, _LONG_PAUSE * session.longest_pause):
         return None
-    if session.items_out.total or session.open or wrote - session.first_write < case.lease / 3:
+    if session.items_out.total or session.open or wrote - session.first_write < context.lease / 3:
         return None
-    return case.now - wrote
+    return context.now - wrote
 
 
-def _is_running(case: RuleContext) -> bool:
-    sides = (side for figures in _resources(case, ("replay", "queue")) for side in figures["blocked"].values())
-    return any(side["waiting"] or (side["idle"] is not None and side["idle"] < case.lease / 3) for side in sides)
+def _is_running(context: RuleContext) -> bool:
+    sides = (side for figures in _resources(context, ("replay", "queue")) for side in figures["blocked"].values())
+    return any(side["waiting"] or (side["idle"] is not None and side["idle"] < context.lease / 3) for side in sides)
 
 
-def _resources(case: RuleContext, kinds: tuple[str, ...]) -> Iterator[Figures]:
-    return (figures for kind in kinds for figures in case.figures[kind].values())
+def _resources(context: RuleContext, kinds: tuple[str, ...]) -> Iterator[Figures]:
+    return (figures for kind in kinds for figures in context.figures[kind].values())

@@ -18,7 +18,7 @@ class Finding(NamedTuple):
 
 
 class RuleContext(NamedTuple):
-    """One namespace, with its part of the snapshot."""
+    """One namespace, with its part of the stats."""
 
     namespace: Namespace
     figures: Figures
@@ -58,7 +58,7 @@ def last(side: Figures, event: str) -> str:
     )
 
 
-def roll(clients: Sequence[Session] | Sequence[Departure]) -> str:
-    """Names the first few."""
+def name_clients(clients: Sequence[Session] | Sequence[Departure]) -> str:
+    """Names the first few clients, and counts the rest."""
     names = ", ".join(who(client) for client in clients[:3])
     return names if len(clients) <= 3 else f"{names} and {len(clients) - 3:,} more"

@@ -6,76 +6,71 @@ from tensorbroker._errors import quote
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, last, several, size
 from tensorbroker.monitor.resource_stats import Figures
 
-_LONGEST_WARM_UP = 120  # leases
+_LONGEST_WARM_UP = 120  # A table that needs more leases than this to reach min_size is reported.
 
 
-def table(case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
+def table(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     read, write = figures["blocked"]["read"], figures["blocked"]["write"]
-    about = case.namespace.name, "replay", name
     if figures["inserts"] < figures["min_size"]:
-        if case.is_stalled(read) and (trouble := _warm_up(case, figures)):
+        if context.is_stalled(read) and (trouble := _warm_up(context, figures)):
             remedy = ", or lower min_size" if figures["min_size"] > 1 else ""
             yield Finding(
                 "below_min_size",
                 f"Replay {quote(name)} holds {figures['size']:,} of min_size {figures['min_size']:,}, and its learner "
                 f"has waited {duration(read['stalled'])}; {trouble}{remedy}.",
-                *about,
             )
     elif figures["balance"] is None:
         return
-    elif figures["balance"] < 0 and _is_starved(case, figures):  # else it is another shard that lacks the items
+    # With a balance of 0 or more, it is another shard that lacks the items.
+    elif figures["balance"] < 0 and _is_starved(context, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: replay {quote(name)} has served no sample for {duration(read['stalled'])}. "
             f"{_limiter(figures, 'ahead of')}; {last(write, 'insert')}. Check that the actors are running, add "
             "actors, or raise samples_per_insert.",
-            *about,
         )
-    elif case.is_stalled(write):
+    elif context.is_stalled(write):
         yield Finding(
             "limiter_holds_actors",
             f"Actors are held by the rate limiter: replay {quote(name)} has taken no insert for "
             f"{duration(write['stalled'])}. {_limiter(figures, 'behind')}; {last(read, 'sample')}. Check that the "
             "learner is running, lower samples_per_insert, or raise slack.",
-            *about,
         )
 
 
-def queue(case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
+def queue(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     read, write = figures["blocked"]["read"], figures["blocked"]["write"]
-    about = case.namespace.name, "queue", name
-    if _is_starved(case, figures):
+    if _is_starved(context, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: queue {quote(name)} has delivered nothing for {duration(read['stalled'])}. "
             f"It has {several(figures['size'] - figures['leased'], 'item')} ready and {figures['leased']:,} leased; "
-            f"{last(write, 'put')}. {_feeding(case, figures)}",
-            *about,
+            f"{last(write, 'put')}. {_feeding(context, figures)}",
         )
-    if case.is_stalled(write):
+    if context.is_stalled(write):
         limit, usage = _fullness(figures)
         yield Finding(
             "queue_full",
             f"Actors are held by a full queue: queue {quote(name)} has taken no put for {duration(write['stalled'])}. "
             f"It holds {usage}, with {figures['leased']:,} leased; {last(read, 'delivery')}. Check that the learner "
             f"is running and acknowledges what it gets, raise {limit}, or pass on_full='drop_oldest'.",
-            *about,
         )
 
 
-def _is_starved(case: RuleContext, figures: Figures) -> bool:
-    """A learner that only prefetches is not. One that is between two timed waits is."""
+def _is_starved(context: RuleContext, figures: Figures) -> bool:
+    """A learner that only prefetches is not starved, but one that is between two timed waits is."""
     read = figures["blocked"]["read"]
-    return case.is_stalled(read) and bool(figures["idle_consumers"] or not read["waiting"])
+    return context.is_stalled(read) and bool(figures["idle_consumers"] or not read["waiting"])
 
 
-def _warm_up(case: RuleContext, figures: Figures) -> str | None:
+def _warm_up(context: RuleContext, figures: Figures) -> str | None:
     """Why a table will not reach `min_size`, if it will not."""
     write, rate = figures["blocked"]["write"], figures["insert_rate"]
-    if write["idle"] is None or write["idle"] > case.lease:
+    if write["idle"] is None or write["idle"] > context.lease:
         return f"{last(write, 'insert')}. Check that the actors are running and insert into this table"
     remaining = (figures["min_size"] - figures["inserts"]) / rate if rate else 0
-    if remaining > _LONGEST_WARM_UP * case.lease and figures["oldest_age"] > case.lease:  # the rate has settled
+    # The rate is reliable only once the table is a lease old.
+    if remaining > _LONGEST_WARM_UP * context.lease and figures["oldest_age"] > context.lease:
         return f"at {rate:,.1f} inserts a second it needs {duration(remaining)} more. Add actors"
     return None
 
@@ -87,9 +82,9 @@ def _limiter(figures: Figures, side: str) -> str:
     )
 
 
-def _feeding(case: RuleContext, figures: Figures) -> str:
+def _feeding(context: RuleContext, figures: Figures) -> str:
     idle, stale = figures["blocked"]["write"]["idle"], figures["dropped"]["stale"]
-    if stale and idle is not None and idle < case.lease / 3:
+    if stale and idle is not None and idle < context.lease / 3:
         return f"It has dropped {several(stale, 'item')} as stale: have the actors load new weights, or raise max_lag."
     return "Check that the actors are running, add actors, or ask for a smaller batch."
 

@@ -10,54 +10,54 @@ from tensorbroker.core.store import Store
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration
 from tensorbroker.monitor.resource_stats import Figures
 
-_SEARCHES, _CANDIDATES, _CHARACTERS = 20, 100, 40  # these bound the loop's time in difflib
+_SEARCHES, _CANDIDATES, _CHARACTERS = 20, 100, 40  # These bound the loop's time in difflib.
 _INDEX = re.compile(r"\d+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])")
 _SIBLINGS = {"replay": "queue", "queue": "replay"}
 _SIDES = {"read": "readers", "write": "writers"}
 
 
-class Directory:
+class NameSearch:
+    """Looks for near names in one pass's stats, and counts its searches against a budget, on the loop's thread."""
+
     def __init__(self, namespaces: dict[str, Figures]) -> None:
         self._namespaces = namespaces
         self._searches = 0
 
-    def uncreated(self, case: RuleContext, missing: Figures) -> Iterator[Finding]:
+    def uncreated(self, context: RuleContext, missing: Figures) -> Iterator[Finding]:
         kind, name, stalled = missing["kind"], missing["name"], missing["stalled"]
-        if stalled <= case.lease / 3:
+        if stalled <= context.lease / 3:
             return
-        hint = self._hint(case, kind, name)
-        if hint or stalled > case.lease:  # with nothing near it, its creator may still be starting
+        hint = self._hint(context, kind, name)
+        if hint or stalled > context.lease:  # With no near name, the creator may still be starting.
             advice = "Start the process that creates it, by passing capacity= or max_bytes="
             yield Finding(
                 "missing_name",
                 f"Clients have waited {duration(stalled)} for {kind} {quote(name)}, which nobody has created in "
-                f"namespace {quote(case.namespace.name)}. {hint or advice + self._or_elsewhere(kind, name)}",
-                *(case.namespace.name, kind, name),
+                f"namespace {quote(context.namespace.name)}. {hint or advice + self._or_elsewhere(kind, name)}",
             )
 
-    def unwritten(self, case: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
+    def unwritten(self, context: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
         """Stores and weights exist as soon as they are named, so a wrong name shows as one that stays empty."""
         if _is_real(kind, figures):
             return
         waited = figures["blocked"]["read"]["stalled"]
         wanted = max(waited, figures["age"] if figures.get("subscribers") else 0)
-        if wanted <= case.lease / 3:
+        if wanted <= context.lease / 3:
             return
-        hint = self._hint(case, kind, name)
-        if hint or (kind == "weights" and waited > case.lease):
+        hint = self._hint(context, kind, name)
+        if hint or (kind == "weights" and waited > context.lease):
             advice = "Have the learner publish a first version before it waits for data"
             yield Finding(
                 "missing_name",
                 f"Clients have waited {duration(wanted)} on {kind} {quote(name)}, which nobody has "
-                f"{'published' if kind == 'weights' else 'written to'} in namespace {quote(case.namespace.name)}. "
+                f"{'published' if kind == 'weights' else 'written to'} in namespace {quote(context.namespace.name)}. "
                 f"{hint or advice + self._or_elsewhere(kind, name)}",
-                *(case.namespace.name, kind, name),
             )
 
-    def unset(self, case: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
-        """A wait for a key may be meant to last, as for "done" is, so it is a finding only if a near key is set."""
-        store, waited = case.namespace.resources.get(("store", name)), figures["blocked"]["read"]["stalled"]
-        if waited <= case.lease / 3 or not (isinstance(store, Store) and store.entries):
+    def unset(self, context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
+        """A wait for a key such as "done" may be meant to last, so it is a finding only if a near key is set."""
+        store, waited = context.namespace.resources.get(("store", name)), figures["blocked"]["read"]["stalled"]
+        if waited <= context.lease / 3 or not (isinstance(store, Store) and store.entries):
             return
         for key in map(str, store.wait_queues.keys()):
             if not self._may_search():
@@ -66,21 +66,17 @@ class Directory:
                 yield Finding(
                     "missing_name",
                     f"Clients have waited {duration(waited)} for key {quote(key)} of store {quote(name)}, which nobody "
-                    f"has set in namespace {quote(case.namespace.name)}. Did you mean {quote(near)}?",
-                    *(case.namespace.name, "store", name),
+                    f"has set in namespace {quote(context.namespace.name)}. Did you mean {quote(near)}?",
                 )
 
-    def explained(self, case: RuleContext, finding: Finding, figures: Figures) -> Finding:
+    def explained(self, context: RuleContext, finding: Finding, kind: str, name: str, figures: Figures) -> Finding:
         """Adds to a stalled table's or queue's finding where its other side may be."""
         absent = "write" if finding.code in ("below_min_size", "learner_starved") else "read"
-        assert finding.kind and finding.name
-        clue = self._may_search() and (
-            self._twin(case, finding.kind, finding.name, figures, absent) or _other_wait(case)
-        )
+        clue = self._may_search() and (self._twin(context, kind, name, figures, absent) or _other_wait(context))
         return finding._replace(message=f"{finding.message} {clue}") if clue else finding
 
-    def _twin(self, case: RuleContext, kind: str, name: str, figures: Figures, absent: str) -> str | None:
-        """If both sides pass capacity=, a slip makes two resources with one side each."""
+    def _twin(self, context: RuleContext, kind: str, name: str, figures: Figures, absent: str) -> str | None:
+        """If both sides pass capacity=, a misspelt name makes two resources with one side each."""
         if not _lacks(figures, absent):
             return None
 
@@ -88,26 +84,26 @@ class Directory:
             return bool(other and other[_SIDES[absent]] and _lacks(other, "read" if absent == "write" else "write"))
 
         has = f"has {_SIDES[absent]} and nothing else"
-        if near := _nearest(name, (other for other, held in case.figures[kind].items() if is_twin(held))):
+        if near := _nearest(name, (other for other, held in context.figures[kind].items() if is_twin(held))):
             return f"{kind.capitalize()} {quote(near)} {has}: is one of the two names misspelt?"
-        if is_twin(case.figures[_SIBLINGS[kind]].get(name)):
+        if is_twin(context.figures[_SIBLINGS[kind]].get(name)):
             return f"A {_SIBLINGS[kind]} of that name {has}: should both sides call client.{kind}()?"
         for namespace, held in self._namespaces.items():
             if not held["finished"] and is_twin(held[kind].get(name)):
                 return f"The one in namespace {quote(namespace)} {has}: should both sides connect to one namespace?"
         return None
 
-    def _hint(self, case: RuleContext, kind: str, name: str) -> str | None:
+    def _hint(self, context: RuleContext, kind: str, name: str) -> str | None:
         if not self._may_search():
             return None
-        others = (other for other, figures in case.figures[kind].items() if _is_real(kind, figures))
+        others = (other for other, figures in context.figures[kind].items() if _is_real(kind, figures))
         if near := _nearest(name, others):
             return f"Did you mean {quote(near)}?"
-        if (sibling := _SIBLINGS.get(kind)) and name in case.figures[sibling]:
+        if (sibling := _SIBLINGS.get(kind)) and name in context.figures[sibling]:
             return f"There is a {sibling} of that name: did you mean client.{sibling}()?"
         homes = self._homes(kind, name)
         short = (home for home in homes if _is_short_of_clients(kind, self._namespaces[home][kind][name]))
-        if home := next(short, None) or _nearest(case.namespace.name, homes, cutoff=0.85):
+        if home := next(short, None) or _nearest(context.namespace.name, homes, cutoff=0.85):
             return f"Namespace {quote(home)} has one: did you mean to connect to that namespace?"
         return None
 
@@ -125,13 +121,13 @@ class Directory:
         return self._searches <= _SEARCHES
 
 
-def _other_wait(case: RuleContext) -> str | None:
+def _other_wait(context: RuleContext) -> str | None:
     """Two sides that each wait for the other's first move are a deadlock, of which the stall shows only half."""
     for kind in "weights", "store":
-        for name, figures in case.figures[kind].items():
-            resource, read = case.namespace.resources.get((kind, name)), figures["blocked"]["read"]
-            if resource is not None and resource.wait_queues and read["stalled"] > case.lease / 3:
-                why = resource.explain(resource.wait_queues.heads()[0], case.now)
+        for name, figures in context.figures[kind].items():
+            resource, read = context.namespace.resources.get((kind, name)), figures["blocked"]["read"]
+            if resource is not None and resource.wait_queues and read["stalled"] > context.lease / 3:
+                why = resource.explain(resource.wait_queues.heads()[0], context.now)
                 return f"Meanwhile a client has waited {duration(read['stalled'])} because {why}."
     return None
 
@@ -148,13 +144,13 @@ def _is_real(kind: str, figures: Figures) -> bool:
 
 
 def _is_short_of_clients(kind: str, figures: Figures) -> bool:
-    """One that has both its sides belongs to another experiment, which merely uses the same names."""
+    """A resource that has both its sides belongs to another experiment, which merely uses the same names."""
     readers = figures["readers"] or figures.get("subscribers")
     return not (readers and figures["writers"]) and bool(kind != "store" or figures["writers"])
 
 
 def _nearest(name: str, others: Iterable[str], cutoff: float = 0.75) -> str | None:
-    """Names that differ only in an index are siblings, as "shard-1" and "shard-2" are, and no slip of the hand."""
+    """Names that differ only in an index are siblings, as "shard-1" and "shard-2" are, and not misspellings."""
     family = _INDEX.sub("0", name)
     candidates = {
         other[:_CHARACTERS].lower(): other

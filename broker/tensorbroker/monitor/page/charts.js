@@ -1,4 +1,4 @@
-// Charts of the history, drawn by uPlot. One with nothing to show, as on a relay, is hidden.
+// Charts of the history, drawn by uPlot. A chart with nothing to show, as on a relay, is hidden.
 
 import { el, patch } from "./dom.js";
 import { byteRate, bytes, duration, number, percent, rate } from "./format.js";

@@ -53,7 +53,7 @@ const LISTS = {
 
 export function clients(stats, { list }) {
   const { paging } = stats;
-  if (stats.broker.upstream) return null; // a relay's clients are listed by its broker
+  if (stats.broker.upstream) return null; // A relay's clients are listed by its broker.
   const tab = ([key, { label }]) =>
     el(
       "button",

@@ -1,4 +1,4 @@
-// Figures as people read them. One that the broker does not have is a dash.
+// Figures as people read them. A figure that the broker does not have is a dash.
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });

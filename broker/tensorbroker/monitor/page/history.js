@@ -5,7 +5,7 @@ import { combine, totalsOf } from "./totals.js";
 const KEPT_SECONDS = 600;
 
 export class History {
-  /** Each has its `time`, the `broker`, and `totals` by namespace, with the whole broker's under `null`. */
+  /** Each moment has its `time`, the `broker`, and `totals` by namespace, with the whole broker's under `null`. */
   moments = [];
 
   record({ broker, namespaces }) {

@@ -6,7 +6,7 @@ const of = (used, limit, format) => (limit ? `${format(used)} of ${format(limit)
 
 const by = (what, clients) => (clients ? `${what} by ${plural(clients, "client")}` : what);
 
-/** How full it is, by whichever of its two limits is nearer. */
+/** How full a resource is, by whichever of its two limits is nearer. */
 const fullness = ({ size, capacity, max_bytes }, used) =>
   Math.max(capacity ? size / capacity : 0, max_bytes ? used / max_bytes : 0);
 

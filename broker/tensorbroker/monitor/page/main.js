@@ -25,21 +25,21 @@ let latestPoll = 0;
 async function poll() {
   clearTimeout(timer);
   const [thisPoll, started] = [++latestPoll, performance.now()];
-  const { snapshots, error } = await fetchBoth().then(
-    (snapshots) => ({ snapshots }),
+  const { stats, error } = await fetchBoth().then(
+    (stats) => ({ stats }),
     (error) => ({ error }),
   );
-  if (thisPoll !== latestPoll) return; // the reader has chosen something else meanwhile
+  if (thisPoll !== latestPoll) return; // The reader has chosen something else meanwhile.
   if (error) {
     history.interrupt();
     if (error instanceof Locked) return showLocked(error.refused);
     timer = setTimeout(poll, 1000);
     return showOutage(error.message);
   }
-  const [whole, chosen] = snapshots;
+  const [whole, chosen] = stats;
   const lastPage = PAGE_SIZE * Math.max(0, Math.ceil(chosen.paging[choice.list] / PAGE_SIZE) - 1);
   if (choice.offset > lastPage) return act("offset", lastPage);
-  // Snapshots of thousands of tables take the broker's time, so they are asked for less often.
+  // The stats of thousands of tables take the broker's time, so they are asked for less often.
   timer = setTimeout(poll, Math.min(10_000, Math.max(1000, 5 * (performance.now() - started))));
   history.record(whole);
   draw(whole, chosen);

@@ -18,7 +18,7 @@ export function showChooser({ namespaces }, choice) {
   byId("chooser").hidden = names.length < 2 && choice.namespace === null;
 }
 
-/** Those with a problem come first, then those that have clients. */
+/** Namespaces with a problem come first, then those that have clients. */
 export function tiles({ namespaces, diagnosis }, choice) {
   const problems = new Map();
   for (const { namespace } of diagnosis) problems.set(namespace, (problems.get(namespace) ?? 0) + 1);

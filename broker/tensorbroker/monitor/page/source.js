@@ -17,7 +17,7 @@ export function rememberToken(token) {
 /** Takes `#token=…` out of the address bar, where a screenshot or a copied link would show it. */
 export function takeTokenFromAddress() {
   if (!location.hash.startsWith("#token=")) return false;
-  const literal = location.hash.slice(1).replace(/[+&]/g, encodeURIComponent); // a token may hold either
+  const literal = location.hash.slice(1).replace(/[+&]/g, encodeURIComponent); // A token may hold + or &.
   rememberToken(new URLSearchParams(literal).get("token"));
   history.replaceState(null, "", location.pathname + location.search);
   return true;
@@ -32,7 +32,7 @@ export async function fetchStats(query) {
   });
   if (response.status === 401) throw new Locked(Boolean(token));
   if (!response.ok) {
-    const body = await response.json().catch(() => ({})); // a proxy's error is not ours
+    const body = await response.json().catch(() => ({})); // A proxy's error page may not be JSON.
     throw new Error(body.error ?? `HTTP status ${response.status}`);
   }
   return response.json();
