@@ -1,13 +1,15 @@
 import os
+import re
 import signal
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from click.testing import CliRunner
 
+from benchmarks import throughput
 from benchmarks.__main__ import BENCHMARKS, main
-from benchmarks.harness.figures import Headline, Row
-from benchmarks.throughput import TARGETS
+from benchmarks.harness.figures import Effort, Headline, Row
 
 pytestmark = pytest.mark.system
 
@@ -45,8 +47,36 @@ def test_figures_are_those_of_a_plain_install(monkeypatch):
     assert "| compiled | 0 |" in run("memory").output
 
 
-def test_twelve_ratios_are_headlines():
-    assert sum(target.headline for targets in TARGETS.values() for target in targets) == 12
+def documented_targets():
+    """The targets in the two tables of the docs' section on throughput: the headlines, and the others."""
+    page = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text("utf-8")
+    section = page.partition("\n## Throughput\n")[2].partition("\n## ")[0].replace("`", "")
+    for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
+        rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()[2:]]
+        yield {row[1]: float(row[5].removesuffix("\N{MULTIPLICATION SIGN}")) for row in rows if row[5]}
+
+
+@pytest.mark.parametrize("ratio", [0.99, 1.25, 2, 3.5, 9, 30])
+def test_every_documented_target_is_judged_against_the_fastest_peer_and_the_headlines_are_charted(monkeypatch, ratio):
+    def alternate(systems, workload, seconds, runs):
+        """Gives the figures that this workload measures. Ours are `ratio` times those of the fastest peer."""
+        figures = {"video": ["stream"], "six": ["weights"], "large": ["weights"]}.get(workload, ["insert", "sample"])
+        rates = dict.fromkeys(("tcp", "shm", "fast"), ratio) | {"Reverb": 0.5, "torch.multiprocessing": 0.5}
+        return [{system: dict.fromkeys(figures, rates.get(system, 1)) for system in systems}] * runs
+
+    monkeypatch.setattr(throughput.peers, "alternate", alternate)
+    monkeypatch.setattr(throughput.workloads, "recording", lambda game: None)
+    monkeypatch.setattr(throughput, "_can_run", lambda target: True)
+    rows = {
+        row.figure.replace(" weights", ""): row
+        for name in throughput.TARGETS
+        for row in BENCHMARKS[name](Effort(runs=3, quick=False))
+    }
+    headlines, others = documented_targets()
+    assert {title: (row.target, row.met) for title, row in rows.items() if row.target} == {
+        title: (f"at least {target:g}x", ratio >= target) for title, target in (headlines | others).items()
+    }
+    assert {title: row.headline.target for title, row in rows.items() if row.headline} == headlines
 
 
 def test_the_chart_puts_each_median_on_its_side_of_the_target(monkeypatch, tmp_path):
