@@ -35,9 +35,9 @@ def until(condition, timeout=PATIENCE):
     return value
 
 
-def stats_of(handle):
-    """The broker's figures for one table, queue, store or weights. Empty until it exists."""
-    connector = handle._connector
+def stats_of(handle, shard=0):
+    """The figures of one table, queue, store or weights, from its only broker or one shard. Empty until it exists."""
+    connector = (handle._connector, *handle._connector.others)[shard]
     namespaces = connector.connection.call({"op": "broker.stats"}).result["stats"]["namespaces"]
     return namespaces.get(connector.options.namespace, {}).get(handle._kind, {}).get(handle.name, {})
 

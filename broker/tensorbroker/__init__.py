@@ -5,7 +5,7 @@ Each is imported at its first use, so that the command line can start without Nu
 """
 
 import importlib as _importlib
-import multiprocessing.util as _  # noqa: F401 - its exit hook closes clients, and must run after the user's own
+import multiprocessing.util as _  # noqa: F401 - Its exit hook closes clients, and must run after the user's own.
 import typing as _typing
 
 from tensorbroker._errors import Error, Finished, Invalid, LimitExceeded, Timeout, Unauthorized, Unavailable
@@ -61,7 +61,7 @@ _HOMES = {
     "serve": "server.spawn",
 }
 
-if not _typing.TYPE_CHECKING:  # else a checker would accept any name
+if not _typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
     def __getattr__(name):
         if name not in _HOMES:

@@ -49,7 +49,7 @@ _brief.maxlist = 12
 
 
 def a_type(thing: object) -> str:
-    """Its type's name, with an article: "an int"."""
+    """The name of a thing's type, with an article: "an int"."""
     name = type(thing).__name__
     return f"{'an' if name[0] in 'aeioAEIO' else 'a'} {name}"
 
@@ -57,3 +57,8 @@ def a_type(thing: object) -> str:
 def quote(thing: object) -> str:
     """Someone else's text or data, escaped and shortened to stand in a message."""
     return _brief.repr(thing)
+
+
+def fresh(error: Error) -> Error:
+    """A copy to raise. The original would gather a traceback, and through it keep the caller's buffers alive."""
+    return type(error)(*error.args)

@@ -22,7 +22,7 @@ def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> me
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
         try:
             size = os.fstat(descriptor).st_size
-            if allocate:  # else a full file system would be a SIGBUS at the first write
+            if allocate:  # A full file system would otherwise be a SIGBUS at the first write.
                 os.posix_fallocate(descriptor, 0, size)
             sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
             address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
@@ -50,14 +50,14 @@ def page_flags(address: int, size: int) -> bytes:
 def try_lock(path: Path) -> int | None:
     """A descriptor that holds the lock on a file until it is closed, or None if another holds it."""
     try:
-        descriptor = os.open(path, os.O_RDWR)  # NFS locks only what is open for writing
+        descriptor = os.open(path, os.O_RDWR)  # NFS locks only what is open for writing.
     except OSError:
         descriptor = os.open(path, os.O_RDONLY)
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            os.lseek(descriptor, 1 << 30, os.SEEK_SET)  # past the end, so that the file can still be read
+            os.lseek(descriptor, 1 << 30, os.SEEK_SET)  # The lock lies past the end, so the file can still be read.
             msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
         else:
             import fcntl

@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from tensorbroker.client.queue.handle import _Items
+from tensorbroker.client.queue.source import ItemSource
 from tests.chaos import items
 
 
@@ -53,11 +53,11 @@ class Reader:
 
 def note_leases(diary):
     """Notes the broker's id of each item that this process gets. Only that tells a second copy from a redelivery."""
-    prepare = _Items.prepare
+    prepare = ItemSource.prepare
 
     def noting(source, call):
         for item_id, value in zip(call.result["items"], call.received, strict=True):
-            diary.note("lease", "leased", item_id, source._connection.decode(value)["tag"])
+            diary.note("lease", "leased", item_id, source.connection.decode(value)["tag"])
         return prepare(source, call)
 
-    _Items.prepare = noting
+    ItemSource.prepare = noting

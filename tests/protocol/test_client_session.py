@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.protocol.client_session import Call, ClientSession
+from tensorbroker.protocol.call import Call
+from tensorbroker.protocol.client_session import ClientSession
 from tensorbroker.wire import codec, header
 from tensorbroker.wire.limits import CHUNK, Limits
 
@@ -16,7 +17,7 @@ READ, WRITE = "replay.sample", "weights.publish"
 class Wire:
     def __init__(self):
         self._sent = []
-        no_segments = SimpleNamespace(is_leased=lambda value: False, take_releases=dict)
+        no_segments = SimpleNamespace(is_borrowed=lambda value: False, take_releases=dict)
         self.session = ClientSession(lambda head, frames: self._sent.append((header.unpack(head), frames)), no_segments)
         self.session.resume(False, 0)
 

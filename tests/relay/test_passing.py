@@ -61,7 +61,7 @@ def test_a_relay_that_is_killed_loses_nothing(connect, shared_broker, vacant_add
         far.queue("q").put(1)
         blocked = in_thread(far.queue("q").put, 2)
         psutil.Process(relay.pid).kill()
-    until(lambda: far._connector.connection.io.session.online is False)
+    until(lambda: far._connector.connection.status.online is False)
     with tb.serve(bind=vacant_address, upstream=shared_broker.address):
         assert [held.pop(), held.pop(), blocked.result(PATIENCE), len(held)] == [1, 2, None, 0]
 
@@ -150,11 +150,11 @@ def test_a_pause_longer_than_the_lease_loses_nothing(connect, paused):
     with tb.serve(lease=0.6) as broker, tb.serve(upstream=broker.address) as relay, connect(relay.address) as client:
         subscriber, target = client.weights("w").subscribe(), np.zeros(1)
         assert client.store().add("n", 1) == 1
-        link, process = client._connector.connection.io, psutil.Process({"broker": broker, "relay": relay}[paused].pid)
+        link, process = client._connector.connection._io, psutil.Process({"broker": broker, "relay": relay}[paused].pid)
         process.suspend()
         try:
             adding = in_thread(client.store().add, "n", 1)
-            until(lambda: link.heartbeat.silence(time.monotonic()) > 1.5)
+            until(lambda: link.status.silence(time.monotonic()) > 1.5)
         finally:
             process.resume()
         assert (adding.result(PATIENCE), client.store()["n"]) == (2, 2)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker.client.weights.subscription import PUSHES
 from tests.helpers import PATIENCE, in_thread, stats_of, until, until_waiting
 from tests.peer import Peer
 from tests.proxy import REPLIES, Proxy
@@ -131,7 +132,7 @@ def test_a_version_still_crosses_once_after_the_broker_has_restarted(connect, va
                     until(lambda: subscriber.load_into(target))
                     assert (target == step).all()
                     until_waiting(weights)  # one watch, and none left from the last broker
-                until(lambda: subscriber._state.subscription.is_pushed)
+                until(lambda: subscriber._state.subscription.state is PUSHES)
                 assert stats_of(weights)["fetches"] - before == 4
 
 
@@ -144,8 +145,9 @@ def test_notices_resume_without_another_publish(connect, brisk_broker, event):
         tb.serve(upstream=proxy.address) as relay,
         connect(relay.address) as client,
     ):
-        feed = client.weights("w").subscribe()._state.subscription
-        until(lambda: feed.announced[1] == 1 and feed.is_pushed)  # so that no echo of it is still on its way
+        subscriber = client.weights("w").subscribe()
+        feed = subscriber._state.subscription
+        until(lambda: feed.announced[1] == 1 and feed.state is PUSHES)  # so that no echo of it is still on its way
         until_waiting(weights)
         proxy.cut() if event == "cut" else weights.delete()
         for _ in range(3):

@@ -3,39 +3,59 @@
 from collections import deque
 from collections.abc import Callable
 
-from tensorbroker._errors import Error, Finished
+from tensorbroker._errors import Error, Finished, fresh
 from tensorbroker.client.condition import Condition
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 
 
-class Background:
-    table: str | None = None  # that they go to; weights go to none
+class BackgroundWriter:
+    """How far some writes have come. Callers advance `queued`, and the I/O thread owns `answered` and `in_flight`."""
 
-    def __init__(self) -> None:
-        self.taken = self.settled = 0  # how far the writes have come, and how far the broker's answers
+    slow = False
+    """Whether the writes may take long to send, so that a read does not wait for them."""
+
+    def __init__(self, keep_owner: Callable[[], None]) -> None:
+        self.queued = self.answered = 0
         self.failure: Error | None = None
         self.progress = Condition()
         self.in_flight: deque[Call] = deque()
+        self._keep_owner = keep_owner
         self._excused: tuple[type[Error] | None, int] = None, 0
+
+    @property
+    def is_idle(self) -> bool:
+        return self.answered >= self.queued
 
     def flushed(self) -> Callable[[], bool]:
         """A condition that comes true when every write so far has been answered."""
-        taken = self.taken
-        return lambda: self.settled >= taken
+        queued = self.queued
+        return lambda: self.answered >= queued
 
     def hurry(self) -> None:
-        """Someone is waiting for the writes."""
+        """Sends the writes without lingering, since someone waits for them."""
+
+    def unblock(self) -> None:
+        """Does what the client can for writes that a broker holds back."""
+
+    def oldest_call(self) -> Call | None:
+        return next(iter(list(self.in_flight)), None)
+
+    def fail(self, error: Error) -> None:
+        """Keeps the first failure until someone asks, even if the resource is deleted meanwhile."""
+        self.failure = self.failure or error
+        self._keep_owner()
+
+    def excuse(self, failure: Error) -> None:
+        """The user has been told of a failure, so the writes now on their way may fail the same way in silence."""
+        if self.failure is None or type(self.failure) is type(failure):
+            self.failure, self._excused = None, (type(failure), self.queued)
 
     def raise_failure(self) -> None:
-        """Raises a failure once. Writes that were on their way by then may fail the same way in silence."""
         if (failure := self.failure) is not None:
-            self.failure, self._excused = None, (type(failure), self.taken)
-            raise type(failure)(*failure.args)
+            self.excuse(failure)
+            raise fresh(failure)
 
     def forgive_finish(self) -> None:
-        """A new run has begun, so that the last one finished is no news."""
+        """A new run has begun, so the user need not hear that the last one finished."""
         if isinstance(self.failure, Finished):
             self.failure = None
-
-    def blocker(self) -> Call | None:
-        return next(iter(list(self.in_flight)), None)

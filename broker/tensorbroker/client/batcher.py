@@ -1,8 +1,8 @@
-"""Writes that return before the broker has answered: inserts and priority updates.
+"""Joins background writes, such as inserts and priority updates, into few messages.
 
 A caller takes credit, appends a snapshot and goes on. The I/O thread keeps a few messages in flight, and joins all
-that piles up behind them into the next one, since it is the cost of a message that bounds small inserts. After
-each it waits a moment for more, unless someone waits for them, or a call follows that they must go before.
+that piles up behind them into the next one, since it is the cost of a message that bounds small inserts. After each
+message it lingers for more writes, unless someone waits for them, or a call follows that they must go before.
 """
 
 import functools
@@ -10,118 +10,117 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tensorbroker._errors import Error, Finished, Unavailable
-from tensorbroker.client.background import Background
+from tensorbroker.client.background import BackgroundWriter
+from tensorbroker.client.connection import Connection
 from tensorbroker.images.dedup import Encoded, sections
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Value, padding
-
-if TYPE_CHECKING:
-    from tensorbroker.client.io_thread import IoThread
 
 WINDOW = 8 << 20
 """Unacknowledged bytes at which the next write waits."""
 
 _IN_FLIGHT = 2
-_MOST_IN_FLIGHT = 64  # when a call behind them forces the writes out
+_MOST_IN_FLIGHT = 64  # This many may go when a call behind them forces the writes out.
 _ENTRY_OVERHEAD = 512
-_LINGER = 0.02  # seconds
+_LINGER = 0.02  # Seconds.
 
 
 class Write(NamedTuple):
-    header: Header  # neighbours with the very same header object are joined, unless their data is a finished value
+    header: Header  # Neighbours with the very same header object are joined, unless their data is a finished value.
     rows: int
-    data: list[bytes] | Encoded | Value  # a list has each column's bytes
+    data: list[bytes] | Encoded | Value  # A list has each column's bytes.
     credit: int
 
 
-class Batcher(Background):
-    def __init__(self, io: "IoThread", table: str) -> None:
-        super().__init__()  # it counts in bytes of credit
-        self.table = table
-        self.partner: Batcher | None = None  # whose writes ours must not overtake by lingering less
-        self._io = io
+class Batcher(BackgroundWriter):
+    """A queue of writes, counted in bytes of credit. Callers append under a lock, and the I/O thread empties it."""
+
+    def __init__(self, connection: Connection, keep_owner: Callable[[], None]) -> None:
+        super().__init__(keep_owner)
+        self.partner: Batcher | None = None  # This batcher's writes must not overtake its partner's by lingering less.
+        self._connection = connection
         self._queue: deque[tuple[Write, int]] = deque()
-        self._ends: deque[int] = deque()  # `settled`, once each call in flight is done
+        self._ends: deque[int] = deque()  # For each call in flight, this is what `answered` will be after it.
         self._adding = threading.Lock()
-        self._announced = False  # the I/O thread will look at the queue, so a caller need not wake it
+        self._scheduled = False  # The I/O thread will look at the queue, so a caller need not wake it.
         self._urgent = False
         self._sent = -math.inf
 
     @property
     def message_bytes(self) -> int:
-        return min(CHUNK, self._io.session.limits.value_bytes)
+        return min(CHUNK, self._connection.status.limits.value_bytes)
 
     def has_credit(self) -> bool:
-        return self.taken - self.settled < WINDOW or self.failure is not None
+        return self.queued - self.answered < WINDOW or self.failure is not None
 
     def add(self, writes: Sequence[Write]) -> None:
         """Queues all the writes, or if interrupted none."""
         if self.partner is not None and self.partner._queue:
             self.partner.hurry()
         with self._adding:
-            end, entries = self.taken, []
+            end, entries = self.queued, []
             for write in writes:
                 end += write.credit + _ENTRY_OVERHEAD
                 entries.append((write, end))
             try:
                 self._queue += entries
             finally:
-                self.taken = end
-        if not self._announced:
+                self.queued = end
+        if not self._scheduled:
             try:
-                self._announced = True
-                self._io.post(self._announce)
-            except BaseException:  # Ctrl-C
-                self._announced = False
+                self._scheduled = True
+                self._connection.post(self._send_or_linger)
+            except BaseException:  # Ctrl-C may have come before the post.
+                self._scheduled = False
                 raise
 
     def hurry(self) -> None:
-        self._io.post(self._rush)
+        self._connection.post(self._send_now)
 
     # Everything below runs on the I/O thread.
 
-    def _rush(self) -> None:
+    def _send_now(self) -> None:
         self._urgent = True
-        self._announce()
+        self._send_or_linger()
 
-    def _announce(self) -> None:
-        self._announced = True
-        self._io.backlog[self._drain] = None
-        if self._urgent or time.monotonic() >= self._sent + _LINGER or self.taken - self.settled >= WINDOW // 4:
-            self._pump(_IN_FLIGHT)
+    def _send_or_linger(self) -> None:
+        self._scheduled = True
+        self._connection.backlog[self._send_before_call] = None
+        if self._urgent or time.monotonic() >= self._sent + _LINGER or self.queued - self.answered >= WINDOW // 4:
+            self._send(_IN_FLIGHT)
         else:
-            self._io.later(self._sent + _LINGER, self._announce)
+            self._connection.later(self._sent + _LINGER, self._send_or_linger)
 
-    def _drain(self, spared: int) -> None:
-        if len(self._queue) > spared:
-            self._pump(_MOST_IN_FLIGHT)
+    def _send_before_call(self, overtakes: int) -> None:
+        if len(self._queue) > overtakes:
+            self._send(_MOST_IN_FLIGHT)
 
-    def _pump(self, most: int) -> None:
+    def _send(self, most: int) -> None:
         before = self._sent
         while self._queue and len(self.in_flight) < most:
             call, end = self._next_message()
             call.on_done = self._finished
             self.in_flight.append(call)
             self._ends.append(end)
-            self._io.submit(call)
+            self._connection.submit(call)
             self._sent = time.monotonic()
         if self._queue:
             return
         self._urgent = False
-        if before < self._sent < before + 2 * _LINGER:  # a busy caller, who is spared waking us for each write
-            self._io.later(self._sent + _LINGER, self._announce)
+        if before < self._sent < before + 2 * _LINGER:  # The caller is busy, so it is spared a wake for each write.
+            self._connection.later(self._sent + _LINGER, self._send_or_linger)
             return
-        self._announced = False
-        if self._queue:  # a caller slipped in, and saw the flag still set
-            self._io.post(self._announce)
+        self._scheduled = False
+        if self._queue:  # A caller added a write just now, and saw the flag still set.
+            self._connection.post(self._send_or_linger)
         else:
-            self._io.backlog.pop(self._drain, None)
+            self._connection.backlog.pop(self._send_before_call, None)
 
     def _next_message(self) -> tuple[Call, int]:
         (header, count, data, size), end = self._queue.popleft()
@@ -138,8 +137,8 @@ class Batcher(Background):
         if isinstance(data, list):
             return Call({**header, "count": count}, [_join(zip(*batches, strict=True))]), end
         call = Call({**header, "count": count, "floor": batches[-1].floor})
-        _load_frames(batches, call, whole=False)
-        call.make_whole = functools.partial(_load_frames, batches, whole=True)
+        _attach_images(batches, call, whole=False)
+        call.make_whole = functools.partial(_attach_images, batches, whole=True)
         return call, end
 
     def _finished(self, call: Call) -> None:
@@ -147,28 +146,29 @@ class Batcher(Background):
         if call.error is not None:
             self._fail(call.error, self._ends[index])
         del self.in_flight[index]
-        if index:  # answered out of turn: the call before it now stands for both
+        if index:  # The call was answered out of turn, so the one before it now stands for both.
             del self._ends[index - 1]
         else:
-            self.settled = self._ends.popleft()
+            self.answered = self._ends.popleft()
         self.progress.notify()
-        if (self._queue or call.error) and self._io.stopped is None:  # a failure may have emptied the queue
-            self._announce()
+        if (self._queue or call.error) and not self._connection.status.stopped:  # A failure may have emptied the queue.
+            self._send_or_linger()
 
     def _fail(self, error: Error, end: int) -> None:
-        if type(error) is self._excused[0] and end <= self._excused[1]:
+        excused_kind, excused_end = self._excused
+        if type(error) is excused_kind and end <= excused_end:
             return
-        self.failure = self.failure or error
-        # The writes behind it share its fate. They would each wait out the timeout, or land in the next run.
+        self.fail(error)
+        # The queued writes fail with this one. They would each wait out the timeout, or land in the next run.
         if isinstance(error, Unavailable | Finished):
             while self._queue:
                 self._ends[-1] = self._queue.popleft()[1]
 
 
-def _load_frames(batches: list[Encoded], call: Call, *, whole: bool) -> None:
-    frames = sections(batches, whole=whole)
-    call.header["sections"] = list(map(len, frames))
-    call.values = [_join([*zip(*(batch.columns for batch in batches), strict=True), *zip(frames)])]
+def _attach_images(batches: list[Encoded], call: Call, *, whole: bool) -> None:
+    images = sections(batches, whole=whole)
+    call.header["sections"] = list(map(len, images))
+    call.values = [_join([*zip(*(batch.columns for batch in batches), strict=True), *zip(images)])]
 
 
 def _join(columns: Iterable[Sequence[bytes]]) -> Value:

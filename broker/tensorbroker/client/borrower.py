@@ -1,47 +1,48 @@
-"""Segments to fill, borrowed from the broker. A stream of equal values asks ahead, to save each a round trip."""
+"""Shared segments to fill, borrowed from the broker. A stream of values of one size asks ahead, to save round trips."""
 
 import time
 from collections import deque
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from tensorbroker._errors import Timeout, Unavailable
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.client.io_thread import IoThread
+from tensorbroker.protocol.call import Call
 from tensorbroker.shm.mappings import Mappings
 from tensorbroker.wire.value import Value
 
-if TYPE_CHECKING:
-    from tensorbroker.client.connection import Connection
-
-_STREAM = 0.05  # seconds between values, at most. A segment that was asked for ahead is given back after as long
-_LARGEST_AHEAD = 32 << 20  # beside the copy of anything larger, a round trip is nothing
+_STREAM = 0.05  # The most seconds between the values of a stream. A segment that nobody takes for as long goes back.
+_LARGEST_AHEAD = 32 << 20  # Beside the copy of anything larger, a round trip is nothing.
 
 
 class Borrower:
-    def __init__(self, connection: "Connection") -> None:
-        self._connection, self._shm = connection, connection.io.shm
-        self._ahead: deque[tuple[Call, Mappings]] = deque()  # whichever thread pops one owns it
-        self._last = 0, 0.0
+    """The requests that were made ahead of need. Whichever thread pops one from `_ahead` owns it."""
+
+    def __init__(self, io: IoThread, run: Callable[[Call], Call]) -> None:
+        self._io, self._shm, self._run = io, io.shm, run
+        self._ahead: deque[tuple[Call, Mappings]] = deque()
+        self._last_size, self._last_time = 0, 0.0
 
     def take(self, size: int) -> Value | None:
-        """None if there is no segment. It never waits for one to come free."""
-        if (mappings := self._shm.mappings) is None or self._shm.relayed:
+        """Returns None if the broker has no segment now: it never waits for one to come free."""
+        if (mappings := self._shm.mappings) is None or self._io.status.relayed:
             return None
         call = self._asked_ahead(size, mappings) or self._request(size, mappings)
         try:
-            name = self._connection.run(call).result["segment"]
+            name = self._run(call).result["segment"]
         except (Timeout, Unavailable):
             return None
         if name is None or self._shm.mappings is not mappings:
-            self._connection.abandon(call)
+            self._io.abandon(call)
             return None
         try:
             value = Value(b"", size, [mappings.open(name, size, private=False)], name)
         except OSError as error:
             self._shm.warn(error)
             return None
-        (last_size, then), self._last = self._last, (size, time.monotonic())
-        if size == last_size <= _LARGEST_AHEAD and self._last[1] - then < _STREAM:
+        now = time.monotonic()
+        if size == self._last_size <= _LARGEST_AHEAD and now - self._last_time < _STREAM:
             self._ask_ahead(size, mappings)
+        self._last_size, self._last_time = size, now
         return value
 
     def _request(self, size: int, mappings: Mappings) -> Call:
@@ -54,13 +55,13 @@ class Borrower:
         return call
 
     def _ask_ahead(self, size: int, mappings: Mappings) -> None:
-        call, io = self._request(size, mappings), self._connection.io
-        call.on_done = lambda _: io.later(time.monotonic() + _STREAM, self._expire)
+        call = self._request(size, mappings)
+        call.on_done = lambda _: self._io.later(time.monotonic() + _STREAM, self._expire)
         self._ahead.append((call, mappings))
-        io.post(call)
+        self._io.post(call)
 
     def _asked_ahead(self, size: int, mappings: Mappings | None) -> Call | None:
-        """Gives back those that do not suit."""
+        """A request for such a segment, if one was made ahead. Those for any other are given back."""
         while True:
             try:
                 call, asked_on = self._ahead.popleft()
@@ -68,7 +69,7 @@ class Borrower:
                 return None
             if (call.header["size"], asked_on) == (size, mappings):
                 return call
-            self._connection.abandon(call)
+            self._io.abandon(call)
 
     def _expire(self) -> None:
         self._asked_ahead(0, None)

@@ -12,15 +12,14 @@ from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import Options, deadline_of, seconds
 from tensorbroker.client.queue.handle import Queue
 from tensorbroker.client.replay.handle import Replay
-from tensorbroker.client.shards import admin
-from tensorbroker.client.shards.cluster import Cluster
-from tensorbroker.client.shards.replay import ShardedReplay
+from tensorbroker.client.replay.single import SingleBroker
+from tensorbroker.client.shards.backend import Shards
 from tensorbroker.client.store.handle import Store
 from tensorbroker.client.weights.handle import Weights
 from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.settings import MOST_SHARDS, integer, text
-from tensorbroker.wire import header, schema
+from tensorbroker.wire import schema
 from tensorbroker.wire.limits import Limits
 
 
@@ -31,9 +30,8 @@ class Client:
     in a table or queue that this call creates.
     """
 
-    def __init__(self, connector: Connector, *others: Connector) -> None:
-        self._connector = connector  # all but the tables live here
-        self._shards = (connector, *others) if others else ()
+    def __init__(self, connector: Connector) -> None:
+        self._connector = connector
 
     def replay(
         self,
@@ -66,7 +64,7 @@ class Client:
             "frames": frames,
             "compress": compress,
         }
-        return ShardedReplay(self._shards, name, passed) if self._shards else Replay(self._connector, name, passed)
+        return Replay(self._connector, name, passed, Shards if self._connector.others else SingleBroker)
 
     def queue(
         self,
@@ -95,11 +93,11 @@ class Client:
 
     def store(self, name: str = "default") -> Store:
         """A mapping of strings to trees."""
-        return Store(self._connector, name, {})
+        return Store(self._connector, name)
 
     def weights(self, name: str) -> Weights:
         """Versioned weights, to publish or to subscribe to."""
-        return Weights(self._connector, name, {})
+        return Weights(self._connector, name)
 
     def stats(
         self, *, namespace: str | None = None, offset: int = 0, limit: int = 100, timeout: float | None = None
@@ -110,27 +108,23 @@ class Client:
         """
         page = {"offset": integer("offset", offset, least=0), "limit": integer("limit", limit, least=0)}
         namespace = None if namespace is None else text("namespace", namespace)
-        return dict(self._call("broker.stats", timeout, namespace=namespace, **page)["stats"])
+        connection, deadline = self._connector.connection, deadline_of(timeout)
+        connection.catch_up()
+        return dict(
+            connection.call({"op": "broker.stats", "namespace": namespace, **page}, (), deadline).result["stats"]
+        )
 
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the namespace's run: producers get `Finished`, queues drain, and iterators stop."""
-        if self._shards:
-            admin.finish(Cluster.of(self._shards), deadline_of(timeout))
-        else:
-            self._call("namespace.finish", timeout)
+        self._connector.brokers.finish(deadline_of(timeout))
 
     def reset(self, *, timeout: float | None = None) -> None:
         """Empties the namespace, and starts a new run in it."""
-        if self._shards:
-            admin.remove(Cluster.of(self._shards), {"op": "namespace.reset"}, deadline_of(timeout))
-            return
-        self._call("namespace.reset", timeout)
-        for batcher in self._connector.connection.batchers:
-            batcher.forgive_finish()
+        self._connector.brokers.remove(None, "", deadline_of(timeout))
 
     def close(self, *, timeout: float | None = None) -> None:
         """Flushes, then frees the thread and the sockets. Results stay valid. Closing twice is harmless."""
-        self._close(None if timeout is None else seconds(timeout), hurried=False)
+        self._connector.close(None if timeout is None else seconds(timeout), hurried=False)
 
     def __enter__(self) -> Self:
         return self
@@ -139,23 +133,12 @@ class Client:
         if kind is None:
             self.close()
         else:
-            with contextlib.suppress(Error):  # the error that ended the block matters more
-                self._close(None, hurried=issubclass(kind, KeyboardInterrupt | Error))
+            with contextlib.suppress(Error):  # The error that ended the block matters more.
+                self._connector.close(None, hurried=issubclass(kind, KeyboardInterrupt | Error))
 
     def __repr__(self) -> str:
-        addresses = ",".join(each.options.address.url() for each in self._shards or [self._connector])
+        addresses = ",".join(each.options.address.url() for each in (self._connector, *self._connector.others))
         return f"<tensorbroker.Client {addresses} namespace {quote(self._connector.options.namespace)}>"
-
-    def _close(self, timeout: float | None, *, hurried: bool) -> None:
-        if self._shards:
-            admin.close(self._shards, timeout, hurried=hurried)
-        else:
-            self._connector.close(timeout, hurried=hurried)
-
-    def _call(self, op: str, timeout: float | None, **fields: Any) -> header.Header:
-        connection, deadline = self._connector.connection, deadline_of(timeout)
-        connection.catch_up(weights=op != "broker.stats")
-        return connection.call({"op": op, **fields}, deadline=deadline).result
 
 
 def connect(
@@ -195,13 +178,13 @@ def connect(
         shm=shm,
         numpy=numpy,
     )
-    connectors = [
-        Connector(options(secrets.token_hex(8), each, shard=(index, len(addresses)) if addresses[1:] else None))
-        for index, each in enumerate(addresses)
-    ]
-    for connector in connectors:
-        _ = connector.connection  # starts connecting
-    return Client(*connectors)
+    first, *others = (
+        options(secrets.token_hex(8), address, shard=(index, len(addresses)) if addresses[1:] else None)
+        for index, address in enumerate(addresses)
+    )
+    connector = Connector(first, list(map(Connector, others)))
+    _ = connector.brokers  # This starts to connect.
+    return Client(connector)
 
 
 def _addresses(given: object) -> list[Address]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -24,3 +25,9 @@ class Condition:
             with contextlib.suppress(ValueError):
                 self._waiters.remove(waiter)
         return bool(condition())
+
+    def wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        """Waits for as many notifications as it takes, but no longer than that."""
+        give_up = time.monotonic() + seconds
+        while (left := give_up - time.monotonic()) > 0 and not self.wait(condition, left):
+            pass

@@ -1,19 +1,20 @@
-"""The caller's side of one process's link: making a call, waiting for it, and copying values out for it."""
+"""One process's connection to one broker: all that a handle, or a resource's state, may ask of the layers below."""
 
 import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from tensorbroker._errors import Error, Timeout, Unavailable
-from tensorbroker.client.background import Background
+from tensorbroker._errors import Error, Finished, Timeout, Unavailable, fresh
+from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.borrower import Borrower
 from tensorbroker.client.device import Delivery, delivery_to, resolve
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.client.registry import S
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.heartbeat import GRACE
 from tensorbroker.shm.pool import SHARED
 from tensorbroker.wire import codec
@@ -24,75 +25,111 @@ from tensorbroker.wire.value import Value, fill, snapshot
 
 log = logging.getLogger("tensorbroker")
 
-T = TypeVar("T")
+_SLICE = 0.5  # No wait is longer, because Windows delivers Ctrl-C only between waits.
 
-_SLICE = 0.5  # Windows delivers Ctrl-C only between waits
+
+class Carrier(Protocol):
+    """What gets a call answered: a connection, or the sampler of a sharded table."""
+
+    def post(self, call: Call, /) -> None: ...
+
+    def abandon(self, call: Call, /) -> None: ...
+
+    def explain(self, call: Call, /) -> str | None: ...
+
+    def is_answering(self) -> bool: ...
 
 
 class Connection:
-    def __init__(self, options: Options) -> None:
-        self.io = IoThread(options)
-        self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
-        self._on_host = Delivery(self.revive)
-        self.borrower = Borrower(self)
-        self.closing = False
-        self.batchers: list[Background] = []
-        self.streams: weakref.WeakSet[Any] = weakref.WeakSet()  # of the iterators
-        self._state: dict[Hashable, Any] = {}
+    """Any thread may call these methods. They wait on the caller's thread, and leave the sockets to the I/O thread."""
 
-    def state(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What the handles of this process share under `key`. The handles themselves hold nothing."""
-        found: T | None = self._state.get(key)
-        return self._state.setdefault(key, make()) if found is None else found
+    def __init__(self, options: Options) -> None:
+        self._io = io = IoThread(options)
+        self._borrower = Borrower(io, self.run)
+        self._revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
+        self._deliveries: dict[Any, Delivery] = {None: Delivery(self._revive)}
+        self.options, self.status, self.registry = options, io.status, io.registry
+        self.closing = False
+        self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
+        self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
+        # Only functions that the I/O thread runs may use the rest.
+        self.submit, self.later, self.listen, self.backlog = io.submit, io.later, io.sub_socket.listen, io.backlog
+
+    # Resources.
+
+    def resource(self, state_class: type[S], name: str) -> S:
+        """What this process keeps for a resource. Handles ask at each call, so they hold nothing themselves."""
+        return self.registry.get(state_class, self, name)
+
+    def writers(self, kind: str | None = None, name: str = "") -> list[BackgroundWriter]:
+        return [writer for state in self.registry.states(kind, name) for writer in state.writers]
+
+    def finish(self, deadline: float | None) -> None:
+        self.catch_up(slow=True)
+        self.call({"op": "namespace.finish"}, deadline=deadline)
+
+    def remove(self, kind: str | None, name: str, deadline: float | None) -> None:
+        """Deletes a resource, or with no `kind` resets the namespace."""
+        self.catch_up(slow=kind in (None, "weights"))
+        self.call(removal(kind, name), deadline=deadline)
+        for writer in self.writers(kind, name):
+            writer.forgive_finish()
+
+    # Calls.
 
     def connected(self, deadline: float | None) -> Limits:
         """The broker's limits. Only a client that has never reached its broker waits here."""
-        io = self.io
-        if io.epoch is None:
+        status = self.status
+        if status.epoch is None:
             started = time.monotonic()
-            while not io.changed.wait(lambda: io.epoch or io.refusal or io.stopped, _SLICE / 10):
+            while not status.changed.wait(lambda: status.epoch or status.refusal or status.stopped, _SLICE / 10):
                 now = time.monotonic()
-                if now - started > io.heartbeat.patience:
-                    raise Unavailable(io.describe_silence())
-                if deadline is not None and now > deadline and io.heartbeat.silence(now) > GRACE:
-                    raise Timeout(io.describe_silence())
-            if io.epoch is None:
-                raise _fresh(io.stopped or io.refusal or Error())
-        return io.session.limits
+                if now - started > status.patience:
+                    raise Unavailable(status.describe_silence())
+                if deadline is not None and now > deadline and status.silence(now) > GRACE:
+                    raise Timeout(status.describe_silence())
+            if status.epoch is None:
+                raise fresh(status.stopped or status.refusal or Error())
+        return status.limits
+
+    def is_answering(self) -> bool:
+        return self.status.silent_since is None
 
     def call(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> Call:
         return self.run(Call(header, values, deadline))
 
-    def run(self, call: Call) -> Call:
-        """Sends a call and waits for its reply. An interrupt withdraws it."""
+    def run(self, call: Call, carrier: Carrier | None = None) -> Call:
+        """Sends a call and waits for its reply. An interrupt withdraws the call."""
+        via = carrier or self
         try:
             if not call.done:
-                self.io.post(call)
-            if self.io.stopped or not call.wait(_SLICE):
-                self.wait(call.wait, lambda: call, None)
+                via.post(call)
+            if self.status.stopped or not call.wait(_SLICE):
+                self.wait(call.wait, lambda: via.explain(call), None)
         except BaseException:
-            self.abandon(call)
+            via.abandon(call)
             raise
         if call.error is not None:
-            raise _fresh(call.error)
+            raise fresh(call.error)
         return call
 
-    def abandon(self, call: Call) -> None:
-        self.io.post(lambda: self.io.session.abandon(call, Error("cancelled")))
+    def deliver(self, call: Call) -> None:
+        """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
+        self.post(call)
+        while not (call.wait(_SLICE) or self.status.stopped or self._ask_about(call).error):
+            pass
 
-    def wait(self, step: Callable[[float], bool], blocker: Callable[[], Call | None], deadline: float | None) -> None:
-        """Repeats `step(seconds)` until it is true, saying now and then what the `blocker` is waiting for."""
-        started = time.monotonic()
-        pause = self.io.heartbeat.lease / 3
+    def wait(self, step: Callable[[float], bool], explain: Callable[[], str | None], deadline: float | None) -> None:
+        """Repeats `step(seconds)` until it is true. `explain` gives the reason for a timeout, and for the log."""
+        started, pause, status = time.monotonic(), self.status.lease / 3, self.status
         next_report, deadline = started + pause, math.inf if deadline is None else deadline
-        while not step(0 if self.io.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
-            if self.io.stopped:
-                raise _fresh(self.io.stopped)
-            self.io.ring()
+        while not step(0 if status.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
+            if status.stopped:
+                raise fresh(status.stopped)
+            self._io.wake()
             if (now := time.monotonic()) < min(deadline, next_report):
                 continue
-            answer = self._explain(blocker)
-            why = str(answer.error) if answer.error else answer.result.get("why")
+            why = explain()
             if step(0):
                 return
             if why is not None and now >= deadline:
@@ -102,74 +139,130 @@ class Connection:
             if now >= next_report:
                 pause = min(2 * pause, 300)
                 next_report = now + pause
-            step(0.001)  # nothing holds it up at the broker, so it is on its way
+            step(0.001)  # Nothing holds the call up at the broker, so its reply is on the way.
 
-    def _explain(self, blocker: Callable[[], Call | None]) -> Call:
-        question = Call({"op": "broker.explain", "request": 0}, deadline=time.monotonic())
+    def explain(self, waiting: Call | BackgroundWriter) -> str | None:
+        """What the broker says that a call, or a writer's oldest one, is waiting for."""
+        answer = self._ask_about(waiting)
+        return str(answer.error) if answer.error else answer.result.get("why")
 
-        def ask() -> None:
-            question.header["request"] = call.id if (call := blocker()) else 0
-            self.io.submit(question)
+    def _ask_about(self, waiting: Call | BackgroundWriter) -> Call:
+        question = Call({"op": "broker.explain"}, deadline=time.monotonic())
 
-        self.io.post(ask)
-        while not question.wait(_SLICE) and not self.io.stopped:
+        def ask() -> None:  # The call has its id only once the I/O thread has come this far.
+            call = waiting if isinstance(waiting, Call) else waiting.oldest_call()
+            question.header["request"] = call.id if call else 0
+            self.submit(question)
+
+        self.post(ask)
+        while not question.wait(_SLICE) and not self.status.stopped:
             pass
-        question.error = question.error or self.io.stopped
+        question.error = question.error or self.status.stopped
         return question
 
-    def settle(self, batcher: Background, condition: Callable[[], bool], deadline: float | None) -> None:
-        """Waits until a pipeline has come far enough, and raises its failure if it has one."""
+    # Background writes.
+
+    def wait_for(self, writer: BackgroundWriter, condition: Callable[[], bool], deadline: float | None) -> None:
+        """Waits until a writer has come far enough, and raises its failure if it has one."""
         if not condition():
-            batcher.hurry()
-            self.wait(lambda seconds: batcher.progress.wait(condition, seconds), batcher.blocker, deadline)
-        batcher.raise_failure()
+            writer.hurry()
+            self.wait(lambda seconds: writer.progress.wait(condition, seconds), lambda: self.explain(writer), deadline)
+        writer.raise_failure()
 
-    def flush(self, batcher: Background, deadline: float | None) -> None:
-        self.settle(batcher, batcher.flushed(), deadline)
+    def flush(self, writer: BackgroundWriter, deadline: float | None) -> None:
+        self.wait_for(writer, writer.flushed(), deadline)
 
-    def catch_up(self, *, weights: bool = False) -> None:
-        """Waits for the pipelined writes that nothing holds up, so that what follows sees them.
+    def catch_up(self, *, slow: bool = False) -> None:
+        """Waits for the background writes that nothing holds up, so that the next call sees them.
 
-        Weights may take long to send, so they are waited for only by what would otherwise lose or revive them.
+        Only a call that would otherwise lose or revive the `slow` ones, which are weights, waits for those too.
         """
-        for batcher in [batcher for batcher in self.batchers if weights or batcher.table is not None]:
-            flushed = batcher.flushed()
-            while not (flushed() or self.io.stopped):
-                batcher.hurry()
-                answer = self._explain(batcher.blocker)
+        for writer in [writer for writer in self.writers() if slow or not writer.slow]:
+            flushed = writer.flushed()
+            while not (flushed() or self.status.stopped):
+                writer.hurry()
+                answer = self._ask_about(writer)
                 if answer.error or answer.result["parked"]:
                     break
-                batcher.progress.wait(flushed, 0.05)
+                writer.progress.wait(flushed, 0.05)
 
-    def deliver(self, call: Call) -> None:
-        """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
-        self.io.post(call)
-        while not (call.wait(_SLICE) or self.io.stopped or self._explain(lambda: call).error):
-            pass
+    # Values.
 
-    def encode(self, tree: Any, deadline: float | None, *, tie: bool = False, cast: str | None = None) -> Value:
-        flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
-        return self.snapshot(flat.data, flat.layout.size, flat.arrays)
+    @property
+    def maps_segments(self) -> bool:
+        """Whether large values come through shared memory: the broker's, or for weights alone a relay's."""
+        return self._io.shm.mappings is not None
 
-    def decode(self, value: Value) -> Any:
-        return codec.decode(value, self.io.session.limits, self.revive)
-
-    def delivery(self, device: Any) -> Delivery:
-        if device is None:
-            return self._on_host
-        found = resolve(device)
-        return self.state(("device", found), lambda: delivery_to(found))
+    def borrow(self, size: int) -> Value | None:
+        """A shared segment to fill, if the broker has one to lend."""
+        return self._borrower.take(size)
 
     def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array]) -> Value:
         """The one copy of a caller's arrays: into a segment if they are large and there is one, else into frames."""
-        value = self.borrower.take(size) if size >= SHARED else None
+        value = self._borrower.take(size) if size >= SHARED else None
         if value is None:
             return Value(layout, size, snapshot(arrays))
         fill(value.frames[0], arrays)
         value.layout = layout
         return value
 
+    def encode(self, tree: Any, deadline: float | None, *, tie: bool = False, cast: str | None = None) -> Value:
+        flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
+        return self.snapshot(flat.data, flat.layout.size, flat.arrays)
 
-def _fresh(error: Error) -> Error:
-    """A copy to raise. The original would gather a traceback, and through it keep the caller's buffers alive."""
-    return type(error)(*error.args)
+    def decode(self, value: Value) -> Any:
+        return codec.decode(value, self.status.limits, self._revive)
+
+    def delivery(self, device: Any) -> Delivery:
+        """How results reach a device. The connection keeps one for each device that it is asked for."""
+        found = None if device is None else resolve(device)
+        return self._deliveries.get(found) or self._deliveries.setdefault(found, delivery_to(found))
+
+    # The end.
+
+    def close(self, timeout: float | None) -> None:
+        """Flushes every writer, raises the first failure, and ends the I/O thread whatever happens."""
+        failures = []
+        deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            for writer in self.writers():
+                try:
+                    self._drain(writer, deadline)
+                except Error as error:
+                    failures.append(error)
+        finally:
+            self.closing, prefetchers = True, list(self.prefetchers)
+            for prefetcher in prefetchers:
+                prefetcher.close(consumed=False)
+            self.post(self._io.leave)
+            self._io.wake()
+            self._io.thread.join()
+            for prefetcher in prefetchers:
+                prefetcher.join()
+        if failures:
+            raise failures[0]
+
+    def leave_when_flushed(self, then: Callable[[], None]) -> None:
+        """Closes a connection that nobody holds any more. It runs on the I/O thread, and so it never waits."""
+        if not all(writer.is_idle for writer in self.writers()):
+            self.later(time.monotonic() + 0.1, lambda: self.leave_when_flushed(then))
+            return
+        for writer in self.writers():
+            if writer.failure is not None and not isinstance(writer.failure, Finished):
+                log.error("a client that was not closed lost some writes: %s", writer.failure)
+        then()
+        self._io.leave()
+
+    def _drain(self, writer: BackgroundWriter, deadline: float | None) -> None:
+        """Without a deadline, this goes on while the broker takes something within the connection's timeout."""
+        while True:
+            before = writer.answered
+            try:
+                return self.flush(writer, deadline or time.monotonic() + 1.5 * self.status.patience + 1)
+            except Timeout:
+                if deadline is not None or writer.answered == before:
+                    raise
+
+
+def removal(kind: str | None, name: str) -> Header:
+    return {"op": "namespace.reset"} if kind is None else {"op": f"{kind}.delete", "name": name}

@@ -1,15 +1,14 @@
-"""What every handle shares: a name, the settings that it was opened with, and a connection."""
+"""What every handle shares: a name, the settings that it was opened with, and a connector."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tensorbroker._errors import quote
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
-from tensorbroker.client.registry import settings_in
+from tensorbroker.client.registry import ResourceState, settings_in
 from tensorbroker.protocol import settings
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
@@ -21,17 +20,10 @@ class Handle:
 
     _kind: ClassVar[str]
 
-    def __init__(self, connector: Connector, name: str, passed: Settings) -> None:
+    def __init__(self, connector: Connector, name: str) -> None:
         self.name = settings.text("the name", name)
         self._connector = connector
-        passed = settings.checked(self._kind, passed)
-        # Every request carries them, so that whichever comes first creates the resource, after a reset too.
-        self._address: Header = {"name": name, "settings": headers.dumps(passed) if passed else None}
-        self._key = self._kind, name, self._address["settings"]
-        if passed and settings.creates(self._kind, passed):
-            settings.completed(self._kind, passed)
-            io, key = connector.connection.io, (self._kind, name)
-            io.post(lambda: io.registry.create(key, passed, io.session.online))
+        self._address: Header = {"name": name}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -40,9 +32,7 @@ class Handle:
 
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
-        deadline = deadline_of(timeout)
-        self._connector.connection.catch_up(weights=self._kind == "weights")
-        self._call("delete", deadline)
+        self._connector.connection.remove(self._kind, self.name, deadline_of(timeout))
 
     def __bool__(self) -> bool:
         return True
@@ -56,11 +46,18 @@ class Handle:
     def _call(self, verb: str, deadline: float | None, values: Sequence[Value] = (), **fields: Any) -> Call:
         return self._connector.connection.call(self._header(verb, **fields), values, deadline)
 
-    def _open(self, deadline: float | None, **fields: Any) -> Settings:
-        connection, call = self._connector.connection, Call(self._header("open", **fields), deadline=deadline)
-        call.on_done = functools.partial(connection.io.registry.learn, (self._kind, self.name))
-        return settings_in(connection.run(call))
+    def _open(self, deadline: float | None) -> Settings:
+        return settings_in(self._call("open", deadline))
 
-    def _attach(self, deadline: float | None) -> Settings:
-        """Its settings, which the client keeps, to create it again should the broker restart."""
-        return self._connector.connection.io.registry.known.get((self._kind, self.name)) or self._open(deadline)
+
+def declare(connector: Connector, state_class: type[ResourceState], name: str, passed: Settings) -> Header:
+    """Checks a handle's settings, and starts to create its resource if they say how. Returns the handle's address.
+
+    Every request carries the address, so that whichever comes first creates the resource, after a reset too.
+    """
+    passed = settings.checked(state_class.kind, passed)
+    if settings.creates(state_class.kind, passed):
+        settings.completed(state_class.kind, passed)
+        state = connector.connection.resource(state_class, name)
+        connector.connection.post(lambda: state.create(passed))
+    return {"name": name, "settings": headers.dumps(passed) if passed else None}

@@ -2,18 +2,23 @@
 
 import math
 import numbers
+import os
+import socket
+import sys
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.net.address import Address
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.settings import Place
+from tensorbroker.wire.header import Header
 
 
 @dataclass(frozen=True)
 class Options:
-    token: str  # shared by every copy of one client
+    token: str  # Every copy of one client has the same token.
     address: Address
     namespace: str
     name: str | None
@@ -21,11 +26,19 @@ class Options:
     timeout: float
     shm: bool
     numpy: bool
-    shard: Place | None = None  # if the client lists several brokers
+    shard: Place | None = None  # It is set if the client lists several brokers.
 
-    @property
-    def security(self) -> dict[str, bytes]:
-        return self.key.socket_options() if self.key else {}
+    def introduction(self) -> Header:
+        """The fields of a hello that say who this process is."""
+        script = Path(sys.argv[0]).name.encode(errors="replace").decode() if sys.argv else ""
+        return {
+            "namespace": self.namespace,
+            "name": self.name or f"{script[:100] or 'python'}-{os.getpid()}",
+            "host": socket.gethostname() or "unknown",
+            "pid": os.getpid(),
+            "patience": self.timeout,
+            "shard": self.shard,
+        }
 
 
 def seconds(timeout: object) -> float:

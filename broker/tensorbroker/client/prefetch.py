@@ -7,54 +7,27 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
-from tensorbroker._errors import Error, Finished, Unavailable
+from tensorbroker._errors import Error, Finished, Unavailable, fresh
 from tensorbroker.client.condition import Condition
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.connection import Carrier, Connection
 from tensorbroker.client.device import Staged
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of, seconds
-from tensorbroker.client.registry import Key
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.client.registry import ResourceState
+from tensorbroker.protocol.call import NEW, Call
 from tensorbroker.protocol.settings import integer
 
 T = TypeVar("T")
 
 
-class Carrier(Protocol):
-    """How an iterator's requests are served."""
-
-    def post(self, call: Call) -> None: ...
-
-    def abandon(self, call: Call) -> None: ...
-
-    def wait(self, step: Callable[[float], bool], call: Call, deadline: float | None) -> None: ...
-
-    def is_answering(self) -> bool: ...
-
-
-class _OneBroker:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-
-    def post(self, call: Call) -> None:
-        self._connection.io.post(call)
-
-    def abandon(self, call: Call) -> None:
-        self._connection.abandon(call)
-
-    def wait(self, step: Callable[[float], bool], call: Call, deadline: float | None) -> None:
-        self._connection.wait(step, lambda: call, deadline)
-
-    def is_answering(self) -> bool:
-        return self._connection.io.heartbeat.silent_since is None
-
-
 class Source(abc.ABC, Generic[T]):
-    """Where an iterator's batches come from, in one process."""
+    """Where batches come from, in one process: a table or a queue."""
 
-    key: Key  # of the table or the queue
+    connection: Connection
+    carrier: Carrier
+    state: ResourceState
 
     @abc.abstractmethod
     def advance(self, deadline: float | None) -> None:
@@ -70,9 +43,6 @@ class Source(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def prepare(self, call: Call) -> Staged[T]: ...
 
-    def carrier(self, connection: Connection) -> Carrier:
-        return _OneBroker(connection)
-
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
 
@@ -83,81 +53,97 @@ class Source(abc.ABC, Generic[T]):
         """This may run in a finalizer, so it only posts, and returns the call that it posted."""
         return None
 
+    def take(self, deadline: float | None) -> tuple[T, Call]:
+        """One batch, outside any iterator, with the call that brought it."""
+        self.advance(deadline)
+        call = self.request()
+        call.deadline = deadline
+        try:
+            return self.prepare(self.connection.run(call, self.carrier)).claim(), call
+        except BaseException:
+            self.carrier.abandon(call)
+            raise
 
-class _Slot(Generic[T]):
+
+class _Pending(Generic[T]):
     def __init__(self, call: Call) -> None:
         self.call = call
-        self.ready = False  # for the consumer: prepared, or quick to prepare
+        self.ready = False  # The batch is prepared, or is quick enough for the consumer to prepare.
         self.outcome: Staged[T] | Exception | None = None
 
 
-class _Stream(Generic[T]):
-    def __init__(self, connection: Connection, source: Source[T], prefetch: int) -> None:
-        self.connection, self.source = connection, source
-        self.lock = threading.Lock()
+class _Prefetcher(Generic[T]):
+    """An iterator's requests in one process. The consumer who holds `lock` owns the two deques.
+
+    The I/O thread, or for slow batches the worker, marks a request as ready. Any thread may close it.
+    """
+
+    def __init__(self, source: Source[T], prefetch: int) -> None:
+        self.connection, self.lock = source.connection, threading.Lock()
         self.closed = False
-        self.worker: threading.Thread | None = None
-        self._carrier, self._prefetch = source.carrier(connection), prefetch
-        self._ahead: deque[_Slot[T]] = deque()
+        self._source, self._carrier, self._prefetch = source, source.carrier, prefetch
+        self._ahead: deque[_Pending[T]] = deque()
         self._in_hand: deque[Call] = deque()
         self._changed = Condition()
-        self._work: queue.SimpleQueue[_Slot[T] | None] = queue.SimpleQueue()
-        connection.streams.add(self)
+        self._worker: threading.Thread | None = None
+        self._work: queue.SimpleQueue[_Pending[T] | None] = queue.SimpleQueue()
+        self.connection.prefetchers.add(self)
 
     def next(self, deadline: float | None) -> T:
-        self.source.advance(deadline)
+        source = self._source
+        source.advance(deadline)
         if self._in_hand:
-            self.source.consumed(self._in_hand.popleft())
-        if self._carrier.is_answering():  # an outage that is over is no news
+            source.consumed(self._in_hand.popleft())
+        if self._carrier.is_answering():  # The consumer need not hear of an outage that is over.
             self._discard(Unavailable)
-        slot = self._await_first(deadline)
-        while slot.call.error is None and self.connection.io.registry.removed_since(self.source.key, slot.call.era):
-            self._ahead.popleft()  # its items went with their table or queue
-            slot = self._await_first(deadline)
-        outcome = slot.outcome or self._prepare(slot.call)
+        first = self._await_first(deadline)
+        while first.call.error is None and first.call.removals < source.state.last_removal:
+            self._ahead.popleft()  # The batch's items went with their table or queue.
+            first = self._await_first(deadline)
+        outcome = first.outcome or self._prepare(first.call)
         if isinstance(outcome, Exception):
-            self.source.failed(self._ahead.popleft().call, outcome)
+            source.failed(self._ahead.popleft().call, outcome)
             self._discard(type(outcome))
             raise outcome
         batch = outcome.claim()
         self._top_up(self._prefetch + 1)
         self._in_hand.append(self._ahead.popleft().call)
-        slot.call.received, slot.outcome = [], None
+        first.call.received, first.outcome = [], None
         return batch
 
     def close(self, consumed: bool = True) -> Call | None:
-        """Only posts, since it is also the iterator's finalizer. Returns the last thing that the broker must do.
+        """Only posts, since it is also the iterator's finalizer. Returns the last call that the broker must answer.
 
         The batch in hand is not `consumed` if an exception ends the iterator's block, or the client closes first.
         """
         if self.closed:
             return None
         self.closed = True
-        for slot in reversed(list(self._ahead)):  # the last first, so that none is granted what another returns
-            slot.call.on_orphan = None  # the source returns them all at once, in their order
-            self._carrier.abandon(slot.call)
+        for pending in reversed(list(self._ahead)):  # The last goes first, so none is granted what another returns.
+            pending.call.on_orphan = None  # The source returns all their items at once, in order.
+            self._carrier.abandon(pending.call)
         self._work.put(None)
         self._changed.notify()
-        return self.source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
+        return self._source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
 
     def ending(self) -> Exception:
         return Error("the client is closed") if self.connection.closing else StopIteration()
 
     def join(self) -> None:
-        if self.worker is not None and self.worker is not threading.current_thread():
-            self.worker.join()
+        if self._worker is not None and self._worker is not threading.current_thread():
+            self._worker.join()
 
-    def _await_first(self, deadline: float | None) -> _Slot[T]:
+    def _await_first(self, deadline: float | None) -> _Pending[T]:
         self._top_up(max(self._prefetch, 1))
-        slot = self._ahead[0]
-        if not slot.ready:
-            if not slot.call.id:  # perhaps Ctrl-C came before it was posted
-                self._carrier.post(slot.call)
-            step = functools.partial(self._changed.wait, lambda: slot.ready or self.closed)
-            self._carrier.wait(step, slot.call, deadline)
+        first = self._ahead[0]
+        if not first.ready:
+            if first.call.state is NEW:  # Ctrl-C may have come before it was posted.
+                self._carrier.post(first.call)
+            step = functools.partial(self._changed.wait, lambda: first.ready or self.closed)
+            self.connection.wait(step, lambda: self._carrier.explain(first.call), deadline)
         if self.closed:
             raise self.ending()
-        return slot
+        return first
 
     def _discard(self, failure: type[Exception]) -> None:
         while self._ahead and isinstance(self._ahead[0].call.error, failure):
@@ -165,39 +151,39 @@ class _Stream(Generic[T]):
 
     def _top_up(self, depth: int) -> None:
         while len(self._ahead) < depth:
-            slot = _Slot[T](self.source.request())
-            slot.call.on_done = functools.partial(self._arrived, slot)
-            slot.call.era = self.connection.io.session.era  # which stands for a round of shards, as it has no one reply
-            self._ahead.append(slot)
-            self._carrier.post(slot.call)
-            if self.closed:  # by another thread, just now
-                self._carrier.abandon(slot.call)
+            pending = _Pending[T](self._source.request())
+            pending.call.on_done = functools.partial(self._arrived, pending)
+            pending.call.removals = self._source.state.last_removal  # A round of shards has no one reply to set this.
+            self._ahead.append(pending)
+            self._carrier.post(pending.call)
+            if self.closed:  # Another thread closed the iterator just now.
+                self._carrier.abandon(pending.call)
 
-    def _arrived(self, slot: _Slot[T], call: Call) -> None:
+    def _arrived(self, pending: _Pending[T], call: Call) -> None:
         """Runs on the I/O thread."""
         call.on_done = None
-        if call.error is not None or self.closed or not self.source.is_slow(call):
-            slot.ready = True
+        if call.error is not None or self.closed or not self._source.is_slow(call):
+            pending.ready = True
             self._changed.notify()
             return
-        self._work.put(slot)
-        if self.worker is None:
+        self._work.put(pending)
+        if self._worker is None:
             worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
             worker.start()
-            self.worker = worker
+            self._worker = worker
 
     def _prepare(self, call: Call) -> Staged[T] | Exception:
         try:
-            return type(call.error)(*call.error.args) if call.error else self.source.prepare(call)
+            return fresh(call.error) if call.error else self._source.prepare(call)
         except Exception as error:
             return error
 
     def _prepare_ahead(self) -> None:
-        while (slot := self._work.get()) is not None:
+        while (pending := self._work.get()) is not None:
             if not self.closed:
-                slot.outcome = self._prepare(slot.call)
-            slot.ready = True
-            del slot
+                pending.outcome = self._prepare(pending.call)
+            pending.ready = True
+            del pending
             self._changed.notify()
 
 
@@ -205,7 +191,7 @@ class Batches(Generic[T]):
     """An iterator that survives a `Timeout` or a Ctrl-C, and stops at `finish()`. Dropping it closes it."""
 
     def __init__(
-        self, connector: Connector, make: Callable[[Connection], Source[T]], prefetch: int, timeout: float | None
+        self, connector: Connector, make: Callable[[], Source[T]], prefetch: int, timeout: float | None
     ) -> None:
         self._connector, self._make = connector, make
         self._prefetch = integer("prefetch", prefetch, least=0)
@@ -216,14 +202,14 @@ class Batches(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        if self._stream.closed:
-            raise self._stream.ending()
-        if self._stream.connection is not self._connector.connection:  # this is a forked child
+        if self._prefetcher.closed:
+            raise self._prefetcher.ending()
+        if self._prefetcher.connection is not self._connector.connection:  # This is a forked child.
             self._start()
-        stream = self._stream
+        prefetcher = self._prefetcher
         try:
-            with stream.lock:
-                return stream.next(deadline_of(self._timeout))
+            with prefetcher.lock:
+                return prefetcher.next(deadline_of(self._timeout))
         except Finished:
             self.close()
             raise StopIteration from None
@@ -233,12 +219,12 @@ class Batches(Generic[T]):
         self._close(consumed=True)
 
     def _close(self, *, consumed: bool) -> None:
-        stream, io = self._stream, self._stream.connection.io
-        last = stream.close(consumed)
-        if io.stopped is None:
+        prefetcher = self._prefetcher
+        last = prefetcher.close(consumed)
+        if not prefetcher.connection.status.stopped:
             if last is not None:
-                stream.connection.deliver(last)
-            stream.join()
+                prefetcher.connection.deliver(last)
+            prefetcher.join()
 
     def __enter__(self) -> Self:
         return self
@@ -247,6 +233,5 @@ class Batches(Generic[T]):
         self._close(consumed=kind is None)
 
     def _start(self) -> None:
-        connection = self._connector.connection
-        self._stream = _Stream(connection, self._make(connection), self._prefetch)
-        weakref.finalize(self, self._stream.close).atexit = False
+        self._prefetcher = _Prefetcher(self._make(), self._prefetch)
+        weakref.finalize(self, self._prefetcher.close).atexit = False

@@ -1,60 +1,114 @@
-"""The tables and queues that a client has opened, to create again in a broker that has lost them.
+"""What one process keeps for each table, queue or weights that it uses, and for how long.
 
-Only the I/O thread changes it.
+A resource's state begins at its first use, and ends with the connection, or when the broker says that the resource is
+gone. An iterator, a subscriber or an unanswered write holds it beyond that, and handles find the same state meanwhile.
 """
 
-import functools
+import threading
+import weakref
 from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.client.background import BackgroundWriter
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header
+from tensorbroker.wire.header import Header
 
-Key = tuple[str, str]
-"""A kind and a name."""
+S = TypeVar("S", bound="ResourceState")
 
 
 def settings_in(opened: Call) -> Settings:
-    """With a table's schema as its `like`."""
+    """The settings in the reply to an `open`, with a table's schema as `like`."""
     return {**opened.result["settings"], **({"like": opened.result["schema"]} if "schema" in opened.result else {})}
 
 
-class Registry:
-    def __init__(self, submit: Callable[[Call], None]) -> None:
-        self.known: dict[Key, Settings] = {}  # as the broker has them
-        self._wanted: dict[Key, Settings] = {}  # as a handle passed them, until the broker has answered
-        self._removed: dict[Key | None, int] = {}  # the era that each one's last removal began
-        self._submit = submit
+class ResourceState:
+    """What the handles of one resource share. The I/O thread owns these attributes, and runs all but `opening`."""
 
-    def create(self, key: Key, passed: Settings, online: bool) -> None:
-        self._wanted.setdefault(key, passed)
-        if online:
-            self._open(key, passed)
+    kind: ClassVar[str]
 
-    def reopen(self) -> None:
-        for key, settings in (self._wanted | self.known).items():
-            self._open(key, settings)
+    def __init__(self, registry: "Registry", name: str) -> None:
+        self.name = name
+        self.settings: Settings | None = None  # The broker's, which stay the same object until they change.
+        self.last_removal = 0  # This is the session's count of removals, when it last included this resource.
+        self.writers: list[BackgroundWriter] = []
+        self._registry = registry
+        self._wanted: Settings | None = None  # A handle passed these, and the broker has yet to answer.
 
-    def learn(self, key: Key, call: Call) -> None:
-        """Takes in the answer to an `open`."""
+    def keep(self) -> None:
+        self._registry.keep(self)
+
+    def opening(self, address: Header, deadline: float | None = None, **fields: Any) -> Call:
+        """A call that opens the resource, and whose reply becomes `settings`."""
+        call = Call({"op": f"{self.kind}.open", **address, **fields}, deadline=deadline)
+        call.on_done = self._opened
+        return call
+
+    def create(self, settings: Settings) -> None:
+        """Has the broker create the resource, now or once it can be reached."""
+        self._wanted = self._wanted or settings
+        if self._registry.online:
+            self._registry.submit(self.opening({"name": self.name, "settings": header.dumps(settings)}))
+
+    def connected(self, same_data: bool) -> None:
+        """A broker has welcomed the client. One without the `same_data` as the last must create the resource again."""
+        if not same_data and (settings := self.settings or self._wanted):
+            self._registry.submit(self.opening({"name": self.name, "settings": header.dumps(settings)}))
+
+    def disconnected(self) -> None:
+        """The socket to the broker has closed."""
+
+    def removed(self) -> None:
+        """The resource is gone, or the connection has ended: this frees whatever is large."""
+        self.settings = None
+
+    def _opened(self, call: Call) -> None:
         if call.result:
-            self._wanted.pop(key, None)
-        if call.error is None and call.result["settings"]:
-            self.known[key] = settings_in(call)
+            self._wanted = None
+        if call.error is None and settings_in(call) != self.settings:
+            self.settings = settings_in(call)
+            self.keep()
 
-    def forget(self, key: Key | None, era: int) -> None:
-        """A resource was deleted, or with None all were."""
-        self.known = {other: settings for other, settings in self.known.items() if key not in (None, other)}
-        if key is None:
-            self._removed = {None: era}
-        else:
-            self._removed[key] = era
 
-    def removed_since(self, key: Key, era: int) -> bool:
-        removed = self._removed
-        return era < removed.get(key, removed.get(None, 0))
+class Registry:
+    """The states of one connection, by kind and name. Any thread may get one, and only the I/O thread lets one go."""
 
-    def _open(self, key: Key, settings: Settings) -> None:
-        call = Call({"op": f"{key[0]}.open", "name": key[1], "settings": header.dumps(settings)})
-        call.on_done = functools.partial(self.learn, key)
-        self._submit(call)
+    def __init__(self, submit: Callable[[Call], None]) -> None:
+        self.submit, self.online = submit, False
+        self._kept: dict[tuple[str, str], Any] = {}
+        self._alive: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()
+        self._making = threading.Lock()
+
+    def get(self, state_class: type[S], connection: Any, name: str) -> S:
+        key = state_class.kind, name
+        state: S | None = self._kept.get(key)
+        if state is None:
+            with self._making:
+                state = self._kept[key] = self._alive[key] = self._alive.get(key) or state_class(connection, name)
+        return state
+
+    def keep(self, state: ResourceState) -> None:
+        self._kept[state.kind, state.name] = state
+
+    def states(self, kind: str | None = None, name: str = "") -> list[ResourceState]:
+        """The state of one resource if there is any, or with no `kind` all states."""
+        found = [self._alive.get((kind, name))] if kind else [reference() for reference in self._alive.valuerefs()]
+        return [state for state in found if state is not None]
+
+    def connected(self, same_data: bool) -> None:
+        self.online = True
+        for state in self.states():
+            state.connected(same_data)
+
+    def disconnected(self) -> None:
+        self.online = False
+        for state in self.states():
+            state.disconnected()
+
+    def remove(self, kind: str | None, name: str, removals: int) -> None:
+        for state in self.states(kind, name):
+            state.last_removal = removals
+            state.removed()
+            if not any(writer.failure for writer in state.writers):
+                self._kept.pop((state.kind, state.name), None)

@@ -1,10 +1,10 @@
-"""Shared memory as the I/O thread sees it: proved afresh on each connection, and given up at the first failure."""
+"""Shared memory as the I/O thread sees it: proved afresh on each socket, and given up at the first failure."""
 
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.shm.folder import read_nonce
 from tensorbroker.shm.mappings import Mappings
 from tensorbroker.wire.header import Header
@@ -14,14 +14,15 @@ log = logging.getLogger("tensorbroker")
 
 
 class SharedMemory:
+    """The mappings of the current socket. The I/O thread replaces them, and any thread may use them."""
+
     def __init__(self, wanted: bool, wake: Callable[[], None]) -> None:
         self.mappings: Mappings | None = None
-        self.relayed = False  # the segments are a relay's, which has them for weights alone
         self._wanted, self._wake = wanted, wake
         self._warned = False
 
     def begin(self, folder: str | None) -> bytes | None:
-        """The nonce that proves to the broker that we can map its segments, if we can."""
+        """The nonce that proves to the broker that this process can map its segments, if it can."""
         nonce = read_nonce(Path(folder)) if folder and self._wanted else None
         if folder and nonce:
             self.mappings = Mappings(Path(folder), self._wake)
@@ -34,7 +35,7 @@ class SharedMemory:
         self.mappings = None
 
     def fail(self, error: OSError) -> None:
-        self._wanted = isinstance(error, FileNotFoundError)  # retired while this process was paused
+        self._wanted = isinstance(error, FileNotFoundError)  # The broker retired it while this process was paused.
         if not self._wanted:
             self.warn(error)
 
@@ -43,7 +44,7 @@ class SharedMemory:
             self._warned = True
             log.warning("shared memory is unavailable (%s); large values go over the socket meanwhile", error)
 
-    def is_leased(self, value: Value) -> bool:
+    def is_borrowed(self, value: Value) -> bool:
         return self.mappings is not None and self.mappings.lent(value)
 
     def attach(self, call: Call, name: str, size: int) -> Frame:

@@ -18,7 +18,7 @@ _FORM = re.compile(
 
 class Address(NamedTuple):
     host: str
-    port: int  # 0 asks for any free port
+    port: int  # Port 0 asks for any free one.
 
     @classmethod
     def parse(cls, text: object, scheme: str = "tcp") -> "Address":

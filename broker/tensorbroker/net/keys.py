@@ -15,7 +15,7 @@ FORMAT = 1
 
 _Z85 = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 _SECRET = re.compile(r"secret\s*=")
-_LARGEST = 1 << 16  # bytes that are read of a key file
+_LARGEST = 1 << 16  # No more bytes than this are read of a key file.
 
 
 class KeyPair(NamedTuple):
@@ -33,7 +33,7 @@ class KeyPair(NamedTuple):
 
 class ClientKey(NamedTuple):
     pair: KeyPair
-    broker: str  # its public key
+    broker: str  # This is the broker's public key.
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "ClientKey":
@@ -57,7 +57,8 @@ def read(path: Path, *names: str) -> list[str]:
         with path.expanduser().open("rb") as file:
             data = file.read(_LARGEST)
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        fields = tomllib.loads("\n".join(" ".join(line.split()) for line in text.splitlines()))  # however it was pasted
+        # Pasting may have changed the white space.
+        fields = tomllib.loads("\n".join(" ".join(line.split()) for line in text.splitlines()))
     except OSError as error:
         raise Invalid(f"cannot read the key file {path}: {error.strerror}") from None
     except (ValueError, RuntimeError):
@@ -85,5 +86,5 @@ def write(path: Path, comment: str, **keys: str) -> None:
 def _is_key(text: object) -> bool:
     try:
         return isinstance(text, str) and bool(_Z85.fullmatch(text)) and len(z85.decode(text)) == 32
-    except Exception:  # five characters can stand for more than 32 bits
+    except Exception:  # Five characters of Z85 can stand for more than 32 bits.
         return False

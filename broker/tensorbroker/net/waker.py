@@ -1,4 +1,4 @@
-"""Wakes a thread that is polling sockets. Ringing takes no lock, so signal handlers and finalizers may do it."""
+"""Wakes a thread that is polling sockets. Waking takes no lock, so signal handlers and finalizers may do it."""
 
 import socket
 
@@ -13,9 +13,9 @@ class Waker:
         return self._reader.fileno()
 
     def wake(self) -> None:
-        try:  # noqa: SIM105 - on the path of every call
+        try:  # noqa: SIM105 - This is on the path of every call.
             self._writer.send(b"!")
-        except OSError:  # closed, or ringing already
+        except OSError:  # The socket is closed, or is full of earlier wakes.
             pass
 
     def clear(self) -> None:

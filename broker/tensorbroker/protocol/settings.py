@@ -25,7 +25,7 @@ MOST_SHARDS = 1 << (63 - SHARD_SHIFT)
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
-    if type(value) is int and least <= value < 1 << 62:  # sooner than asking an abstract class
+    if type(value) is int and least <= value < 1 << 62:  # This is quicker than asking an abstract class.
         return value
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if isinstance(value, bool) or not whole or not least <= value < 1 << 62:
@@ -48,14 +48,14 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise Invalid(f"{name} must be a string, and not empty, not {quote(value)}")
     if not value.isascii():
-        header.dumps(value)  # refuses what is not Unicode
+        header.dumps(value)  # This refuses what is not Unicode.
     return value
 
 
 def check_priorities(priorities: Array) -> float:
     """The highest of some float64 priorities, all of which are finite and not negative."""
     if len(priorities) <= 16 and min(few := priorities.tolist()) >= 0 and sum(few) < math.inf:
-        return float(max(few))  # NumPy would be slower, and let go of the GIL too briefly for the I/O thread to get it
+        return float(max(few))  # NumPy would be slower, and would drop the GIL too briefly for the I/O thread.
     # As unsigned integers, negative floats and NaNs rank above infinity: so one quick pass finds any of them.
     highest = float(priorities[priorities.view(np.uint64).argmax()])
     if 0 < highest < math.inf:
@@ -132,7 +132,7 @@ def _schema(name: str, value: Any) -> bytes:
     return value
 
 
-_KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # each setting's check and default
+_KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # Each setting has a check and a default.
     "replay": {
         "capacity": (integer, None),
         "max_bytes": (integer, None),

@@ -11,12 +11,12 @@ BEACONS_PER_LEASE = 3
 
 
 class Topic(NamedTuple):
-    epoch: str  # so that another broker, found on the same port, has nothing to say to us
+    epoch: str  # With this, another broker on the same port has nothing to say to a subscriber.
     channel: str
     namespace: str
     name: str
-    token: str = ""  # makes an echo topic one subscriber's own
-    only: tuple[str, ...] = ()  # the top-level keys that it follows, if not all
+    token: str = ""  # This makes an echo topic one subscriber's own.
+    only: tuple[str, ...] = ()  # These are the top-level keys that the subscriber follows, if not all.
 
     def encode(self) -> bytes:
         return header.dumps(self)

@@ -12,7 +12,7 @@ PUSH_LIMIT = 256 << 20
 """Larger versions are always fetched: PUB would pin several of them for each slow subscriber."""
 
 Only = tuple[str, ...]
-"""Top-level keys, sorted. None of them stands for the whole."""
+"""Top-level keys, sorted. An empty tuple stands for the whole tree."""
 
 _MOST_PARTS = 32
 
@@ -45,8 +45,8 @@ class WeightsVersion:
         size: int = 0,
         keys: Only = (),
     ) -> None:
-        self.stamp = stamp  # lineage and version
-        self.values = values  # the tree and its meta
+        self.stamp = stamp  # A stamp is a lineage and a version.
+        self.values = values  # These are the tree and its meta.
         self.size = sum(value.size for value in values) or size
         self._limits, self._keys = limits, keys
         self._parts: dict[Only, Sequence[Value]] = {}

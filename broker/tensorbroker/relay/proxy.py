@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorbroker._errors import Error, Unavailable, quote
+from tensorbroker._errors import Error, Unavailable, fresh, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
 from tensorbroker.protocol.downloads import Downloads, Message
@@ -41,41 +41,37 @@ class Downstream:
     loans: Loans
     heard: float
     key: str | None = None
-    local: bool = False  # it has proved that it can map the relay's segments
-    fetches: dict[int, Header] = field(default_factory=dict)  # that the broker has yet to answer
+    local: bool = False  # The client has proved that it can map the relay's segments.
+    fetches: dict[int, Header] = field(default_factory=dict)  # The broker has yet to answer these.
     downloads: Downloads = field(default_factory=Downloads)
 
 
 class Proxy:
+    """The clients, by their route here and by the frame that names them upstream. The relay's loop owns it."""
+
     def __init__(
-        self, config: Config, pool: Pool, offloader: Offloader, weights_cache: WeightsCache, uplink: Uplink, send: Send
+        self, config: Config, pool: Pool, offloader: Offloader, cache: WeightsCache, uplink: Uplink, send: Send
     ) -> None:
-        self.downstreams: OrderedDict[Route, Downstream] = OrderedDict()  # the longest silent first
+        self.clients: OrderedDict[Route, Downstream] = OrderedDict()  # The one that has been silent longest is first.
         self.bytes_up, self.bytes_down = Meter(time.monotonic()), Meter(time.monotonic())
         self._uplink = uplink
-        self._config, self._pool, self._offloader, self._weights_cache, self._send = (
-            config,
-            pool,
-            offloader,
-            weights_cache,
-            send,
-        )
+        self._config, self._pool, self._offloader, self._cache, self._send = (config, pool, offloader, cache, send)
         self._by_via: dict[bytes, Downstream] = {}
         self._numbers = itertools.count()
 
     def from_client(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
         header: Header = {}
         try:
-            self._weights_cache.limits.check("header_bytes", len(head), "bytes in one header")
+            self._cache.limits.check("header_bytes", len(head), "bytes in one header")
             header = headers.unpack(head)
             if header.get("op") == "hello":
                 self._admit(route, header, now)
-            elif (downstream := self.downstreams.get(route)) is None:
+            elif (client := self.clients.get(route)) is None:
                 self.turn_away(route, Unavailable("this connection must say hello first"))
             else:
-                downstream.heard = now
-                self.downstreams.move_to_end(route)
-                self._pass_up(downstream, header, head, frames, now)
+                client.heard = now
+                self.clients.move_to_end(route)
+                self._pass_up(client, header, head, frames, now)
         except Error as error:
             self._send(route, [refusal(header, error)])
         except Exception as error:
@@ -83,120 +79,108 @@ class Proxy:
             self._send(route, [refusal(header, Error(f"the relay failed: {quote(error)}"))])
 
     def from_broker(self, via: bytes, head: bytes, frames: Sequence[Frame], now: float) -> None:
-        if (downstream := self._by_via.get(via)) is None:
+        if (client := self._by_via.get(via)) is None:
             return
         self.bytes_down.add(len(head) + sum(map(len, frames)), now)
         header = headers.unpack(head)
         op = header.get("op")
         if op == "welcome":
             self._uplink.lease = header["lease"]
-            self._weights_cache.begin(header)
+            self._cache.begin(header)
             folder = self._pool.folder and str(self._pool.folder.path)
             head = headers.pack({**header, "pub": self._config.pub.port, "shm": folder, "relay": True})
         elif op == "removed":
-            self._weights_cache.forget(downstream.hello["namespace"], header["kind"], header["name"])
+            self._cache.forget(client.hello["namespace"], header["kind"], header["name"])
         elif (
-            op is None
-            and (fetch := downstream.fetches.pop(header["id"], None))
-            and needs_data(header.get("stamp"), fetch)
+            op is None and (fetch := client.fetches.pop(header["id"], None)) and needs_data(header.get("stamp"), fetch)
         ):
-            name, answer = (
-                (downstream.hello["namespace"], fetch["name"]),
-                functools.partial(self._answer, downstream, fetch),
-            )
-            self._weights_cache.obtain(name, header, only_of(fetch), answer)
+            name, answer = ((client.hello["namespace"], fetch["name"]), functools.partial(self._answer, client, fetch))
+            self._cache.obtain(name, header, only_of(fetch), answer)
             return
-        if not self._send(downstream.route, [head, *frames]) or op in ("bye", "rejoin"):
-            self.drop(downstream)
-        if op == "rejoin" and header["error"] == "Unauthorized":  # our own key was revoked: a handshake will say so
+        if not self._send(client.route, [head, *frames]) or op in ("bye", "rejoin"):
+            self.drop(client)
+        if (
+            op == "rejoin" and header["error"] == "Unauthorized"
+        ):  # This relay's key was revoked, as a handshake will say.
             self._uplink.reconnect()
 
-    def drop(self, downstream: Downstream) -> None:
-        if self._by_via.pop(downstream.via, None):
-            del self.downstreams[downstream.route]
-            downstream.loans.abandon()
-            downstream.downloads.clear()
-            self._uplink.send([downstream.via, _GONE], downstream.heard)
+    def drop(self, client: Downstream) -> None:
+        if self._by_via.pop(client.via, None):
+            del self.clients[client.route]
+            client.loans.abandon()
+            client.downloads.clear()
+            self._uplink.send([client.via, _GONE], client.heard)
 
     def turn_away(self, route: Route, error: Error) -> None:
         """The client connects again, and sends its open requests once more."""
-        if route in self.downstreams:
-            self.drop(self.downstreams[route])
+        if route in self.clients:
+            self.drop(self.clients[route])
         self._send(route, [refusal({}, error, rejoin=True)])
 
     def turn_all_away(self) -> None:
-        for route in list(self.downstreams):
+        for route in list(self.clients):
             self.turn_away(route, Unavailable("the relay has lost its broker"))
 
     def expire(self, now: float) -> None:
-        while (
-            self.downstreams and (downstream := next(iter(self.downstreams.values()))).heard + self._uplink.lease < now
-        ):
-            self.drop(downstream)
+        while self.clients and (client := next(iter(self.clients.values()))).heard + self._uplink.lease < now:
+            self.drop(client)
 
     def _admit(self, route: Route, hello: Header, now: float) -> None:
-        if route in self.downstreams:
-            self.drop(self.downstreams[route])
+        if route in self.clients:
+            self.drop(self.clients[route])
         if self._uplink.refusal is not None:
-            raise type(self._uplink.refusal)(*self._uplink.refusal.args)
-        self._config.limits.check("clients", len(self.downstreams) + 1, "clients of one relay")
-        downstream = Downstream(route, VIA + next(self._numbers).to_bytes(6), hello, Loans(self._pool), now)
-        self.downstreams[route] = self._by_via[downstream.via] = downstream
-        self._forward(
-            downstream, headers.pack({"relay": socket.gethostname() or "unknown", **hello}), (), now, asks=True
-        )
+            raise fresh(self._uplink.refusal)
+        self._config.limits.check("clients", len(self.clients) + 1, "clients of one relay")
+        client = Downstream(route, VIA + next(self._numbers).to_bytes(6), hello, Loans(self._pool), now)
+        self.clients[route] = self._by_via[client.via] = client
+        self._forward(client, headers.pack({"relay": socket.gethostname() or "unknown", **hello}), (), now, asks=True)
 
-    def _pass_up(
-        self, downstream: Downstream, header: Header, head: bytes, frames: Sequence[Frame], now: float
-    ) -> None:
+    def _pass_up(self, client: Downstream, header: Header, head: bytes, frames: Sequence[Frame], now: float) -> None:
         op = header.get("op")
         if "release" in header or "retire" in header:
-            downstream.loans.take_back(list_of(str, header, "release"), list_of(str, header, "retire"))
-        if op == "gone":  # from a relay further down
-            self.drop(downstream)
+            client.loans.take_back(list_of(str, header, "release"), list_of(str, header, "retire"))
+        if op == "gone":  # A relay further down has lost this client.
+            self.drop(client)
             return
         if op == "prove":
-            downstream.local = self._pool.is_proved_by(header.get("nonce"))
+            client.local = self._pool.is_proved_by(header.get("nonce"))
             return
         if op == "more":
             check_fields(header, {"id": INT})
-            self._deliver(downstream, downstream.downloads.more(header["id"]))
+            self._deliver(client, client.downloads.more(header["id"]))
         elif op == "weights.fetch" and not header.get("notice"):
             _check_fetch(header)
-            downstream.fetches[header["id"]], head = header, headers.pack({**header, "notice": True})
-        self._forward(downstream, head, frames, now, asks=op == "ping")
+            client.fetches[header["id"]], head = header, headers.pack({**header, "notice": True})
+        self._forward(client, head, frames, now, asks=op == "ping")
 
-    def _forward(self, downstream: Downstream, head: bytes, frames: Sequence[Frame], now: float, *, asks: bool) -> None:
+    def _forward(self, client: Downstream, head: bytes, frames: Sequence[Frame], now: float, *, asks: bool) -> None:
         self.bytes_up.add(len(head) + sum(map(len, frames)), now)
-        if not self._uplink.send([downstream.via, head, *frames], now, wants_answer=asks):
-            self.turn_away(downstream.route, Unavailable("the relay's broker has stopped reading"))
+        if not self._uplink.send([client.via, head, *frames], now, wants_answer=asks):
+            self.turn_away(client.route, Unavailable("the relay's broker has stopped reading"))
 
-    def _answer(
-        self, downstream: Downstream, fetch: Header, found: WeightsVersion | Error, *, moved: bool = False
-    ) -> None:
-        if downstream.via not in self._by_via:
+    def _answer(self, client: Downstream, fetch: Header, found: WeightsVersion | Error, *, moved: bool = False) -> None:
+        if client.via not in self._by_via:
             return
         if isinstance(found, Error):
-            self._deliver(downstream, [({**Reply.of(found).result, "id": fetch["id"]}, ())])
+            self._deliver(client, [({**Reply.of(found).result, "id": fetch["id"]}, ())])
             return
         only = only_of(fetch)
-        header, values = {**found.notice(only), "id": fetch["id"]}, found.part(only, mapped=downstream.local)
-        resume = functools.partial(self._answer, downstream, fetch, found, moved=True)
+        header, values = {**found.notice(only), "id": fetch["id"]}, found.part(only, mapped=client.local)
+        resume = functools.partial(self._answer, client, fetch, found, moved=True)
         if not values:
-            self._deliver(downstream, [(header, ())])
-        elif moved or not (downstream.local and self._offloader.move(values[0], time.monotonic(), resume)):
+            self._deliver(client, [(header, ())])
+        elif moved or not (client.local and self._offloader.move(values[0], time.monotonic(), resume)):
             self._deliver(
-                downstream,
-                downstream.downloads.start(header, values, lambda it: downstream.local and downstream.loans.lend(it)),
+                client, client.downloads.start(header, values, lambda it: client.local and client.loans.lend(it))
             )
 
-    def _deliver(self, downstream: Downstream, messages: list[Message]) -> None:
-        if not all(self._send(downstream.route, [headers.pack(header), *frames]) for header, frames in messages):
-            self.drop(downstream)
+    def _deliver(self, client: Downstream, messages: list[Message]) -> None:
+        if not all(self._send(client.route, [headers.pack(header), *frames]) for header, frames in messages):
+            self.drop(client)
 
 
 def _check_fetch(fetch: Header) -> None:
-    """The broker's answer does not vouch for it: a request with an id already in use gets that id's reply."""
+    """The broker's answer does not prove a fetch sound: a request whose id is in use gets that id's reply."""
     OPERATIONS["weights.fetch"].check(fetch)
     check_fields(fetch, {"name": TEXT})
     only_of(fetch)

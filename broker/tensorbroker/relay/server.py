@@ -15,6 +15,7 @@ from tensorbroker.client.options import Options
 from tensorbroker.monitor.diagnosis.context import Finding
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
+from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.server_session import Route
 from tensorbroker.relay.proxy import Proxy
@@ -33,19 +34,20 @@ class Relay(EventLoop):
         self._options = options = Options(
             secrets.token_hex(8), config.upstream.reachable(), "default", "relay", key, 60.0, shm=False, numpy=True
         )
-        self._weights_cache = WeightsCache(config, options, self._sockets.pub, self._offloader, self._post)
-        undo.callback(self._weights_cache.close)
-        self._uplink = Uplink(self._context, self._poller, options, self._lost)
-        undo.callback(self._uplink.close)
-        self._proxy = Proxy(config, self._pool, self._offloader, self._weights_cache, self._uplink, self._sockets.send)
-        self._connected, self._publisher = self._proxy.downstreams, self._weights_cache.publisher
+        self._cache = WeightsCache(config, options, self._sockets.pub, self._offloader, self._post)
+        undo.callback(self._cache.close)
+        dialer = Dialer(self._context, self._poller, options.address, key, sndhwm=1 << 16)
+        undo.callback(dialer.close)
+        self._uplink = Uplink(dialer, self._lost)
+        self._proxy = Proxy(config, self._pool, self._offloader, self._cache, self._uplink, self._sockets.send)
+        self._connected, self._publisher = self._proxy.clients, self._cache.publisher
         self._loop_stats = LoopStats(config.lease, self._started)
 
     def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
         self._proxy.from_client(route, head, frames, now)
 
     def _closed(self, route: Route, now: float) -> None:
-        self._proxy.drop(self._proxy.downstreams[route])
+        self._proxy.drop(self._proxy.clients[route])
 
     def _turn_away(self, route: Route, error: Unauthorized) -> None:
         self._proxy.turn_away(route, error)
@@ -53,26 +55,26 @@ class Relay(EventLoop):
     def _tick(self, now: float) -> None:
         self._proxy.expire(now)
         self._uplink.tick(now)
-        self._weights_cache.tick(now)
+        self._cache.tick(now)
 
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
         started = now
         while now - started < TURN and (message := self._uplink.receive()):
             now = time.monotonic()
-            if len(message) > 1:  # else it only probes whether we are there
+            if len(message) > 1:  # A message of one frame only probes whether this relay is there.
                 self._proxy.from_broker(message[0].bytes, message[1].bytes, message[2:], now)
-        if self._uplink.monitor in ready and message is None:  # what came before the connection closed goes first
+        if self._uplink.dialer.monitor in ready and message is None:  # Messages from before a disconnection go first.
             self._uplink.read_monitor(now)
         return math.inf
 
     def _lost(self) -> None:
         self._proxy.turn_all_away()
-        self._weights_cache.doubt()
+        self._cache.close_watches()
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         proxy, upstream = self._proxy, self._options.address.url()
         trouble = str(self._uplink.refusal or f"This relay cannot reach {upstream}. Start it, or correct --upstream.")
-        snapshot = {
+        stats = {
             "diagnosis": [] if self._uplink.online else [Finding("upstream_unreachable", trouble)._asdict()],
             "broker": {
                 "version": version("tensorbroker"),
@@ -81,7 +83,7 @@ class Relay(EventLoop):
                 "uptime": now - self._started,
                 **self._loop_stats.stats(now),
                 "rss_bytes": psutil.Process().memory_info().rss,
-                "clients": len(proxy.downstreams),
+                "clients": len(proxy.clients),
                 "max_clients": self.config.limits.clients,
                 "bytes_in": proxy.bytes_up.total,
                 "bytes_in_rate": proxy.bytes_up.rate(now),
@@ -94,4 +96,4 @@ class Relay(EventLoop):
             "departed": [],
             "paging": {"offset": query.offset, "limit": query.limit, "clients": 0, "departed": 0},
         }
-        answer(snapshot, now)
+        answer(stats, now)

@@ -5,15 +5,14 @@ import functools
 import time
 from collections.abc import Callable
 
-from tensorbroker._errors import Error
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
 from tensorbroker.net import transport
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.topics import Topic
 from tensorbroker.protocol.weights_version import Only, WeightsVersion
-from tensorbroker.relay.cache_entry import CacheEntry, Then
+from tensorbroker.relay.cache_entry import CacheEntry, OnVersion
 from tensorbroker.relay.watch import Watch
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.shm.offload import HEAVY, Offloader, Work
@@ -22,6 +21,8 @@ from tensorbroker.wire.limits import Limits
 
 
 class WeightsCache:
+    """An entry and a watch for each weights in use. The relay's loop owns them, and the I/O threads post to it."""
+
     def __init__(
         self,
         config: Config,
@@ -35,9 +36,7 @@ class WeightsCache:
         self._entries: dict[Name, CacheEntry] = {}
         self._watches: dict[Name, Watch] = {}
         self._options, self._offloader, self._post = options, offloader, post
-        self._threads: dict[
-            str, IoThread
-        ] = {}  # by namespace. Each has a connection of its own, for the bulk to travel on
+        self._threads: dict[str, IoThread] = {}  # Each namespace has a socket of its own, for weights to travel on.
 
     def begin(self, welcome: Header) -> None:
         """Takes on the broker's identity, as its welcome to a client gives it."""
@@ -45,21 +44,21 @@ class WeightsCache:
         if welcome["epoch"] != self.publisher.epoch:
             self.publisher.epoch = welcome["epoch"]
             self._entries.clear()
-            self.doubt()
+            self.close_watches()
 
-    def obtain(self, name: Name, notice: Header, only: Only, then: Then) -> None:
+    def obtain(self, name: Name, notice: Header, only: Only, then: OnVersion) -> None:
         if name not in self._entries:
             self._entries[name] = CacheEntry(name, self)
         self._entries[name].obtain(notice, only, then)
 
     def forget(self, namespace: str, kind: str | None, name: str) -> None:
-        """Something was deleted, or with no `kind` everything was."""
+        """A resource was deleted, or with no `kind` the namespace was reset."""
         for key, watch in self._watches.items():
             if key[0] == namespace and (kind is None or (kind, name) == ("weights", key[1])):
                 watch.close()
 
-    def doubt(self) -> None:
-        """The broker has been out of reach."""
+    def close_watches(self) -> None:
+        """The broker has been out of reach, so any watch may have missed a version."""
         for watch in self._watches.values():
             watch.close()
 
@@ -84,13 +83,13 @@ class WeightsCache:
 
     def fetch(self, name: Name, fields: Header, then: Callable[[Call], None]) -> Callable[[], None]:
         namespace = name[0]
-        if namespace not in self._threads or self._threads[namespace].stopped:
+        if namespace not in self._threads or self._threads[namespace].status.stopped:
             self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
         call = Call({"op": "weights.fetch", "name": name[1], "min_version": 1, **fields})
         call.on_done = lambda call: self._post(functools.partial(self._fetched, call, then))
         io = self._threads[namespace]
         io.post(call)
-        return lambda: io.post(lambda: io.session.abandon(call, Error("cancelled")))
+        return lambda: io.abandon(call)
 
     def topics(self, name: Name) -> set[Topic]:
         return self.publisher.topics.get(name, set())

@@ -8,7 +8,7 @@ from tests.helpers import stats_of
 
 def figures(replay, key):
     """One figure of each shard's stats."""
-    return [stats_of(part).get(key) for part in replay._parts]
+    return [stats_of(replay, shard).get(key) for shard in range(1 + len(replay._connector.others))]
 
 
 def homes(ids):

@@ -167,7 +167,7 @@ def test_closing_or_dropping_flushes_and_frees_every_thread_and_socket(client, a
 def test_closing_ends_the_calls_that_wait(client):
     replay = client.replay("t", capacity=9)
     waits = [in_thread(replay.sample, 1), in_thread(next, replay.batches(1))]
-    until(lambda: stats_of(replay) and len(replay._table().sampler._waiting) == 5)
+    until(lambda: stats_of(replay) and len(replay._local()[1].carrier._waiting) == 5)
     client.close()
     for wait in waits:
         with pytest.raises(tb.Error, match="closed"):
@@ -177,7 +177,7 @@ def test_closing_ends_the_calls_that_wait(client):
 
 def test_another_order_is_an_error_even_with_no_table(client, join, addresses):
     client.store()["k"] = 1
-    until(lambda: all(connector.connection.io.epoch for connector in client._shards))
+    until(lambda: all(shard.status.epoch for shard in client._connector.cluster.shards))
     other = join(addresses[::-1])
     for call in lambda: other.store()["k"], lambda: other.queue("q", capacity=1).put(1):
         with pytest.raises(tb.Invalid, match=ORDER):

@@ -49,7 +49,7 @@ def warnings(caplog, words):
 def sever(wire, replay):
     wire.stall()
     wire.cut()
-    until(lambda: len(replay._table().cluster.live()) == 2)
+    until(lambda: len(replay._connector.cluster.live()) == 2)
 
 
 def test_the_rest_carry_on_with_one_warning_each_way(join, addresses, wire, caplog):
@@ -95,8 +95,8 @@ def test_after_the_timeout_only_flush_or_close_raises_and_nothing_went_elsewhere
     wire.stall()
     replay.insert(numbered(0, 300))
     sever(wire, replay)
-    writer = replay._table().writer
-    until(lambda: len(replay.sample(4).ids) and writer._lost.failure)
+    writer = replay._local()[1]._writer
+    until(lambda: len(replay.sample(4).ids) and writer.failure)
     replay.insert(numbered(300, 400))
     with pytest.raises(tb.Unavailable, match=wire.address):
         (replay.flush if way == "flush" else client.close)()
@@ -145,7 +145,7 @@ def test_reset_raises_if_it_misses_a_shard_and_with_none_up_calls_are_unavailabl
             client.reset()
         replay.insert(numbered(0, 4))
         replay.flush()
-    until(lambda: not replay._table().cluster.live())
+    until(lambda: not replay._connector.cluster.live())
     with pytest.raises(tb.Timeout, match="none of the 2 shards"):
         replay.sample(1, timeout=0)
     calls = [(replay.sample, 1), (next, replay.batches(1)), (len, replay), (replay.insert, numbered(0, 1))]
@@ -214,7 +214,7 @@ def test_cuts_in_the_middle_of_inserts_and_draws_lose_and_repeat_nothing(join, a
     replay, rng = client.replay("t", capacity=9000, alpha=1), np.random.default_rng(0)
     batches = replay.batches(64, timeout=PATIENCE)
     for cut in range(15):
-        until(lambda: len(replay._table().cluster.live()) == 3)
+        until(lambda: len(replay._connector.cluster.live()) == 3)
         wire.cut_after(int(rng.integers(6000)), [REQUESTS, REPLIES][cut % 2])
         for n in range(200 * cut, 200 * cut + 200, 20):
             replay.insert(numbered(n, n + 20))

@@ -23,7 +23,7 @@ def model(fill):
 
 def _hold_uploads(client):
     """Has a client ignore the broker's calls for chunks, until the function that this returns is called."""
-    link, held = client._connector.connection.io, []
+    link, held = client._connector.connection._io, []
     receive = link.session.receive
     link.session.receive = lambda *message: (
         held.append(message) if message[0].get("op") == "pull" else receive(*message)
@@ -148,10 +148,10 @@ def test_a_slow_subscriber_finishes_the_version_that_it_began(connect, proxy):
 
 def test_a_subscriber_lets_go_of_one_version_before_it_takes_in_the_next(connect, proxy):
     weights, client, target = connect().weights("w"), connect(proxy.address, shm=False), model(0)
-    subscriber, link = client.weights("w").subscribe(), client._connector.connection.io
+    subscriber, link = client.weights("w").subscribe(), client._connector.connection._io
     weights.publish(model(1))
     subscriber.load_into(target, wait=True)
-    link.post(link.subscriptions.disconnect)  # so that no notice warns it
+    link.post(link.sub_socket.disconnect)  # so that no notice warns it
     old, receive, lingered = weakref.ref(subscriber._state.subscription.held.tree), link.session.receive, []
 
     def spy(header, *rest):

@@ -76,10 +76,10 @@ class Inspected(abc.ABC):
 class Running(Inspected):
     def __init__(self, address: str | None, key: str | None, timeout: float) -> None:
         self._client = connect(address, name="tensorbroker inspect", key=key, timeout=timeout, shm=False)
-        self._channel = self._client._connector.connection
+        self._connection = self._client._connector.connection
 
     def survey(self) -> list[Resource]:
-        return list(self._channel.call({"op": "broker.survey"}).result["resources"])
+        return list(self._connection.call({"op": "broker.survey"}).result["resources"])
 
     def check(self) -> dict[str, Any]:
         journal = self._client.stats()["broker"]["journal"]
@@ -101,7 +101,7 @@ class Running(Inspected):
         self._client.close()
 
     def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]:
-        call = self._channel.call({"op": "broker.peek", **args})
+        call = self._connection.call({"op": "broker.peek", **args})
         return call.result, call.received
 
 

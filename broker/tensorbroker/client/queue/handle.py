@@ -1,26 +1,18 @@
 """The handle of a queue."""
 
 import contextlib
-import functools
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Any
 
-from tensorbroker._errors import Error, Invalid, quote
-from tensorbroker.client.buffers import Buffers
-from tensorbroker.client.connection import Connection
-from tensorbroker.client.device import Staged
-from tensorbroker.client.handle import Handle
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.client.handle import Handle, declare
+from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
-from tensorbroker.client.prefetch import Batches, Source
-from tensorbroker.client.queue import collate as collating
+from tensorbroker.client.prefetch import Batches
 from tensorbroker.client.queue.reservation import Reservation
-from tensorbroker.protocol.client_session import Call
-from tensorbroker.protocol.settings import integer
-from tensorbroker.wire import codec
-
-Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
+from tensorbroker.client.queue.source import Collate, ItemSource, QueueState
+from tensorbroker.protocol.settings import Settings, integer
 
 _consumers = itertools.count(1)
 
@@ -34,10 +26,14 @@ class Queue(Handle):
 
     _kind = "queue"
 
+    def __init__(self, connector: Connector, name: str, passed: Settings) -> None:
+        super().__init__(connector, name)
+        self._address = declare(connector, QueueState, name, passed)
+
     def put(self, tree: Any, *, version: int | None = None, timeout: float | None = None) -> None:
         """Returns once the broker has admitted a copy. `version` is that of the weights that made it."""
         deadline, version = deadline_of(timeout), _version(version)
-        self._attach(deadline)
+        self._local().attach(self._address, deadline)
         self._call("put", deadline, [self._connector.connection.encode(tree, deadline)], version=version)
 
     @contextlib.contextmanager
@@ -46,37 +42,36 @@ class Queue(Handle):
 
         It starts with whatever the buffer last held, and must not be written to after the block.
         """
-        connection, deadline, version = self._connector.connection, deadline_of(timeout), _version(version)
-        max_bytes = self._attach(deadline)["max_bytes"]
-        reservation = Reservation(connection, like, max_bytes, deadline)
+        state, deadline, version = self._local(), deadline_of(timeout), _version(version)
+        max_bytes = state.attach(self._address, deadline)["max_bytes"]
+        reservation = Reservation(self._connector.connection, state.reservations, like, max_bytes, deadline)
         yield reservation.out
         self._call("put", deadline_of(timeout), [reservation.seal()], version=version)
 
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
-        source = _Items(self, 1, "list", device, None, self._connector.connection)
-        data, items = source.take(deadline_of(timeout))
+        source = self._source(1, "list", device, None)
+        item, ids = source.take_one(deadline_of(timeout))
         try:
-            yield data
+            yield item
         except BaseException:
-            source.settle(fail=items)
+            source.settle(fail=ids)
             raise
-        source.settle(ack=items)
+        source.settle(ack=ids)
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""
-        connection, deadline = self._connector.connection, deadline_of(timeout)
-        source = _Items(self, 1, "list", device, None, connection)
-        interrupted = connection.state(("popped", self.name, str(device)), deque[tuple[Any, list[int]]])
+        source, deadline = self._source(1, "list", device, None), deadline_of(timeout)
+        interrupted = source.state.interrupted[str(device)]
         try:
             taken = interrupted.popleft()
         except IndexError:
             taken = None
-        taken = taken or source.take(deadline)
+        taken = taken or source.take_one(deadline)
         try:
             source.settle(ack=taken[1])
-        except BaseException:  # Ctrl-C, perhaps after the acknowledgement has gone: the next call returns this item
+        except BaseException:  # Ctrl-C may have come after the acknowledgement went, so the next call returns the item.
             interrupted.appendleft(taken)
             raise
         return taken[0]
@@ -93,76 +88,21 @@ class Queue(Handle):
         """Whole batches until `finish()` has drained the queue. Each is acknowledged when the next is asked for."""
         if not callable(collate) and collate not in ("stack", "list"):
             raise Invalid(f"collate must be 'stack', 'list' or a function, not {quote(collate)}")
-        source = functools.partial(_Items, self, batch_size, collate, device, next(_consumers))
-        return Batches(self._connector, source, prefetch, timeout)
+        consumer = next(_consumers)
+        return Batches(self._connector, lambda: self._source(batch_size, collate, device, consumer), prefetch, timeout)
 
     def __len__(self) -> int:
-        """The items that are not acknowledged yet, leased or not."""
+        """The items that are not acknowledged yet, whether or not a consumer holds them."""
         return int(self._call("len", None).result["len"])
 
+    def _open(self, deadline: float | None) -> Settings:
+        return self._local().open(self._address, deadline)
 
-class _Items(Source[Any]):
-    def __init__(
-        self, queue: Queue, batch_size: int, collate: Collate, device: Any, consumer: int | None, connection: Connection
-    ) -> None:
-        self.key = "queue", queue.name
-        self._queue, self._collate, self._connection = queue, collate, connection
-        self._header = queue._header("get", count=integer("the batch size", batch_size), consumer=consumer)
-        self._delivery, self._moves = connection.delivery(device), device is not None
-        self._buffers = Buffers(keep=32)
+    def _local(self) -> QueueState:
+        return self._connector.connection.resource(QueueState, self.name)
 
-    def is_slow(self, call: Call) -> bool:
-        return self._delivery.slow or self._collate != "list"
-
-    def advance(self, deadline: float | None) -> None:
-        self._queue._attach(deadline)
-
-    def request(self) -> Call:
-        call = Call(self._header)
-        call.on_orphan = lambda call: self._connection.io.submit(self.settlement(unused=call.result["items"]))
-        return call
-
-    def prepare(self, call: Call) -> Staged[Any]:
-        values, limits = call.received, self._connection.io.session.limits
-        if self._collate == "stack":
-            return self._delivery.stage(functools.partial(collating.stack, values, limits, self._buffers))
-        if not callable(self._collate):
-            return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
-        batch = self._collate([self._connection.decode(value) for value in values])
-        return self._delivery.stage(functools.partial(collating.revive_arrays, batch)) if self._moves else Staged(batch)
-
-    def take(self, deadline: float | None) -> tuple[Any, list[int]]:
-        """One item, outside any iterator, with its id."""
-        self.advance(deadline)
-        call = self.request()
-        call.deadline = deadline
-        try:
-            return self.prepare(self._connection.run(call)).claim()[0], call.result["items"]
-        except BaseException:
-            self._connection.abandon(call)
-            raise
-
-    def settle(self, **verdicts: list[int]) -> None:
-        if self._connection.io.stopped is None:  # else this is a forked child, or `close` has returned the items
-            self._connection.deliver(self.settlement(**verdicts))
-
-    def consumed(self, call: Call) -> None:
-        self._connection.io.post(self.settlement(ack=call.result["items"]))
-
-    def failed(self, call: Call, error: Exception) -> None:
-        """Items that break a user's collate function use up a delivery. Those that we cannot present do not."""
-        if call.error is None:
-            verdict = "unused" if isinstance(error, Error) else "fail"
-            self._connection.io.post(self.settlement(**{verdict: call.result["items"]}))
-
-    def closed(self, in_hand: Call | None, consumed: bool) -> Call:
-        items = {"ack" if consumed else "fail": in_hand.result["items"]} if in_hand else {}
-        last = self.settlement(**items, leave=True)
-        self._connection.io.post(last)
-        return last
-
-    def settlement(self, **verdicts: Any) -> Call:
-        return Call({"op": "queue.settle", "name": self._queue.name, "consumer": self._header["consumer"], **verdicts})
+    def _source(self, count: int, collate: Collate, device: Any, consumer: int | None) -> ItemSource:
+        return ItemSource(self._connector.connection, self._address, count, collate, device, consumer)
 
 
 def _version(version: int | None) -> int | None:

@@ -13,20 +13,21 @@ from tensorbroker.wire.value import Value
 
 
 class Reservation:
-    def __init__(self, connection: Connection, like: Any, max_bytes: int | None, deadline: float | None) -> None:
+    def __init__(
+        self, connection: Connection, buffers: Buffers, like: Any, max_bytes: int | None, deadline: float | None
+    ) -> None:
         self._connection, self._limits = connection, connection.connected(deadline)
         model = codec.Flat(like, self._limits)
         self._layout = layout = model.layout
-        if max_bytes is not None and layout.size > max_bytes:  # before the user has filled it for nothing
+        if max_bytes is not None and layout.size > max_bytes:  # The user must not fill it for nothing.
             raise LimitExceeded(
                 f"an item of {layout.size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}"
             )
-        lease = connection.borrower.take(layout.size) if layout.size >= SHARED else None
-        buffers = connection.state("reservations", lambda: Buffers(keep=4))
-        self._value = lease or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])
+        segment = connection.borrow(layout.size) if layout.size >= SHARED else None
+        self._value = segment or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])
         self._slots = codec.arrays_of(self._value, layout)
         for index, source in zip(layout.order, model.arrays, strict=True):
-            if layout.leaves[index].kind not in ("numpy", "torch"):  # cannot be filled in place
+            if layout.leaves[index].kind not in ("numpy", "torch"):  # Such a leaf cannot be filled in place.
                 self._slots[index][...] = source
         self.out = layout.build(list(map(codec.as_sent, layout.leaves, self._slots)))
 

@@ -1,4 +1,4 @@
-"""Replay tables."""
+"""Replay tables. The handle checks its arguments, and a backend takes them to one broker or to several shards."""
 
 from tensorbroker.client.replay.sample import Sample
 

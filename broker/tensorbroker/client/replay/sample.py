@@ -1,7 +1,20 @@
-"""What sampling a table returns."""
+"""What sampling a table returns, and how the replies of its backend become that."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from tensorbroker.client.device import Staged
+from tensorbroker.client.prefetch import Source
+from tensorbroker.client.replay.backend import Backend
+from tensorbroker.client.replay.state import TableState
+from tensorbroker.protocol.call import Call
+from tensorbroker.protocol.settings import integer, number
+from tensorbroker.wire import leaves
+from tensorbroker.wire.codec import Revive
+from tensorbroker.wire.layout import Leaf
+
+_AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,3 +28,50 @@ class Sample:
     """float32 importance weights, of which the largest is 1."""
     probabilities: Any
     """float32: the chance that one draw had of picking each item."""
+
+
+class SampleSource(Source[Sample]):
+    """`ahead` is how many batches an iterator keeps in flight."""
+
+    state: TableState
+
+    def __init__(
+        self,
+        state: TableState,
+        backend: Backend[Any],
+        batch_size: int,
+        beta: float | Callable[[], float],
+        device: Any,
+        ahead: int | None = None,
+    ) -> None:
+        self.state, self.connection, self.carrier, self._backend = state, backend.connection, backend.carrier, backend
+        self._fields = {"count": integer("the batch size", batch_size), **({"ahead": ahead} if ahead else {})}
+        self._overtakes = ahead if ahead and ahead > 1 else 0  # This lets a quick learner's updates share a message.
+        self._beta = beta if callable(beta) else number("beta", beta)
+        self._delivery = self.connection.delivery(device)
+
+    def advance(self, deadline: float | None) -> None:
+        self._backend.raise_failure()
+        if self._backend.describe(deadline).settings["samples_per_insert"] is not None:
+            self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
+
+    def request(self) -> Call:
+        beta = number("beta", self._beta()) if callable(self._beta) else self._beta
+        call = self._backend.request({**self._fields, "beta": beta})
+        call.overtakes = self._overtakes
+        return call
+
+    def is_slow(self, call: Call) -> bool:
+        return self._delivery.slow or self._backend.is_slow(call)
+
+    def prepare(self, call: Call) -> Staged[Sample]:
+        schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
+        leaf = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
+
+        def build(revive: Revive) -> Sample:
+            # These three are copies, because users keep them for long, and a view would pin the whole batch.
+            own_weights, own_probabilities = revive(leaf, weights.copy()), revive(leaf, probabilities.copy())
+            own_ids = leaves.to_tensor("<i8", ids.copy()) if leaves.is_tensor(own_weights) else ids.copy()
+            return Sample(schema.build(columns, revive), own_ids, own_weights, own_probabilities)
+
+        return self._delivery.stage(build)

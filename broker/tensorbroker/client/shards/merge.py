@@ -10,27 +10,27 @@ from tensorbroker.wire.schema import FLOAT64, INT64, Schema, schema_of
 
 
 def merge(round: Round, limits: Limits, rng: np.random.Generator, allocate: Allocate) -> tuple[Schema, list[Array]]:
-    """The batch's ids, weights and probabilities, and then its columns."""
+    """The batch's ids, importance weights and probabilities, and then its columns."""
     count, result = round.header["count"], round.parts[0].result
     schema = schema_of(result["schema"], limits)
-    framing = codec_for(schema, result.get("frames"), True)
-    form = [INT64, FLOAT64, *framing.columns]
+    codec = codec_for(schema, result.get("frames"), True)
+    form = [INT64, FLOAT64, *codec.columns]
     merged = [allocate((count, *column.shape), column.dtype) for column in form]
     ids, masses, *columns = merged
-    groups: list[list[Images]] = [[] for _ in framing.groups]
+    groups: list[list[Images]] = [[] for _ in codec.groups]
     places = rng.permutation(count)
     for part, value in zip(round.parts, round.received, strict=True):
-        if part.result["schema"] != schema.data:  # two writers fixed the fields, each without the other's shard
+        if part.result["schema"] != schema.data:  # Two writers fixed the fields, each while the other's shard was down.
             schema.require(schema_of(part.result["schema"], limits))
-        mine, places = places[: part.header["count"]], places[part.header["count"] :]
-        arrays, frames = framing.split(value, form, len(mine), part.result.get("sections"))
+        rows, places = places[: part.header["count"]], places[part.header["count"] :]
+        arrays, images = codec.split(value, form, len(rows), part.result.get("sections"))
         for whole, array in zip(merged, arrays, strict=True):
-            whole[mine] = array
-        for group, earlier, new in zip(framing.groups, groups, frames, strict=True):
-            for field in group.fields:  # they hold positions among the part's frames, which follow the earlier parts'
-                columns[field][mine] += sum(len(other.numbers) for other in earlier)
+            whole[rows] = array
+        for group, earlier, new in zip(codec.groups, groups, images, strict=True):
+            for field in group.fields:  # These are positions among this part's images, which follow the earlier parts'.
+                columns[field][rows] += sum(len(other.numbers) for other in earlier)
             earlier.append(new)
     joined = [Images(*map(np.concatenate, zip(*pieces, strict=True))) for pieces in groups]
-    weights = (masses.min() / masses) ** round.header["beta"]
-    chances = [weights.astype(np.float32), (masses / sum(round.masses.values())).astype(np.float32)]
-    return schema, [ids, *chances, *framing.expanded(columns, joined, allocate)]
+    weights = ((masses.min() / masses) ** round.header["beta"]).astype(np.float32)
+    probabilities = (masses / sum(round.masses.values())).astype(np.float32)
+    return schema, [ids, weights, probabilities, *codec.expanded(columns, joined, allocate)]

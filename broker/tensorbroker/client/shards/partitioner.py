@@ -8,27 +8,30 @@ import math
 import secrets
 from collections.abc import Sequence
 
-_TURN_ROWS = 64  # small inserts stay with one shard for this many rows, and so share their messages
-_TURN_INSERTS = 64  # with frames, for this many inserts: a frame is stored again wherever a turn cuts through its uses
-_PIECE = 256  # rows, above which a batch is worth a message to another shard
-_TURNS_PER_LAP = 16  # at least, for each shard
+_TURN_ROWS = 64  # Small inserts stay with one shard for this many rows, and so share their messages.
+_TURN_INSERTS = 64  # A turn of images lasts this many inserts, as an image that two turns use is stored twice.
+_PIECE = 256  # A batch of more rows than this is worth a message to another shard.
+_TURNS_PER_LAP = 16  # Each shard has at least this many turns in a lap.
 
 
 class Partitioner:
+    """What each shard has left to get in this lap, and whose turn it is. One thread at a time may use it."""
+
     def __init__(self, shares: Sequence[int], *, frames: bool) -> None:
         self._shares, self._left, self._lap = shares, list(shares), sum(shares)
         finest = max(min(shares) // _TURNS_PER_LAP, 1)
         self._turn_rows, self._piece = finest if frames else min(finest, _TURN_ROWS), min(finest, _PIECE)
-        self._start = secrets.randbelow(len(shares))  # writers that insert little do not all pick one shard
+        self._start = secrets.randbelow(len(shares))  # Writers that insert little must not all pick one shard.
         self._current = self._rows = self._inserts = -1
 
     def deal(self, count: int, live: Sequence[int]) -> list[tuple[int, slice]]:
         """Runs of the `count` rows, in order, each with the index of its shard."""
         runs, start = [], 0
-        if count >= 2 * self._lap:  # the first laps will be evicted at once, so their order is of no account
+        if count >= 2 * self._lap:  # The first laps will be evicted at once, so their order does not matter.
             laps = count // sum(self._shares[index] for index in live) - 1
             for index in live:
-                runs.append((index, slice(start, start := start + laps * self._shares[index])))
+                runs.append((index, slice(start, start + laps * self._shares[index])))
+                start = runs[-1][1].stop
         pieces = min(math.ceil(count / self._piece), len(live))
         while start < count:
             in_turn = self._rows < self._turn_rows and self._inserts < _TURN_INSERTS and pieces == 1
@@ -46,5 +49,5 @@ class Partitioner:
         left, count = self._left, len(self._left)
         self._current = max(live, key=lambda index: (left[index], (index + self._start) % count))
         self._rows = self._inserts = 0
-        for index in set(range(count)).difference(live):  # or it would get every row for a while, once it is back
+        for index in set(range(count)).difference(live):  # A shard that is down must not get every row on its return.
             left[index] = min(left[index], left[self._current])

@@ -1,11 +1,10 @@
 """What the shards said of themselves at one moment, and what follows for the whole table. No I/O.
 
 The limiter's balance is the sum of the shards' balances. A batch is charged mostly to those with the highest, which
-keeps them level. So each can hold its own writers, and the sum hardly moves when one is lost.
+keeps them level. So each shard can hold its own writers, and the sum hardly moves when one is lost.
 """
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +12,14 @@ from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
 
 
-class Part(NamedTuple):
-    items: int
-    charge: int
-
-
 class ShardStats:
     def __init__(self, replies: Mapping[int, Header], out_of_reach: int = 0) -> None:
-        """`replies` to replay.weigh, by shard. `out_of_reach`: the inserts of the other shards, when last seen."""
+        """`replies` are to replay.weigh, by shard. `out_of_reach` counts the other shards' inserts, as last seen."""
         self.replies = replies
         sizes, masses, balances = (
             np.array([reply[field] for reply in replies.values()], float) for field in ("size", "mass", "balance")
         )
-        self.by_mass = bool(masses.any())  # else the table is uniform, or all its priorities are zero
+        self.by_mass = bool(masses.any())  # Otherwise every priority is zero, or there are none.
         self.masses = dict(zip(replies, (masses if self.by_mass else sizes).tolist(), strict=True))
         self.highest: float = max(reply["highest"] for reply in replies.values())
         self.item_bytes: int = max(reply["item_bytes"] for reply in replies.values())
@@ -41,16 +35,19 @@ class ShardStats:
     def may_sample(self) -> bool:
         return not self._filling and (not self.limited or self._balances.sum() >= -self._slack)
 
-    def split(self, count: int, rng: np.random.Generator) -> dict[int, Part]:
-        """Each shard's part of a batch. The batch counts against the limiter from now on."""
+    def split(self, count: int, rng: np.random.Generator) -> dict[int, tuple[int, int]]:
+        """Each shard's items of a batch, and its charge. The batch counts against the limiter from now on."""
         charges = counts = _multinomial(count, np.array(list(self.masses.values())), rng)
         if self.limited:
             charges = _multinomial(count, self._balances - self._balances.min() + count / len(counts), rng)
             self._balances -= charges
-        return dict(zip(self.replies, map(Part, counts.tolist(), charges.tolist()), strict=True))
+        return dict(zip(self.replies, zip(counts.tolist(), charges.tolist(), strict=True), strict=True))
+
+    def draw_fields(self, count: int, charge: int) -> Header:
+        return {"count": count, "charge": charge, "by_mass": self.by_mass, "highest": self.highest}
 
     def excesses(self) -> dict[int, float]:
-        """With these, every shard lets its writers in whenever the learners are held. So one side can always move."""
+        """How far each balance is above the mean. A shard that knows lets its writers in whenever learners are held."""
         level = min(self._balances.mean(), 0) if self._filling else self._balances.mean()
         return dict(zip(self.replies, (self._balances - level).tolist(), strict=True))
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.server_session import ABSENT
 from tensorbroker.wire import codec, leaves
 from tensorbroker.wire.layout import parse
@@ -105,10 +105,10 @@ class Store(Handle, MutableMapping[str, Any]):
         if wanted and (not wanted.arrays or any(leaf.kind not in ("numpy", "torch") for leaf in wanted.layout.leaves)):
             raise Invalid("like must be an array, a tensor, or a tree of them")
         absent = _key(key) not in self
-        if connection.io.shm.mappings is None or connection.io.shm.relayed:
+        if not connection.maps_segments or connection.status.relayed:
             raise Invalid("store.shared needs shared memory: the broker's own host, no relay, and no shm=False")
         if wanted and absent:
-            value = connection.borrower.take(max(wanted.layout.size, 1))
+            value = connection.borrow(max(wanted.layout.size, 1))
             if value is None:
                 raise LimitExceeded(f"shared memory has no room for {wanted.layout.size:,} bytes")
             value.frames[0][:] = 0
@@ -156,7 +156,7 @@ class Store(Handle, MutableMapping[str, Any]):
         self._call("remove", None)
 
     def items(self) -> ItemsView[str, Any]:
-        """A snapshot, in two round trips."""
+        """The items as of one moment, in two round trips."""
         return self._everything().items()
 
     def values(self) -> ValuesView[Any]:
@@ -164,7 +164,7 @@ class Store(Handle, MutableMapping[str, Any]):
 
     def _everything(self) -> dict[str, Any]:
         while True:
-            with contextlib.suppress(KeyError):  # deleted between the two
+            with contextlib.suppress(KeyError):  # A key was deleted between the two round trips.
                 return self.get_many(self)
 
     def _read(self, keys: list[str], deadline: float | None, *, wait: bool = False) -> list[_Entry]:

@@ -1,16 +1,15 @@
 """The handle of some weights."""
 
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
+from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.state_dict import as_tree
 from tensorbroker.client.weights.subscriber import Subscriber
-from tensorbroker.client.weights.uploader import uploader_of
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import integer
 from tensorbroker.wire import casting
 from tensorbroker.wire.limits import CHUNK
@@ -36,13 +35,14 @@ class Weights(Handle):
         a dtype, such as "bfloat16", in which wider floats travel. A large version is sent in the background.
         """
         connection, deadline = self._connector.connection, deadline_of(timeout)
-        uploader, version = uploader_of(connection, self.name), None if version is None else integer("version", version)
+        state = connection.resource(WeightsState, self.name)
+        uploader, version = state.uploader, None if version is None else integer("version", version)
         dtype = None if cast is None else casting.choose(cast)
         uploader.raise_failure()
         values = [connection.encode(as_tree(source), deadline, tie=True, cast=dtype), connection.encode(meta, deadline)]
-        if uploader.pending is None and sum(value.size for value in values if not value.segment) <= CHUNK:
+        if uploader.is_idle and sum(value.size for value in values if not value.segment) <= CHUNK:
             call = Call(self._header("publish", version=version), values, deadline)
-            call.on_done = functools.partial(connection.io.subscriptions.published, self.name)
+            call.on_done = state.published
             del values
             return int(connection.run(call).result["stamp"][1])
         with uploader.lock:
@@ -54,7 +54,7 @@ class Weights(Handle):
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has the newest version that this client published."""
         connection = self._connector.connection
-        connection.flush(uploader_of(connection, self.name), deadline_of(timeout))
+        connection.flush(connection.resource(WeightsState, self.name).uploader, deadline_of(timeout))
 
     def subscribe(self, *, only: Iterable[str] | None = None, push: bool | None = None) -> Subscriber:
         """Follows the newest version.

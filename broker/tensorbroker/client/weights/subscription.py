@@ -1,39 +1,67 @@
-"""The SUB socket, and what a client knows of each weights that it subscribes to. Only the I/O thread changes it."""
+"""What a client knows of the weights that it follows. `TRANSITIONS` has every change of a subscription's state."""
 
+import enum
 import math
 import secrets
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import zmq
-
-from tensorbroker._errors import Invalid
 from tensorbroker.client.condition import Condition
-from tensorbroker.net import transport
-from tensorbroker.net.address import Address
-from tensorbroker.protocol.client_session import Call
+from tensorbroker.client.connection import Connection
+from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
 from tensorbroker.protocol.weights_version import Only
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import header as headers
-from tensorbroker.wire import multipart
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Frame, Value
-
-if TYPE_CHECKING:
-    from tensorbroker.client.io_thread import IoThread
+from tensorbroker.wire.value import Value
 
 SMALL_MODEL = 8 << 20
 
-_LATE, _DRIFT = 0.25, 0.001  # seconds
-
 Stamp = tuple[int, int]
-"""Lineage and version."""
+"""A lineage and a version."""
 
 NOTHING: Stamp = (0, 0)
 
 
-class Snapshot(NamedTuple):
+class SubscriptionState(enum.StrEnum):
+    IDLE = "PUB is of no use until a subscriber polls or wants pushes, since ROUTER answers a wait"
+    OFFLINE = "it will listen to PUB as soon as there is a broker"
+    JOINING_NOTICES = "it has subscribed to notices, and awaits the echo that confirms that"
+    NOTICES = "PUB tells it of each version"
+    JOINING_PUSHES = "it has subscribed to the data, and awaits the echo that confirms that"
+    PUSHES = "PUB brings it each version"
+
+
+class SubscriptionEvent(enum.StrEnum):
+    LISTEN, CONNECT, DISCONNECT = "listen", "connect", "disconnect"
+    WANT_PUSHES, WANT_NOTICES = "want pushes", "want notices"
+    ECHO_HEARD, ECHO_LOST = "echo heard", "echo lost"
+
+
+IDLE, OFFLINE, JOINING_NOTICES, NOTICES, JOINING_PUSHES, PUSHES = SubscriptionState
+LISTEN, CONNECT, DISCONNECT, WANT_PUSHES, WANT_NOTICES, ECHO_HEARD, ECHO_LOST = SubscriptionEvent
+
+TRANSITIONS = {
+    IDLE: {LISTEN: OFFLINE},
+    OFFLINE: {CONNECT: JOINING_NOTICES},
+    JOINING_NOTICES: {
+        ECHO_HEARD: NOTICES,
+        ECHO_LOST: JOINING_NOTICES,
+        WANT_PUSHES: JOINING_PUSHES,
+        DISCONNECT: OFFLINE,
+    },
+    NOTICES: {WANT_PUSHES: JOINING_PUSHES, DISCONNECT: OFFLINE},
+    JOINING_PUSHES: {ECHO_HEARD: PUSHES, ECHO_LOST: JOINING_PUSHES, WANT_NOTICES: JOINING_NOTICES, DISCONNECT: OFFLINE},
+    PUSHES: {WANT_NOTICES: JOINING_NOTICES, DISCONNECT: OFFLINE},
+}
+"""An event that a state does not list changes nothing."""
+
+_CHANNELS = {JOINING_NOTICES: (NOTICE, ECHO), NOTICES: (NOTICE,), JOINING_PUSHES: (DATA, ECHO), PUSHES: (DATA,)}
+
+
+class Received(NamedTuple):
+    """The data of one version."""
+
     stamp: Stamp
     tree: Value
     meta: Value
@@ -45,185 +73,105 @@ def stamp_of(notice: Header) -> Stamp:
 
 
 class Subscription:
-    """Shared by a client's subscribers to the same keys of the same weights."""
+    """A client's subscribers to the same keys of the same weights share one.
 
-    def __init__(self, name: str, only: Only) -> None:
+    The I/O thread owns it, and runs every method but `taken`. Subscribers read it from their own threads.
+    """
+
+    def __init__(self, connection: Connection, name: str, only: Only) -> None:
         self.name, self.only = name, only
-        self.loaded = NOTHING  # the last that a subscriber took
-        self.newest = NOTHING  # the newest version that we have heard of, by any path
-        self.size = 0
-        self.held: Snapshot | None = None  # its data, if we have it
-        self.announced = NOTHING  # the newest that PUB has told of: no push for it is still to come
-        self.heard = -math.inf  # when PUB last spoke, unless that left us in doubt
-        self.unread = 0  # versions since a subscriber last took one
-        self.keeps_up = True
-        self.wish: bool | None = False  # the strongest `push=` among the subscribers
-        self.listens = False  # to PUB, which is of no use until it is polled or pushed: ROUTER answers a wait
-        self.subscribed = False  # to the data topic
-        self.echo: Topic | None = None  # set until the broker confirms our subscriptions
+        self.state = IDLE
+        self.newest, self.size = NOTHING, 0  # This is the newest version that the client has heard of, by any path.
+        self.held: Received | None = None  # This is that version's data, if it has come.
+        self.announced = NOTHING  # PUB has told of this version, so no push of it is still to come.
+        self.heard = -math.inf  # PUB last spoke then, and left no doubt that it had said everything.
         self.changed = Condition()
-
-    @property
-    def is_pushed(self) -> bool:
-        return self.subscribed and self.echo is None
+        self._connection = connection
+        self._loaded = NOTHING
+        self._unread, self._keeps_up = 0, True  # So many versions have come since a subscriber last took one.
+        self._push: bool | None = False  # This is the strongest `push=` among the subscribers.
+        self._echo_token, self._echo_asked = "", 0.0
 
     @property
     def held_stamp(self) -> Stamp | None:
         return held.stamp if (held := self.held) else None
 
+    def taken(self, version: Received) -> Received:
+        """Notes, on a subscriber's thread, that it takes a version."""
+        if self._unread <= 1 and not self._keeps_up:
+            self._keeps_up = True
+            self._connection.post(self._choose_channel)
+        self._unread, self._loaded = 0, version.stamp
+        self._connection.report_load(self.name, version.stamp)
+        return version
+
+    def add_subscriber(self, push: bool | None) -> None:
+        self._push = max(self._push, push, key=[False, None, True].index)
+        if self._connection.status.online:
+            self.connected()
+
+    def listen(self) -> None:
+        self._advance(LISTEN)
+        if self._connection.status.online:
+            self._advance(CONNECT)
+
+    def connected(self) -> None:
+        self._connection.report_load(self.name, self._loaded)  # The broker counts its subscribers by these reports.
+        if self._connection.status.relayed:  # A relay learns from the topics which keys its host follows.
+            self._advance(LISTEN)
+        self._advance(CONNECT)
+        self._choose_channel()
+
+    def disconnected(self) -> None:
+        self._advance(DISCONNECT)
+        self.heard = -math.inf
+
     def clear(self) -> None:
         self.held, self.newest, self.announced, self.size = None, NOTHING, NOTHING, 0
+
+    def fetched(self, call: Call) -> None:
+        """Takes in what ROUTER said. At the start of a download, that frees the version which the download replaces."""
+        if call.error is None:
+            if stamp_of(call.result) == NOTHING:
+                self.clear()
+            self.learn(call.result, call.received)
+
+    def hear(self, topic: Topic, notice: Header, values: list[Value], on_time: bool) -> None:
+        """Takes in what PUB said."""
+        now, stamp = time.monotonic(), stamp_of(notice)
+        perhaps_deleted = stamp == NOTHING and self.newest != NOTHING  # The notice may also be merely late.
+        self.heard = now if on_time and not perhaps_deleted else -math.inf
+        if topic.channel == ECHO and topic.token == self._echo_token:
+            self._advance(ECHO_HEARD)
+        elif now - self._echo_asked > 1:  # PUB had no room for the echo, if one is awaited.
+            self._advance(ECHO_LOST)
+        self.learn(notice, values)
+        self.announced = max(self.announced, stamp)
+        self.changed.notify()
 
     def learn(self, notice: Header, values: list[Value]) -> None:
         stamp = stamp_of(notice)
         if stamp > self.newest:
             self.held, self.newest, self.size = None, stamp, notice["size"]
-            self.unread += 1
-            self.keeps_up &= self.unread <= 2
+            self._unread += 1
+            self._keeps_up &= self._unread <= 2
         if values and stamp == self.newest:
-            self.held = Snapshot(stamp, *values)
+            self.held = Received(stamp, *values)
+        self._choose_channel()
 
-
-class Subscriptions:
-    def __init__(self, io: "IoThread") -> None:
-        self._io = io
-        self._subscriptions: dict[tuple[str, Only], Subscription] = {}
-        self._address: Address | None = None
-        self.socket: transport.Socket | None = None
-        self._epoch = ""
-        self._least_delay = math.inf
-        self._asked = 0.0  # when we last asked for an echo
-
-    def learn(self, subscription: Subscription, call: Call) -> None:
-        """Takes in what ROUTER said. At the start of a download, that frees the version which it replaces."""
-        if call.error is None:
-            if stamp_of(call.result) == NOTHING:
-                subscription.clear()
-            subscription.learn(call.result, call.received)
-            self.review(subscription)
-
-    def published(self, name: str, call: Call) -> None:
-        """This client's own subscribers know at once."""
-        for subscription in self._subscriptions.values():
-            if subscription.name == name and call.error is None:
-                subscription.learn({**call.result, "size": subscription.size} if subscription.only else call.result, [])
-                self.review(subscription)
-
-    def add(self, subscription: Subscription, push: bool | None) -> None:
-        subscription.wish = max(subscription.wish, push, key=[False, None, True].index)
-        if (subscription.name, subscription.only) not in self._subscriptions:
-            self._subscriptions[subscription.name, subscription.only] = subscription
-            self._subscribe(subscription)
-        self.review(subscription)
-
-    def listen(self, subscription: Subscription) -> None:
-        if not subscription.listens:
-            subscription.listens = True
-            self._subscribe(subscription)
-
-    def clear(self, name: str | None = None) -> None:
-        """Drops what we hold of some weights, or of all, so that the next look asks the broker."""
-        for subscription in (
-            subscription for subscription in self._subscriptions.values() if name in (None, subscription.name)
-        ):
-            subscription.clear()
-            subscription.heard = -math.inf
-
-    def connect(self, address: Address, epoch: str) -> None:
-        same_data = epoch == self._epoch
-        self._address, self._epoch, self._least_delay = address, epoch, math.inf
-        for subscription in self._subscriptions.values():
-            if not same_data:
-                subscription.clear()
-            self._subscribe(subscription)
-            self.review(subscription)
-
-    def disconnect(self) -> None:
-        if self.socket is not None:
-            self._io.poller.unregister(self.socket)
-            self.socket.close()
-        self.socket = self._address = None
-        for subscription in self._subscriptions.values():
-            subscription.heard, subscription.subscribed = -math.inf, False
-
-    def review(self, subscription: Subscription) -> None:
-        """Turns pushes on or off. Unasked, they go to those who keep up with a small model that they cannot map."""
-        largest = SHARED if self._io.shm.mappings else SMALL_MODEL
-        wanted = (
-            0 < subscription.size < largest and subscription.keeps_up
-            if subscription.wish is None
-            else subscription.wish
-        )
+    def _choose_channel(self) -> None:
+        """Unless subscribers say otherwise, pushes go to those who keep up with a small model that they cannot map."""
+        largest = SHARED if self._connection.maps_segments else SMALL_MODEL
+        wanted = 0 < self.size < largest and self._keeps_up if self._push is None else self._push
         if wanted:
-            self.listen(subscription)
-        if self.socket is not None and wanted != subscription.subscribed:
-            subscription.subscribed = wanted
-            joined, left = (DATA, NOTICE) if wanted else (NOTICE, DATA)
-            self.socket.set(zmq.SUBSCRIBE, self._topic(joined, subscription).encode())
-            self.socket.set(zmq.UNSUBSCRIBE, self._topic(left, subscription).encode())
-            self._request_echo(subscription)
+            self.listen()
+        self._advance(WANT_PUSHES if wanted else WANT_NOTICES)
 
-    def read(self, now: float) -> None:
-        while self.socket is not None and (message := transport.receive(self.socket)):
-            topic, notice = Topic.decode(message[0].bytes), headers.unpack(message[1].bytes)
-            reassembler = multipart.Reassembler(notice.get("values", ()), self._io.session.limits, _no_segments)
-            reassembler.add(message[2:])
-            subscription = self._subscriptions[topic.name, topic.only]
-            subscription.heard = time.monotonic() if self._is_on_time(notice) else -math.inf
-            subscription.learn(notice, reassembler.finish(bytearray))
-            subscription.announced = max(subscription.announced, stamp_of(notice))
-            if stamp_of(notice) == NOTHING != subscription.newest:  # deleted, unless this notice is merely late
-                subscription.heard = -math.inf
-            if topic == subscription.echo:
-                self.socket.set(zmq.UNSUBSCRIBE, topic.encode())
-                subscription.echo = None
-            elif subscription.echo is not None and now - self._asked > 1:  # PUB had no room for it
-                self._request_echo(subscription)
-            self.review(subscription)
-            subscription.changed.notify()
-
-    def _is_on_time(self, notice: Header) -> bool:
-        """A notice that has waited in a buffer may have newer ones behind it, or have crowded them out."""
-        delay: float = time.monotonic() - notice["sent"]  # plus the gap between the two clocks, which drifts
-        self._least_delay = min(delay, self._least_delay + _DRIFT)
-        return delay - self._least_delay < _LATE
-
-    def _subscribe(self, subscription: Subscription) -> None:
-        if self._address is None:
+    def _advance(self, event: SubscriptionEvent) -> None:
+        if event not in TRANSITIONS[self.state]:
             return
-        self._io.session.loaded[subscription.name] = subscription.loaded
-        self._io.report_loads()
-        subscription.listens |= self._io.shm.relayed  # a relay learns from the topics which keys its host follows
-        if not subscription.listens:
-            return
-        if self.socket is None:
-            self.socket = transport.open_socket(
-                self._io.context,
-                zmq.SUB,
-                ipv6=self._address.is_ipv6,
-                rcvhwm=8,
-                sndhwm=0,
-                reconnect_ivl_max=5000,
-                **self._io.options.security,
-            )
-            self.socket.connect(self._address.url())
-            self._io.poller.register(self.socket, zmq.POLLIN)
-        self.socket.set(zmq.SUBSCRIBE, self._topic(NOTICE, subscription).encode())
-        self._request_echo(subscription)
-
-    def _request_echo(self, subscription: Subscription) -> None:
-        assert self.socket is not None
-        if subscription.echo is not None:
-            self.socket.set(zmq.UNSUBSCRIBE, subscription.echo.encode())
-        subscription.echo, self._asked = (
-            self._topic(ECHO, subscription)._replace(token=secrets.token_hex(6)),
-            time.monotonic(),
-        )
-        self.socket.set(zmq.SUBSCRIBE, subscription.echo.encode())
-
-    def _topic(self, channel: str, subscription: Subscription) -> Topic:
-        return Topic(self._epoch, channel, self._io.options.namespace, subscription.name, only=subscription.only)
-
-
-def _no_segments(name: str, size: int) -> Frame:
-    raise Invalid("PUB carries no segments")
+        self.state = TRANSITIONS[self.state][event]
+        if channels := _CHANNELS.get(self.state):
+            if ECHO in channels:
+                self._echo_token, self._echo_asked = secrets.token_hex(6), time.monotonic()
+            self._connection.listen(self, [(each, self._echo_token if each == ECHO else "") for each in channels])

@@ -1,65 +1,63 @@
-"""Large versions of some weights, sent behind the learner's back.
+"""Large versions of some weights, sent after `publish` has returned.
 
 One is on its way and one may wait, which a newer one replaces. So a slow link costs the learner two snapshots
 between publishes and never a pause, and the broker always gets the newest in the end.
 """
 
 import threading
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable
 
-from tensorbroker.client.background import Background
-from tensorbroker.protocol.client_session import Call
-
-if TYPE_CHECKING:
-    from tensorbroker.client.connection import Connection
-    from tensorbroker.client.io_thread import IoThread
+from tensorbroker.client.background import BackgroundWriter
+from tensorbroker.client.connection import Connection
+from tensorbroker.protocol.call import Call
 
 
-class Uploader(Background):
-    def __init__(self, io: "IoThread", name: str) -> None:
-        super().__init__()
-        self.lock = threading.Lock()  # held from the claim of a version's number until it is added
-        self._io, self._name = io, name
-        self._waiting: dict[None, tuple[Call, int]] = {}  # one entry, which either thread changes in one step
+class Uploader(BackgroundWriter):
+    """It counts in versions. A caller who holds `lock` adds one, and the I/O thread takes it."""
+
+    slow = True
+
+    def __init__(
+        self, connection: Connection, keep_owner: Callable[[], None], published: Callable[[Call], None]
+    ) -> None:
+        super().__init__(keep_owner)
+        self.lock = threading.Lock()  # It is held from the claim of a version's number until the version is added.
+        self._connection, self._published = connection, published
+        self._waiting: deque[tuple[Call, int]] = deque(maxlen=1)
         self._newest = 0
 
     @property
     def pending(self) -> int | None:
         """The newest version that the broker has yet to get."""
-        return self._newest if self.settled < self.taken else None
+        return None if self.is_idle else self._newest
 
     def add(self, call: Call) -> None:
-        count, self._newest = self.taken + 1, call.header["version"]
+        count, self._newest = self.queued + 1, call.header["version"]
         try:
-            self._waiting[None] = call, count
+            self._waiting.append((call, count))
         finally:
-            self.taken = count
+            self.queued = count
             self.hurry()
 
     def hurry(self) -> None:
-        self._io.post(self._pump)
+        self._connection.post(self._send)
 
-    def _pump(self) -> None:
+    def _send(self) -> None:
         """Runs on the I/O thread."""
-        if self.in_flight or not self._waiting or self._io.stopped:
+        if self.in_flight or not self._waiting or self._connection.status.stopped:
             return
-        call, count = self._waiting.pop(None)
+        call, count = self._waiting.pop()
 
         def finished(call: Call) -> None:
-            self._io.subscriptions.published(self._name, call)
+            self._published(call)
             self.in_flight.clear()
-            self.failure, self.settled = self.failure or call.error, count
+            if call.error is not None:
+                self.fail(call.error)
+            self.answered = count
             self.progress.notify()
-            self._io.post(self._pump)
+            self.hurry()
 
         call.on_done = finished
         self.in_flight.append(call)
-        self._io.submit(call)
-
-
-def uploader_of(connection: "Connection", name: str) -> Uploader:
-    def make() -> Uploader:
-        connection.batchers.append(uploader := Uploader(connection.io, name))
-        return uploader
-
-    return connection.state(("uploader", name), make)
+        self._connection.submit(call)

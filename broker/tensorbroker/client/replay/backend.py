@@ -1,0 +1,79 @@
+"""What the handle of a table needs of the brokers that hold it. `single` has one broker, and `shards` several."""
+
+import abc
+from typing import Any, Generic, TypeVar
+
+from tensorbroker.client.connection import Carrier, Connection
+from tensorbroker.images.codec import Allocate, codec_for
+from tensorbroker.protocol.call import Call
+from tensorbroker.protocol.settings import Settings
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.schema import Schema, schema_of
+
+
+class Description:
+    """A table as its broker last described it, with what follows for a writer. It never changes."""
+
+    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
+        self.settings, data = settings, settings["like"]
+        self.schema = schema_of(data, limits) if data else None
+        codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
+        self.images = codec if codec and codec.groups else None
+        # The batcher joins writes that have the same header object. These are without priorities, and with them.
+        self.inserts = [
+            {"op": "replay.insert", **address, "schema": data, "prioritized": each} for each in (False, True)
+        ]
+        self.update = {"op": "replay.update", **address}
+
+
+D = TypeVar("D", bound=Description)
+
+
+class Backend(abc.ABC, Generic[D]):
+    """One table in one process, for all the handles that passed the same settings. Any thread may call it."""
+
+    connection: Connection
+    """To the only broker, or to the first shard."""
+    carrier: Carrier
+
+    @abc.abstractmethod
+    def open(self, deadline: float | None, **fields: Any) -> Settings:
+        """Asks for the table's settings, waiting for its creator. A `schema` among the fields fixes the table's."""
+
+    @abc.abstractmethod
+    def describe(self, deadline: float | None) -> D:
+        """This opens the table only the first time, and after the table has changed."""
+
+    @abc.abstractmethod
+    def insert(self, table: D, columns: list[Array], prioritized: bool, deadline: float | None) -> None:
+        """Waits for credit, and queues a copy of columns that fit the table. Any priorities are the last column."""
+
+    @abc.abstractmethod
+    def update(self, table: D, ids: Array, priorities: Array, deadline: float | None) -> None: ...
+
+    @abc.abstractmethod
+    def hurry_inserts(self) -> None: ...
+
+    @abc.abstractmethod
+    def flush(self, deadline: float | None) -> None: ...
+
+    @abc.abstractmethod
+    def raise_failure(self) -> None:
+        """Raises what has gone wrong in the background, once."""
+
+    @abc.abstractmethod
+    def count(self) -> int: ...
+
+    @abc.abstractmethod
+    def request(self, fields: Header) -> Call:
+        """A call for one batch, to be posted to `carrier`."""
+
+    @abc.abstractmethod
+    def is_slow(self, call: Call) -> bool:
+        """Whether `unpack` takes long enough for a thread of its own."""
+
+    @abc.abstractmethod
+    def unpack(self, call: Call, allocate: Allocate) -> tuple[Schema, list[Array]]:
+        """A batch's schema, and its ids, importance weights, probabilities and columns."""

@@ -1,0 +1,118 @@
+"""The backend of a table that is spread over the brokers that its client lists."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._errors import Timeout, Unavailable
+from tensorbroker.client.cluster import raise_any
+from tensorbroker.client.lifecycle import Connector
+from tensorbroker.client.replay.backend import Backend, Description
+from tensorbroker.client.shards.merge import merge
+from tensorbroker.client.shards.partitioner import Partitioner
+from tensorbroker.client.shards.parts import TableParts
+from tensorbroker.client.shards.sampler import Round, Sampler
+from tensorbroker.client.shards.writer import ShardedWriter
+from tensorbroker.images.codec import Allocate
+from tensorbroker.protocol.call import Call
+from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, share_of
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.limits import CHUNK
+from tensorbroker.wire.schema import Schema
+
+
+class _ShardedDescription(Description):
+    """It adds each shard's share of the table, and the partitioner, which is used under the backend's lock."""
+
+    def __init__(self, settings: Settings, parts: TableParts) -> None:
+        limits, count = parts.cluster.first.status.limits, len(parts.addresses)
+        super().__init__(settings, parts.addresses[0], limits)
+        shares = [share_of(settings | {"shard": (index, count)}) for index in range(count)]
+        self.shares = [Description(*each, limits) for each in zip(shares, parts.addresses, strict=True)]
+        self.partitioner = Partitioner(list(map(_room, self.shares)), frames=bool(settings["frames"]))
+
+
+class Shards(Backend[_ShardedDescription]):
+    def __init__(self, connector: Connector, addresses: Sequence[Header]) -> None:
+        self._cluster, self.connection = connector.cluster, connector.connection
+        self._parts = TableParts(self._cluster, addresses)
+        self._writer, self.carrier = ShardedWriter(self._parts), Sampler(self._parts)
+        self._table: _ShardedDescription | None = None
+        self._lock, self._rng = threading.Lock(), np.random.default_rng()
+
+    def open(self, deadline: float | None, **fields: Any) -> Settings:
+        return self._parts.open(deadline, **fields)
+
+    def describe(self, deadline: float | None) -> _ShardedDescription:
+        table, settings = self._table, self._parts.attach(deadline)
+        if table is not None and settings == table.settings:
+            return table
+        with self._lock:
+            # A description that another thread made meanwhile may have placed rows, which a new one would not count.
+            if self._table is None or self._table is table or self._table.schema is None:
+                self._table = _ShardedDescription(settings, self._parts)
+            return self._table
+
+    def insert(
+        self, table: _ShardedDescription, columns: list[Array], prioritized: bool, deadline: float | None
+    ) -> None:
+        states = self._parts.states
+        for shard in self._cluster.shards:  # All waits come first, so that a Timeout leaves no part of a batch behind.
+            self._writer.await_credit(shard, states[shard.index].inserts, deadline)
+        live = [shard.index for shard in self._cluster.await_live(deadline)]
+        with self._lock:
+            for index, rows in table.partitioner.deal(len(columns[0]), live):
+                states[index].add_rows(table.shares[index], [column[rows] for column in columns], prioritized)
+
+    def update(self, table: _ShardedDescription, ids: Array, priorities: Array, deadline: float | None) -> None:
+        states = self._parts.states
+        homes = (ids >> SHARD_SHIFT).clip(0, len(states) - 1)  # A shard skips and counts ids that are not its own.
+        shards = [self._cluster.shards[index] for index in np.flatnonzero(np.bincount(homes))]
+        for shard in shards:
+            self._writer.await_credit(shard, states[shard.index].updates, deadline)
+        for shard in shards:
+            if states[shard.index].updates.has_credit() or shard.is_up():
+                own = homes == shard.index
+                states[shard.index].add_updates(table.shares[shard.index], ids[own], priorities[own])
+            else:
+                self._writer.fail(Unavailable(f"{shard} was down, and missed some priority updates"))
+
+    def hurry_inserts(self) -> None:
+        for state in self._parts.states:
+            if not state.inserts.is_idle:
+                state.inserts.hurry()
+
+    def flush(self, deadline: float | None) -> None:
+        self._writer.flush(deadline)
+
+    def raise_failure(self) -> None:
+        self._writer.raise_refusal()
+
+    def count(self) -> int:
+        self._cluster.catch_up()
+        self.raise_failure()
+        self._parts.attach(None)
+        answers = self._cluster.ask_live(lambda shard: self._parts.call(shard, "len", timeout=0), None).values()
+        raise_any(answers, unless=Timeout)  # A shard that lacks the table times out.
+        return sum(call.result.get("len", 0) for call in answers)
+
+    def request(self, fields: Header) -> Call:
+        return Round(fields)
+
+    def is_slow(self, call: Call) -> bool:
+        assert isinstance(call, Round)
+        return "frames" in call.parts[0].result or sum(value.size for value in call.received) >= CHUNK // 4
+
+    def unpack(self, call: Call, allocate: Allocate) -> tuple[Schema, list[Array]]:
+        assert isinstance(call, Round)
+        return merge(call, self.connection.status.limits, self._rng, allocate)
+
+
+def _room(share: Description) -> int:
+    """How many items a shard holds, at least."""
+    capacity, max_bytes = share.settings["capacity"], share.settings["max_bytes"]
+    fit = max_bytes // max(share.schema.item_bytes, 1) if share.schema and max_bytes else None
+    return int(min(filter(None, (capacity, fit)), default=1))

@@ -1,0 +1,29 @@
+"""What a client knows of its broker."""
+
+import time
+
+from tensorbroker._errors import Error
+from tensorbroker.client.condition import Condition
+from tensorbroker.client.options import Options
+from tensorbroker.protocol.heartbeat import Heartbeat
+from tensorbroker.wire.limits import Limits
+
+
+class Status(Heartbeat):
+    """The broker's welcome, and whether it still answers. Only the I/O thread changes it, and any may read it."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__(options.timeout, time.monotonic())
+        self.url = options.address.url()
+        self.epoch: str | None = None  # This names the run of the broker that last welcomed the client.
+        self.limits = Limits()
+        self.online = False
+        self.relayed = False
+        self.refusal: Error | None = None  # This is why the broker will not have the client.
+        self.stopped: Error | None = None  # This is why the I/O thread has ended.
+        self.changed = Condition()  # It is notified of a welcome, a refusal and the stop.
+
+    def describe_silence(self) -> str:
+        silence = self.silence(time.monotonic())
+        digits = 1 if silence < 0.95 else 0
+        return f"the broker at {self.url} has not answered for {silence:.{digits}f} s"

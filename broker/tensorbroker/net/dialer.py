@@ -1,0 +1,88 @@
+"""A DEALER socket to one broker, and why connecting failed. ZeroMQ tells of a refused key only on a monitor socket."""
+
+import contextlib
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from tensorbroker._errors import Unauthorized
+from tensorbroker.net import transport
+from tensorbroker.net.address import Address
+from tensorbroker.net.keys import ClientKey
+
+_EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00"  # The start of ZMTP's greeting. The peer's names its mechanism.
+_SUSPICIOUS = 3  # Failed handshakes in a row. A single one may be a broker that was killed in the middle of it.
+
+
+class Dialer:
+    """The current socket and its monitor, both registered with `poller`. The thread that polls them owns this."""
+
+    def __init__(
+        self, context: zmq.Context[Any], poller: zmq.Poller, address: Address, key: ClientKey | None, *, sndhwm: int
+    ) -> None:
+        self.attempt = 0  # This counts the sockets.
+        self._context, self._poller, self.address, self._key, self._sndhwm = context, poller, address, key, sndhwm
+        self._failures = 0
+        self.socket: transport.Socket
+        self.monitor: transport.Socket
+        self._connect()
+
+    def reconnect(self) -> None:
+        """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
+        self.close()
+        self._connect()
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        for source in self.socket, self.monitor:
+            self._poller.unregister(source)
+            source.close()
+
+    def events(self) -> Iterator[tuple[bool, Unauthorized | None]]:
+        """Reads the monitor. Each event says whether the socket is connected, and why if the broker refuses it."""
+        while message := transport.receive(self.monitor):
+            event = parse_monitor_message([frame.bytes for frame in message])["event"]
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._shaken, self._failures = True, 0
+                yield True, None
+            elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                yield False, Unauthorized(f"the broker at {self.address.url()} does not allow this client's key")
+            else:
+                yield False, None if self._shaken else self._explain_failure()
+
+    def _connect(self) -> None:
+        self.attempt += 1
+        self._shaken = False  # The handshake of the current socket has succeeded.
+        options = {"sndhwm": self._sndhwm, "reconnect_ivl": 50, "reconnect_ivl_max": 250}
+        security = self._key.socket_options() if self._key else {}
+        self.socket = transport.open_socket(self._context, zmq.DEALER, ipv6=self.address.is_ipv6, **options | security)
+        self.monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://dealer-monitor-{self.attempt}")
+        self.socket.connect(self.address.url())
+        for source in self.socket, self.monitor:
+            self._poller.register(source, zmq.POLLIN)
+
+    def _explain_failure(self) -> Unauthorized | None:
+        url, mechanism = self.address.url(), self._mechanism()
+        if mechanism == b"CURVE" and self._key is None:
+            return Unauthorized(f"the broker at {url} needs a key: pass key=, or set $TENSORBROKER_KEY")
+        if mechanism == b"NULL" and self._key is not None:
+            return Unauthorized(
+                f"the broker at {url} runs without keys, so it cannot prove that it is this key's broker; "
+                "drop key=, or $TENSORBROKER_KEY"
+            )
+        self._failures = self._failures + 1 if mechanism == b"CURVE" else 0
+        if self._failures >= _SUSPICIOUS:
+            return Unauthorized(f"the broker at {url} is not the one that this client's key was made for")
+        return None
+
+    def _mechanism(self) -> bytes | None:
+        """The security mechanism that the listener at the address names in its greeting."""
+        with contextlib.suppress(OSError), socket.create_connection(self.address, timeout=0.5) as probe:
+            probe.sendall(_GREETING)
+            with probe.makefile("rb") as greeting:
+                return greeting.read(32)[12:].rstrip(b"\0")
+        return None
