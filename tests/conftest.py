@@ -48,6 +48,13 @@ def shared_broker():
 
 
 @pytest.fixture(scope="session")
+def addresses(shared_broker):
+    """Three shared brokers, to use as shards."""
+    with tb.serve() as second, tb.serve() as third:
+        yield [shared_broker.address, second.address, third.address]
+
+
+@pytest.fixture(scope="session")
 def brisk_broker():
     """A shared broker with a short lease, and so with frequent beacons, pings and reports."""
     with tb.serve(lease=0.6) as broker:

@@ -1,6 +1,8 @@
 """Helpers that tests share."""
 
 import contextlib
+import heapq
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -13,6 +15,8 @@ from concurrent.futures import Future
 
 import numpy as np
 import pytest
+
+from tensorbroker.protocol.settings import SHARD_SHIFT
 
 PATIENCE = 60
 """Seconds after which a wait counts as a hang. No passing test waits this long."""
@@ -54,13 +58,14 @@ def numbered(start, stop, width=3):
 
 
 def contents(replay):
-    """The `n` of each item in a small uniform table of `numbered` items, oldest first."""
+    """The `n` of each item in a small uniform table of `numbered` items, oldest first on each broker."""
     size, seen = len(replay), {}
     while len(seen) < size:
         sample = replay.sample(size)
         assert (sample.data["obs"] == sample.data["n"][:, None]).all(), "an item is torn"
         seen.update(zip(sample.ids.tolist(), sample.data["n"].tolist(), strict=True))
-    return [seen[key] for key in sorted(seen)]
+    shards = itertools.groupby(sorted(seen), lambda key: key >> SHARD_SHIFT)
+    return list(heapq.merge(*([seen[key] for key in keys] for _, keys in shards)))
 
 
 def in_thread(function, *args, **kwargs):

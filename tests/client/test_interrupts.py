@@ -9,6 +9,7 @@ import threading
 import numpy as np
 import pytest
 
+from tensorbroker.client.batcher import Batcher
 from tests.helpers import (
     PATIENCE,
     contents,
@@ -94,14 +95,24 @@ def test_an_interrupted_wait_for_weights_goes_on(client):
     assert subscriber.load_into(target, wait=True) == 1
 
 
-@pytest.mark.parametrize(("shm", "width"), [(True, 3), (False, 70_000), (True, 70_000)])
-def test_an_insert_interrupted_anywhere_is_applied_whole_or_not_at_all(connect, shm, width):
-    replay = connect(shm=shm).replay("t", capacity=2)
-    batch = numbered(0, 2, width)
-    replay.insert(batch)
+@pytest.mark.parametrize(
+    ("shm", "width", "frames", "writes"),
+    [(True, 3, None, 1), (False, 70_000, None, 2), (True, 70_000, None, 2), (True, 300, {"obs": 1}, 2)],
+)
+def test_an_insert_interrupted_anywhere_is_applied_whole_or_not_at_all(
+    connect, monkeypatch, shm, width, frames, writes
+):
+    replay = connect(shm=shm).replay("t", capacity=2, frames=frames)
+    batch, added, add = numbered(0, 2, width), [], Batcher.add
+    if writes > 1:  # A message then has room for one of the two rows.
+        monkeypatch.setattr(Batcher, "message_bytes", 6 * width)
+    with monkeypatch.context() as patch:
+        patch.setattr(Batcher, "add", lambda self, pieces: added.extend(pieces) or add(self, pieces))
+        replay.insert(batch)
+    assert len(added) == writes
     for _ in interrupt_everywhere(lambda: replay.insert(batch)):
         replay.flush(timeout=PATIENCE)
-    assert stats_of(replay)["inserts"] % 2 == 0
+        assert stats_of(replay)["inserts"] % 2 == 0
     assert contents(replay) == [0, 1]
 
 

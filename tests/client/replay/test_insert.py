@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.helpers import contents, numbered, stats_of
+from tests.client.replay.helpers import one_broker, total
+from tests.helpers import contents, numbered
 
 MEGABYTE = 1 << 18  # in float32
 
@@ -32,7 +33,7 @@ def test_pipelined_inserts_of_every_size_keep_their_order(connect, shm):
 
 
 def test_an_item_larger_than_a_chunk_arrives_whole(connect, shm):
-    replay = connect(shm=shm).replay("t", capacity=1)
+    replay = connect(shm=shm).replay("t", capacity=2)
     item = np.arange(9 * MEGABYTE + 1, dtype=np.float32)[None]
     replay.insert(item)
     np.testing.assert_array_equal(replay.sample(1).data, item)
@@ -66,13 +67,13 @@ def test_the_order_of_keys_does_not_matter(client):
     ids=["big-endian", "strided", "fortran", "broadcast", "complex", "empty"],
 )
 def test_awkward_arrays_come_back_equal(client, column):
-    replay = client.replay("t", capacity=1)
+    replay = client.replay("t", capacity=2)
     replay.insert(column)
     np.testing.assert_array_equal(replay.sample(1).data, column, strict=True)
 
 
 def test_leaves_come_back_as_the_kind_they_went_in_as(client):
-    replay = client.replay("t", capacity=1)
+    replay = client.replay("t", capacity=2)
     hidden = torch.tensor([[1.5, -2.0]], dtype=torch.bfloat16, requires_grad=True)
     replay.insert({"array": np.ones(1), "hidden": hidden * 2})
     data = replay.sample(1).data
@@ -82,7 +83,7 @@ def test_leaves_come_back_as_the_kind_they_went_in_as(client):
 
 
 def test_a_numpy_client_gets_arrays_for_tensors(connect):
-    connect().replay("t", capacity=1).insert(torch.ones(1, 2))
+    connect().replay("t", capacity=2).insert(torch.ones(1, 2))
     sample = connect(numpy=True).replay("t").sample(1)
     assert {type(part) for part in (sample.data, sample.ids, sample.weights, sample.probabilities)} == {np.ndarray}
     assert sample.data.tolist() == [[1, 1]]
@@ -94,7 +95,7 @@ def test_an_empty_batch_adds_nothing(client):
     replay.insert(numbered(0, 1))
     replay.insert(numbered(0, 0))
     replay.flush()
-    assert stats_of(replay)["inserts"] == 1
+    assert total(replay, "inserts") == 1
 
 
 @pytest.mark.parametrize("width", [3, MEGABYTE, 5 * MEGABYTE])
@@ -158,13 +159,14 @@ def test_the_first_insert_fixes_the_fields_for_other_clients(connect):
 
 
 @pytest.mark.parametrize("batches", [[1] * 12, [3, 3, 3, 3], [4, 8], [12]], ids=str)
+@one_broker
 def test_a_full_table_evicts_its_oldest(client, batches):
     replay = client.replay("t", capacity=5)
     for count, stop in zip(batches, np.cumsum(batches), strict=True):
         replay.insert(numbered(stop - count, stop))
         replay.flush()
     assert contents(replay) == [7, 8, 9, 10, 11]
-    assert stats_of(replay)["evictions"] == 7
+    assert total(replay, "evictions") == 7
 
 
 @pytest.mark.parametrize(
@@ -177,6 +179,7 @@ def test_the_tighter_of_max_bytes_and_capacity_holds(client, limits, held):
     assert contents(replay) == list(range(12 - held, 12))
 
 
+@one_broker
 def test_a_failed_background_insert_raises_at_the_next_call_and_only_once(connect, proxy):
     replay, other = connect(proxy.address).replay("t"), connect()
     first = other.replay("t", capacity=5)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.helpers import numbered, stats_of
+from tests.client.replay.helpers import one_broker, total
+from tests.helpers import numbered
 
 
 def table(client, priorities, *, capacity=None, alpha=1.0):
@@ -23,7 +24,7 @@ def chances(replay):
 
 def ids_of(replay):
     sample = replay.sample(4000)
-    return np.unique(sample.ids)
+    return sample.ids[np.unique(sample.data["n"], return_index=True)[1]]
 
 
 @pytest.mark.parametrize("capacity", [5, 7, 5000])
@@ -48,6 +49,7 @@ def test_a_table_of_zero_priorities_samples_uniformly(client):
     assert chances(table(client, [0, 0], capacity=9)) == {0: 0.5, 1: 0.5}
 
 
+@one_broker
 def test_without_priorities_an_item_gets_one_at_first_and_then_the_highest(client):
     replay = client.replay("t", capacity=10, alpha=1.0)
     replay.insert(numbered(0, 1))
@@ -107,7 +109,7 @@ def test_an_update_for_an_evicted_id_is_counted_and_spares_the_slots_new_item(cl
     replay.insert(numbered(2, 3), [1])
     replay.update_priorities(ids, [1000, 3])
     assert chances(replay) == {1: 0.75, 2: 0.25}
-    assert (stats_of(replay)["updates"], stats_of(replay)["skipped_updates"]) == (1, 1)
+    assert (total(replay, "updates"), total(replay, "skipped_updates")) == (1, 1)
 
 
 def test_ids_from_before_a_reset_or_from_nowhere_are_skipped(client):
@@ -116,7 +118,7 @@ def test_ids_from_before_a_reset_or_from_nowhere_are_skipped(client):
     replay = table(client, [1, 3])
     replay.update_priorities([*ids, -1, 0, 2**63 - 1, -(2**63)], [9] * 6)
     assert chances(replay) == {0: 0.25, 1: 0.75}
-    assert stats_of(replay)["skipped_updates"] == 6
+    assert total(replay, "skipped_updates") == 6
 
 
 def test_of_duplicate_ids_the_last_wins(client):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until_waiting
+from tests.client.replay.helpers import one_broker, table_states, total, until_samples_wait
+from tests.helpers import PATIENCE, contents, in_thread, numbered, until
 
 
 @pytest.fixture
@@ -49,7 +50,7 @@ def test_an_id_names_one_item_for_ever(client):
 
 @pytest.mark.parametrize("width", [3, 300_000])
 def test_writing_to_a_sample_changes_nothing_else(connect, shm, width):
-    replay = connect(shm=shm).replay("t", capacity=1)
+    replay = connect(shm=shm).replay("t", capacity=2)
     replay.insert(numbered(5, 6, width))
     first, second = replay.sample(2), replay.sample(2)
     first.data["obs"][:] = first.weights[:] = first.ids[:] = -1
@@ -57,6 +58,7 @@ def test_writing_to_a_sample_changes_nothing_else(connect, shm, width):
     assert contents(replay) == [5]
 
 
+@one_broker
 def test_samples_outlive_later_samples_the_client_and_the_broker(connect, broker):
     held = []
     for shm, width in itertools.product((True, False), (3, 300_000)):
@@ -95,7 +97,8 @@ def test_an_enormous_batch_is_refused_with_the_limit(replay):
 def test_an_iterator_samples_exactly_prefetch_batches_ahead(replay, prefetch):
     with replay.batches(8, prefetch=prefetch) as batches:
         assert [len(sample.ids) for sample in itertools.islice(batches, 3)] == [8, 8, 8]
-        assert stats_of(replay)["samples"] == 8 * (3 + prefetch)
+        until(lambda: total(replay, "samples") >= 8 * (3 + prefetch))
+        assert total(replay, "samples") == 8 * (3 + prefetch)
 
 
 def test_a_callable_beta_anneals_batch_by_batch(client):
@@ -120,24 +123,41 @@ def test_closing_an_iterator_from_another_thread_stops_its_consumer(client):
     replay = client.replay("t", capacity=10)
     batches = replay.batches(2, prefetch=3)
     consumer = in_thread(list, batches)
-    until_waiting(replay, 3)
+    until_samples_wait(replay, 3)
     batches.close()
     assert consumer.result(PATIENCE) == []
-    until_waiting(replay, 0)
+    until_samples_wait(replay, 0)
 
 
 def test_dropping_an_iterator_withdraws_its_requests(client):
     replay = client.replay("t", capacity=10, samples_per_insert=1, slack=0)
     replay.insert(numbered(0, 1))
     for _ in replay.batches(5, prefetch=3):
-        until_waiting(replay, 3)
+        until_samples_wait(replay, 3)
         break
-    until_waiting(replay, 0)
-    assert stats_of(replay)["samples"] == 5
+    until_samples_wait(replay, 0)
+    assert total(replay, "samples") == 5
 
 
 def test_batches_beyond_the_reply_window_keep_coming(connect):
-    replay = connect(shm=False).replay("t", capacity=1)
+    replay = connect(shm=False).replay("t", capacity=2)
     replay.insert(np.full((1, 1 << 20), 3, np.uint8))
     with replay.batches(24, prefetch=4) as batches:
         assert [sample.data[-1, -1] for sample in itertools.islice(batches, 5)] == [3] * 5
+
+
+def test_a_prefetching_iterator_lets_its_learners_updates_share_messages(client, monkeypatch):
+    monkeypatch.setattr("tensorbroker.client.batcher._LINGER", 10 * PATIENCE)
+    replay = client.replay("t", capacity=10, alpha=1.0)
+    replay.insert(numbered(0, 4))
+    ids = replay.sample(1).ids
+    replay.update_priorities(ids, [1])  # The first goes at once, and those after it linger.
+    replay.flush()
+    with replay.batches(1, prefetch=4) as batches:
+        for _ in range(3):
+            replay.update_priorities(ids, [1])
+            next(batches)
+        lingering = [len(state.updates._queue) for state in table_states(replay)]
+    assert sum(lingering) == 3
+    replay.flush()
+    assert total(replay, "updates") == 4

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tests.client.replay.helpers import one_broker, total, until_samples_wait, waiting_samples
 from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
 
 
@@ -17,7 +18,7 @@ def starved(request, client):
         replay = client.replay("t", capacity=100, min_size=12)
         replay.insert(numbered(0, 2))
         replay.flush()
-        return replay, r"'t' holds 2 of min_size 12; last insert \d+ s ago"
+        return replay, r"'t' holds 2 of min_size 12( on its 2 shards)?; last insert \d+ s ago"
     replay = client.replay("t", capacity=100, samples_per_insert=1, slack=0)
     replay.insert(numbered(0, 1))
     replay.sample(10)
@@ -38,10 +39,10 @@ def fill(replay):
 def test_a_blocked_sample_is_served_by_the_insert_that_allows_it(starved):
     replay, _ = starved
     sample = in_thread(replay.sample, 3)
-    until_waiting(replay)
+    until_samples_wait(replay)
     replay.insert(numbered(0, 9))
     replay.flush()
-    assert stats_of(replay)["waiting"] == 1
+    assert waiting_samples(replay) == 1
     replay.insert(numbered(0, 1))
     assert len(sample.result(PATIENCE).ids) == 3
 
@@ -51,7 +52,7 @@ def test_a_blocked_sample_times_out_and_says_why(starved, timeout):
     replay, why = starved
     with pytest.raises(tb.Timeout, match=why):
         replay.sample(3, timeout=timeout)
-    assert stats_of(replay)["waiting"] == 0
+    assert waiting_samples(replay) == 0
 
 
 def test_a_blocked_iterator_times_out_and_says_why(starved):
@@ -63,7 +64,7 @@ def test_a_blocked_iterator_times_out_and_says_why(starved):
 def test_finish_releases_blocked_learners(starved, connect):
     replay, _ = starved
     sample, loop = in_thread(replay.sample, 3), in_thread(list, replay.batches(3, prefetch=2))
-    until_waiting(replay, 3)
+    until_samples_wait(replay, 3)
     connect().finish()
     assert isinstance(sample.exception(PATIENCE), tb.Finished)
     assert loop.result(PATIENCE) == []
@@ -72,7 +73,7 @@ def test_finish_releases_blocked_learners(starved, connect):
 def test_closing_the_client_releases_a_blocked_learner(starved, client):
     replay, _ = starved
     sample = in_thread(replay.sample, 3)
-    until_waiting(replay)
+    until_samples_wait(replay)
     client.close()
     with pytest.raises(tb.Error, match="closed"):
         sample.result(PATIENCE)
@@ -91,6 +92,7 @@ def test_a_timeout_must_be_a_number_of_seconds(client, timeout):
         client.replay("t", capacity=10).sample(1, timeout=timeout)
 
 
+@one_broker
 def test_a_long_wait_logs_what_it_waits_for(connect, brisk_broker, caplog):
     replay = connect(brisk_broker.address).replay("t", capacity=10, min_size=5)
     sample = in_thread(replay.sample, 1)
@@ -99,6 +101,7 @@ def test_a_long_wait_logs_what_it_waits_for(connect, brisk_broker, caplog):
     assert len(sample.result(PATIENCE).ids) == 1
 
 
+@one_broker
 def test_a_wait_for_data_outlasts_the_lease_and_the_connection_timeout(connect, brisk_broker, caplog):
     replay = connect(brisk_broker.address, timeout=2).replay("t", capacity=10)
     sample = in_thread(replay.sample, 1)
@@ -107,19 +110,21 @@ def test_a_wait_for_data_outlasts_the_lease_and_the_connection_timeout(connect, 
     assert len(sample.result(PATIENCE).ids) == 1
 
 
+@one_broker
 def test_a_writer_that_is_ahead_times_out_and_that_insert_is_not_applied(client):
     replay = client.replay("t", capacity=100, samples_per_insert=1, slack=2)
     accepted = fill(replay)
-    assert stats_of(replay)["inserts"] == 4
+    assert total(replay, "inserts") == 4
     with pytest.raises(tb.Timeout, match=r"rate limiter .* 3 samples behind"):
         replay.flush(timeout=0)
     replay.sample(accepted - 1)
     replay.flush()
     replay.insert(numbered(50, 90))
     replay.flush()
-    assert stats_of(replay)["inserts"] == accepted + 40
+    assert total(replay, "inserts") == accepted + 40
 
 
+@one_broker
 def test_blocked_inserts_keep_their_order(client):
     replay = client.replay("t", capacity=100, samples_per_insert=1000, slack=0)
     accepted = fill(replay)
@@ -136,7 +141,7 @@ def test_blocked_inserts_hold_up_nothing_else_of_that_client(client):
     other.insert(numbered(0, 2))
     assert contents(other) == [0, 1]
     replay.update_priorities(replay.sample(1).ids, [2])
-    until(lambda: stats_of(replay)["updates"] == 1)
+    until(lambda: total(replay, "updates") == 1)
 
 
 def test_finish_releases_a_blocked_writer(connect):
@@ -148,6 +153,7 @@ def test_finish_releases_a_blocked_writer(connect):
 
 
 @pytest.mark.parametrize(("inserted", "sampled", "slack"), [(1, 8, 16), (50, 3, 0), (2, 200, 1)])
+@one_broker
 def test_the_ratio_holds_and_never_deadlocks_whatever_the_batch_sizes(connect, inserted, sampled, slack):
     settings = {"capacity": 64, "min_size": 10, "samples_per_insert": 4, "slack": slack}
     actor, learner = connect(), connect()

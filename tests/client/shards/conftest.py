@@ -5,12 +5,6 @@ import pytest
 import tensorbroker as tb
 
 
-@pytest.fixture(scope="session")
-def addresses(shared_broker):
-    with tb.serve() as second, tb.serve() as third:
-        yield [shared_broker.address, second.address, third.address]
-
-
 @pytest.fixture
 def join(addresses, namespace):
     """Makes clients in this test's namespace, of the three shared shards unless given others, and closes them."""

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker.client.shards.shard_stats import ShardStats
 from tests.client.shards.helpers import collector, figures, homes
-from tests.helpers import numbered
+from tests.helpers import PATIENCE, numbered
 
 
 @pytest.fixture
@@ -151,6 +152,22 @@ def test_tensors_come_back_as_tensors_and_device_makes_them(client, join):
 
 
 @pytest.mark.parametrize("alpha", [0.0, 1.0])
-def test_a_shard_that_was_emptied_since_it_was_weighed_gives_no_items(client, alpha):
-    part = client.replay("t", capacity=30, alpha=alpha, like={"n": np.int64(0)})._parts[0]
-    assert part._call("draw", None, count=4, charge=4, by_mass=False).received == []
+def test_a_shard_that_was_emptied_since_it_was_weighed_gives_no_items(client, addresses, namespace, monkeypatch, alpha):
+    replay, emptied = client.replay("t", capacity=30, alpha=alpha), []
+    replay.insert(numbered(0, 30))
+    replay.flush()
+    split = ShardStats.split
+
+    def empty_the_second_shard_first(stats, count, rng):
+        if not emptied:
+            emptied.append(stats.replies[1]["size"])
+            with tb.connect(addresses[1], namespace=namespace) as other:
+                other.reset()
+        return split(stats, count, rng)
+
+    monkeypatch.setattr(ShardStats, "split", empty_the_second_shard_first)
+    sample = replay.sample(600, timeout=PATIENCE)
+    assert emptied == [10]
+    assert (len(sample.ids), set(homes(sample.ids))) == (600, {0, 2})
+    assert sample.probabilities.tolist() == pytest.approx([1 / 20] * 600)
+    assert (sample.data["obs"] == sample.data["n"][:, None]).all()

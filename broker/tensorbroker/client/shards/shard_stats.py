@@ -5,11 +5,17 @@ keeps them level. So each shard can hold its own writers, and the sum hardly mov
 """
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
+
+
+class Portion(NamedTuple):
+    items: int
+    charge: int  # The shard's limiter counts so many samples, whichever shard serves them.
 
 
 class ShardStats:
@@ -35,13 +41,13 @@ class ShardStats:
     def may_sample(self) -> bool:
         return not self._filling and (not self.limited or self._balances.sum() >= -self._slack)
 
-    def split(self, count: int, rng: np.random.Generator) -> dict[int, tuple[int, int]]:
-        """Each shard's items of a batch, and its charge. The batch counts against the limiter from now on."""
+    def split(self, count: int, rng: np.random.Generator) -> dict[int, Portion]:
+        """Each shard's portion of a batch. The batch counts against the limiter from now on."""
         charges = counts = _multinomial(count, np.array(list(self.masses.values())), rng)
         if self.limited:
             charges = _multinomial(count, self._balances - self._balances.min() + count / len(counts), rng)
             self._balances -= charges
-        return dict(zip(self.replies, zip(counts.tolist(), charges.tolist(), strict=True), strict=True))
+        return dict(zip(self.replies, map(Portion, counts.tolist(), charges.tolist()), strict=True))
 
     def draw_fields(self, count: int, charge: int) -> Header:
         return {"count": count, "charge": charge, "by_mass": self.by_mass, "highest": self.highest}
