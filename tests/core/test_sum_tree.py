@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorbroker.core.replay.sum_tree import sum_tree
+from tensorbroker.core.replay.selectors.sum_tree import sum_tree
 
 SIZES = [1, 2, 16, 17, 257, 4096, 4097, 65_537]  # around each size that adds a level
 

@@ -114,5 +114,5 @@ def _serve(world, resource):
         assert all(parse(value.layout, shapes.LIMITS).size == value.size for value in reply.values)
         header.dumps(list(getattr(resource, "items", ())))  # a queue's ids
     elif contents := resource.storage:
-        slots = contents.sampler.draw(8, 0.4, contents.first, contents.end).slots
+        slots = resource.selector.draw(8, 0.4, contents.first, contents.end)[0]
         assert ((slots - contents.first) % contents.ring.slots < len(contents)).all(), "it drew an item that is gone"

@@ -57,8 +57,8 @@ def _change_and_refuse(store, *_):
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "finding"),
     [
-        (Store, "_remove", _crash, "the broker failed"),
-        (Store, "_remove", _change_and_refuse, "by a message that was refused"),
+        (Store, "on_remove", _crash, "the broker failed"),
+        (Store, "on_remove", _change_and_refuse, "by a message that was refused"),
         (Budget, "give", lambda *_: None, "still counted"),
     ],
 )

@@ -79,7 +79,7 @@ def _fingerprint(resource):
         if not (contents := resource.storage):
             return None
         arrays = contents.ring.take(np.arange(min(contents.ring.slots, 8)))
-        arrays += [contents.sampler.tree.leaves] if resource.settings["alpha"] else []
+        arrays += [resource.selector.tree.leaves] if resource.settings["alpha"] else []
         return contents.first, contents.end, resource.sampled, [array[:8].tobytes() for array in arrays]
     if isinstance(resource, Queue):
         return [(item.id, item.holder) for item in resource.items.values()]

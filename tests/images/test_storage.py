@@ -1,13 +1,11 @@
 """The deduplicator and the table's frame store, with no I/O, against a plain list of items."""
 
-import types
-
 import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.core.budget import Budget
-from tensorbroker.core.replay.storage import Rows, Storage
+from tensorbroker.core.budget import Account, Budget
+from tensorbroker.core.replay.storage import Rows, Storage, dimensions
 from tensorbroker.images import codec as framing
 from tensorbroker.images import dedup
 from tensorbroker.images.dedup import Deduplicator
@@ -23,18 +21,22 @@ class Table:
 
     def __init__(self, shapes, max_memory=1 << 30, **settings):
         self.settings = completed("replay", {"frames": dict.fromkeys(shapes, 1), **settings})
-        self.context, self.bytes = types.SimpleNamespace(budget=Budget(max_memory)), 0
+        self.account = Account(Budget(max_memory), "the table")
         like = {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
-        self.storage = Storage(self, schema.infer(like, Limits(), batched=False))
+        fields = schema.infer(like, Limits(), batched=False)
+        form = framing.codec_for(fields, self.settings["frames"], self.settings["compress"])
+        slots, slot_bytes = dimensions(form, self.settings, 0)
+        self.storage = Storage(form, slots, slot_bytes, self.settings["max_bytes"], self.account)
+        self.account.charge(slots * slot_bytes)
         self.writer, self.items, self.resends = Deduplicator(), [], 0
 
-    def charge(self, size):
-        self.bytes += size
-        self.context.budget.take(size)
+    @property
+    def bytes(self):
+        return self.account.bytes
 
     def insert(self, *columns, writer=None):
         writer, count = writer or self.writer, len(columns[0])
-        encoded = writer.encode(self.storage.framing, columns)
+        encoded = writer.encode(self.storage.codec, columns)
         try:
             self._append(encoded, False, count, writer)
         except UnknownImage:
@@ -43,7 +45,7 @@ class Table:
         self.items += [[column[row].tobytes() for column in columns] for row in range(count)]
 
     def _append(self, encoded, whole, count, writer):
-        form, sections = self.storage.framing, dedup.sections([encoded], whole=whole)
+        form, sections = self.storage.codec, dedup.sections([encoded], whole=whole)
         parts = encoded.columns + sections
         last = max(index for index, part in enumerate(parts) if part)
         data = b"".join(part + padding(len(part)) for part in parts[:last]) + parts[last]
@@ -51,18 +53,18 @@ class Table:
         columns, groups = form.split(Value(b"", len(data), [data]), form.columns, count, sizes)
         for images, group in zip(groups, form.groups, strict=True):
             framing.check(images, group, form.compress)
-        self.storage.append(Rows(columns, groups), None, writer, encoded.floor)
+        self.storage.append(Rows(columns, groups), writer, encoded.floor)
 
     def check(self):
         storage = self.storage
         slots = np.arange(storage.first, storage.end) % storage.ring.slots
-        if storage.framing.compress:
-            outs = storage.framing.expanded(*storage.rows(slots), np.empty)
+        if storage.codec.compress:
+            outs = storage.codec.expanded(*storage.rows(slots), np.empty)
         else:
             outs = [np.empty((len(slots), *column.shape), np.uint8) for column in storage.schema.columns]
             storage.gather(slots, outs)
         assert [[out[row].tobytes() for out in outs] for row in range(len(slots))] == self.items[storage.first :]
-        assert 0 < storage.stored_bytes <= self.bytes <= (self.settings["max_bytes"] or self.context.budget.limit)
+        assert 0 < storage.stored_bytes <= self.bytes <= (self.settings["max_bytes"] or self.account.budget.limit)
 
 
 @pytest.fixture
@@ -101,7 +103,7 @@ def test_a_table_holds_exactly_its_newest_items_whatever_its_writers_do(seed, mo
         writer, count = writers[rng.choice(3, p=[0.7, 0.25, 0.05])], int(rng.integers(1, 6))
         columns = [film(rng, seen.setdefault(shape[1], []), count, shape) for shape in shapes.values()]
         if (accident := rng.random()) < 0.03:  # the message is never sent
-            writer.encode(table.storage.framing, columns)
+            writer.encode(table.storage.codec, columns)
             continue
         if accident < 0.06:
             table.storage.images.writers.pop(writer, None)

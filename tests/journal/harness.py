@@ -53,7 +53,7 @@ def _held(resource):
     slots = np.arange(contents.first, contents.end) % contents.ring.slots
     n, obs = contents.rows(slots).columns
     assert (obs == n[:, None]).all(), "an item is torn"
-    masses = contents.sampler.tree.leaves[slots] if resource.settings["alpha"] else np.ones(len(n))
+    masses = resource.selector.tree.leaves[slots] if resource.settings["alpha"] else np.ones(len(n))
     return list(zip(n.tolist(), masses.tolist(), strict=True))
 
 

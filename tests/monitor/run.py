@@ -7,6 +7,7 @@ import numpy as np
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
+from tensorbroker.core.weights import Weights
 from tensorbroker.monitor.query import Query
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
@@ -63,7 +64,7 @@ class Run:
         self.ask(session, "weights.publish", "w", [NONE, NONE])
 
     def load(self, session):
-        weights = self.engine.namespaces[session.namespace].weights("w")
+        weights = self.engine.namespaces[session.namespace].find(Weights, "w")
         session.note_loads({"w": [weights.origin, weights.version]}, Limits(), self.now)
 
     def wait(self, seconds):

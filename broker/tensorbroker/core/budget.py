@@ -3,7 +3,7 @@
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.wire.value import Value
 
-_OVERHEAD = 400  # Python's objects around one stored value
+_OVERHEAD = 400  # Python's objects around one stored value take about so many bytes.
 
 
 def footprint(value: Value) -> int:
@@ -11,10 +11,12 @@ def footprint(value: Value) -> int:
 
 
 class Budget:
+    """The bytes that are in use, of `max_memory`."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
-        self.freed = False  # since those who wait for memory last looked
+        self.freed = False  # Bytes were given back since the engine last retried those who wait for memory.
 
     @property
     def free(self) -> int:
@@ -22,7 +24,7 @@ class Budget:
 
     @property
     def spare(self) -> int:
-        """What frames may grow into. They leave a tenth of the limit to queues, weights and stores."""
+        """The bytes that tables' images may grow into. They leave a tenth of the limit to the other resources."""
         return self.free - self.limit // 10
 
     def require(self, size: int, what: str) -> None:
@@ -37,3 +39,18 @@ class Budget:
     def give(self, size: int) -> None:
         self.used -= size
         self.freed = True
+
+
+class Account:
+    """The bytes that one resource has taken from the budget. `owner` names that resource in messages."""
+
+    def __init__(self, budget: Budget, owner: str) -> None:
+        self.budget, self.owner, self.bytes = budget, owner, 0
+
+    def charge(self, size: int) -> None:
+        """Takes bytes from the budget, or with a negative size gives them back."""
+        self.bytes += size
+        if size < 0:
+            self.budget.give(-size)
+        else:
+            self.budget.used += size

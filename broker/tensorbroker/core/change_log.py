@@ -1,19 +1,15 @@
-"""What the core tells of each change, for a journal to keep. This one keeps nothing, and holds nothing back."""
+"""What the core reports of each change. These classes keep nothing; the journal's subclasses write it to disk."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.weights_version import WeightsVersion
+from tensorbroker.core.effects import Announce, Answer, Effect
+from tensorbroker.protocol.server_session import Request
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.value import Value
 
-if TYPE_CHECKING:
-    from tensorbroker.core.namespace import Namespace
-    from tensorbroker.core.resource import Resource
-    from tensorbroker.core.weights import Weights
-
+AnyResource = TypeVar("AnyResource")  # Resources import this module, so it cannot name their class.
 EntryKey = str | int
 
 
@@ -24,58 +20,43 @@ class Stored(NamedTuple):
     values: Sequence[Value]
 
 
-class Answer(NamedTuple):
-    request: Request
-    reply: Reply
+class Changes:
+    """Takes the changes to one resource's data. A table reports items, and the other kinds report entries by key."""
+
+    def store(self, key: EntryKey, stored: Stored) -> None: ...
+
+    def drop(self, keys: Iterable[EntryKey]) -> None: ...
+
+    def insert(self, columns: list[Array], masses: Array | None) -> None: ...
+
+    def reprioritize(self, numbers: Array, masses: Array) -> None: ...
 
 
-class Upload(NamedTuple):
-    request: Request
-    again: bool
+class ChangeLog(Generic[AnyResource]):
+    """Takes the changes of a whole broker, and queues the effects that are ready to be sent."""
 
-
-class Announce(NamedTuple):
-    weights: "Weights"
-    version: WeightsVersion
-
-
-class Removed(NamedTuple):
-    namespace: str
-    kind: str | None  # None for all of them
-    name: str
-
-
-Effect = Answer | Upload | Announce | Removed
-
-
-class ChangeLog:
     def __init__(self) -> None:
         self.effects: deque[Effect] = deque()
+        self._ignored = Changes()
+
+    def of(self, resource: AnyResource) -> Changes:
+        """Where the request in hand reports a change to a resource."""
+        return self._ignored
 
     def require_room(self, request: Request, now: float) -> None:
         """Raises, before a write is applied, if it could not be kept."""
 
-    def defined(self, resource: "Resource") -> None:
+    def defined(self, resource: AnyResource) -> None:
         """A table or a queue was created, or a table's fields were fixed."""
 
-    def removed(self, resource: "Resource") -> None:
-        pass
+    def removed(self, resource: AnyResource) -> None: ...
 
-    def finished(self, namespace: "Namespace") -> None:
-        """A namespace's run has ended, or begun anew."""
-
-    def stored(self, resource: "Resource", key: EntryKey, stored: Stored) -> None:
-        pass
-
-    def dropped(self, resource: "Resource", keys: Iterable[EntryKey]) -> None:
-        pass
-
-    def inserted(self, table: "Resource", columns: list[Array], masses: Array | None) -> None:
-        pass
-
-    def reprioritized(self, table: "Resource", numbers: Array, masses: Array) -> None:
-        pass
+    def finished(self, namespace: str, finished: bool) -> None:
+        """A namespace's run has ended, or has begun anew."""
 
     def emit(self, effect: Answer | Announce) -> None:
         """Passes an effect on, once the changes that it reveals are safe."""
         self.effects.append(effect)
+
+    def stats(self) -> dict[str, Any] | None:
+        return None

@@ -1,4 +1,7 @@
-"""Runs requests: at once where it can, else parked until their resource changes or their deadline passes."""
+"""Runs requests: at once where it can, else parked until their resource changes or their deadline passes.
+
+The engine knows no verb and no kind of resource. `protocol/operations.py` says how to treat each request.
+"""
 
 import logging
 from collections import deque
@@ -6,12 +9,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tensorbroker._errors import Error, Finished, Timeout, quote
-from tensorbroker.core.change_log import Answer, Removed, Upload
-from tensorbroker.core.deadlines import Deadlines
+from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.resource import Again, Context, Resource, Wait
-from tensorbroker.core.wait_queues import WaitQueues
+from tensorbroker.core.resource import Context, Resource, Wait
+from tensorbroker.core.wait_queues import Deadlines, WaitQueues
 from tensorbroker.core.wait_stats import AbsentWaits, WaitStats
+from tensorbroker.protocol.request_state import WAITING, RequestEvent, RequestState
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
@@ -21,8 +24,8 @@ WAITING_ROOM = 64 << 20
 """The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
 
 
-class _Spot(NamedTuple):
-    """Where a request is parked, and whose waiting that counts as."""
+class _Parking(NamedTuple):
+    """Where a request is parked, and the side in whose stats its wait counts."""
 
     wait_queues: WaitQueues
     resource: Resource | None = None
@@ -30,15 +33,17 @@ class _Spot(NamedTuple):
 
 
 class Engine:
+    """The namespaces, and the open requests that are parked or ready to run. The loop's thread owns it."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.namespaces: dict[str, Namespace] = {}
         self.waiting_bytes = 0
         self.missing = AbsentWaits()
         self._ready: deque[Request] = deque()
-        self._parked: dict[Request, _Spot] = {}
-        self._unsettled: set[WaitStats] = set()
-        self._congested = WaitQueues()  # reads whose client has yet to confirm what it was sent
+        self._parked: dict[Request, _Parking] = {}
+        self._changed_sides: set[WaitStats] = set()
+        self._congested = WaitQueues()  # These reads wait for their clients to confirm earlier replies.
         self._deadlines = Deadlines()
 
     @property
@@ -50,13 +55,15 @@ class Engine:
         if request.session.admit(request):
             self._attempt(request, now)
             self._run(now)
-        self._hold(request, now)
+        if request.state in WAITING:
+            self._bound(request, now)
 
     def uploaded(self, request: Request, now: float) -> None:
-        request.uploading = request.again = False
+        request.advance(RequestEvent.ARRIVE)
         self._attempt(request, now)
         self._run(now)
-        self._hold(request, now)
+        if request.state in WAITING:
+            self._bound(request, now)
 
     def fail(self, request: Request, error: Error, now: float) -> None:
         self._answer(request, Reply.of(error))
@@ -68,17 +75,17 @@ class Engine:
 
     def decongest(self, session: Session, now: float) -> None:
         if self._congested and not session.congested:
-            self._retry(sorted(self._congested.line(session), key=lambda request: request.id))
+            self._retry(sorted(self._congested.waiting_for(session), key=lambda request: request.id))
             self._run(now)
 
     def interrupt(self, session: Session, now: float) -> None:
-        """A client's connection is gone, and its open requests with it."""
+        """Drops the open requests of a client whose connection is gone."""
         for request in session.interrupt():
             self._release(request)
         self._run(now)
 
     def forget(self, session: Session, now: float) -> None:
-        """A client did not come back: others get what it held."""
+        """Gives others what a client held, since it did not come back."""
         session.shed()
         if namespace := self.namespaces.get(session.namespace):
             for resource in namespace.resources.values():
@@ -88,10 +95,10 @@ class Engine:
             self._run(now)
 
     def is_held_up(self, request: Request) -> bool:
-        return request.session.stream_of(request)[0] in self._parked
+        return request.session.sequence_of(request)[0] in self._parked
 
     def explain(self, request: Request, now: float) -> str:
-        request = request.session.stream_of(request)[0]
+        request = request.session.sequence_of(request)[0]
         wait_queues, resource, _ = self._parked.get(request, (None, None, None))
         if resource is not None:
             return resource.explain(request, now)
@@ -116,39 +123,39 @@ class Engine:
                 context.budget.freed = False
                 context.notified.update(context.starved)
                 context.starved.clear()
-            if context.notified:  # before the ready ones, so that a client's next write joins the end of the line
+            if context.notified:  # Parked requests go first, so that a client's next write queues behind them.
                 requests = context.notified.popitem()[0].candidates()
             elif self._ready:
                 requests = [self._ready.popleft()]
             else:
                 break
             for request in requests:
-                if request.session.open.get(request.id) is request:
+                if request.state in WAITING:
                     self._attempt(request, now)
-        while self._unsettled:
-            self._unsettled.pop().update(now)
+        while self._changed_sides:
+            self._changed_sides.pop().update(now)
 
     def _attempt(self, request: Request, now: float) -> None:
-        namespace = self.namespace(request.session.namespace)
+        namespace, operation = self.namespace(request.session.namespace), request.operation
         try:
-            if request.verb == "finish":
+            if operation.finishes:
                 self._finish(namespace)
                 self._answer(request, Reply())
-            elif request.verb in ("reset", "delete"):
+            elif operation.removes:
                 self._remove(namespace, (request.kind, request.name) if request.name else None)
                 self._answer(request, Reply())
-            elif request.operation.bulky and request.session.congested:
-                for read in request.session.open.values():  # all of them, so that they come back in their order
+            elif operation.bulky and request.session.congested:
+                for read in request.session.open.values():  # All its parked reads move, so that they keep their order.
                     if read is request or (read.operation.bulky and read in self._parked):
-                        self._park(read, request.session, _Spot(self._congested))
+                        self._park(read, request.session, _Parking(self._congested))
             elif resource := namespace.open(request, now):
                 if namespace.absent:
-                    self._retry(list(namespace.absent.line((request.kind, request.name))))
+                    self._retry(list(namespace.absent.waiting_for((request.kind, request.name))))
                 self._serve(resource, request, now)
-            elif request.verb in ("settle", "update"):  # its items went with the resource
+            elif operation.moot_if_absent:
                 self._answer(request, Reply())
             elif namespace.finished:
-                raise namespace.over()
+                raise namespace.finished_error()
             else:
                 self._await_creator(namespace, request, now)
         except Error as error:
@@ -160,36 +167,32 @@ class Engine:
             del self.namespaces[namespace.name]
 
     def _serve(self, resource: Resource, request: Request, now: float) -> None:
-        if request.operation.write and request.verb != "remove":
+        operation = request.operation
+        if operation.write and not operation.frees:
             self.context.change_log.require_room(request, now)
         outcome = resource.handle(request, now)
-        side = resource.writers if request.operation.write else resource.readers
-        if isinstance(outcome, Wait):
-            side.clients.add(request.session)
-            watching = request.verb == "fetch" and request.args.get("notice")  # a relay does, whether or not any waits
-            self._park(request, outcome.line, _Spot(resource.wait_queues, resource, None if watching else side))
-            return
+        side = resource.writers if operation.write else resource.readers
         if isinstance(outcome, Reply):
-            if _is_service(request):
-                side.serve(request.session, now)
-                _count_items(request, outcome, now)
-            elif request.verb == "weigh":
-                side.poll(now)
+            _count_reply(request, outcome, side, now)
             self._answer(request, outcome)
+        elif isinstance(outcome, Wait):
+            side.clients.add(request.session)
+            watching = operation.watch_flag and request.args.get(operation.watch_flag)
+            self._park(request, outcome.key, _Parking(resource.wait_queues, resource, None if watching else side))
+            return
         else:
             self._unpark(request)
-            request.again = isinstance(outcome, Again)
             if request.size > CHUNK and not request.reserved:
                 self.context.budget.require(request.size, f"a value for {resource}")
                 self.context.budget.take(request.size)
                 request.reserved = request.size
-            request.uploading = True
-            self.context.change_log.effects.append(Upload(request, request.again))
+            request.advance(outcome)
+            self.context.change_log.effects.append(Upload(request, again=outcome is RequestEvent.ASK_AGAIN))
         resource.notify()
 
     def _finish(self, namespace: Namespace) -> None:
         namespace.finished = True
-        self.context.change_log.finished(namespace)
+        self.context.change_log.finished(namespace.name, True)
         for wait_queues in namespace.absent, *(resource.wait_queues for resource in namespace.resources.values()):
             self._retry(wait_queues.everyone())
 
@@ -200,29 +203,30 @@ class Engine:
             self._dislodge(resource)
         if key is None:
             namespace.finished = False
-            self.context.change_log.finished(namespace)
+            self.context.change_log.finished(namespace.name, False)
         for resource in resources:
             namespace.remove(resource)
         self.context.change_log.effects.append(Removed(namespace.name, *(key or (None, ""))))
 
     def _dislodge(self, resource: Resource) -> None:
-        """Writes that wait for a doomed resource fail, so that none spills into its successor. Reads wait for that."""
+        """Fails a doomed resource's parked writes, so that none lands in its successor. Its reads wait on."""
         for parked in resource.wait_queues.everyone():
             if parked.operation.ordered:
-                for write in reversed(parked.session.stream_of(parked)):
+                for write in reversed(parked.session.sequence_of(parked)):
                     self._answer(write, Reply.of(Finished(f"{resource} was removed while this write was waiting")))
             else:
-                parked.dormant = True
+                parked.advance(RequestEvent.ORPHAN)
                 self._retry([parked])
 
     def _await_creator(self, namespace: Namespace, request: Request, now: float) -> None:
         key = request.kind, request.name
-        self._park(request, key, _Spot(namespace.absent, side=self.missing.side((namespace.name, *key), now)))
-        head = namespace.absent.head(key)
-        if head is not None and head.dormant and not request.dormant:  # it is wanted again, and they may know how
-            sleepers = [other for other in namespace.absent.line(key) if other.dormant]
+        self._park(request, key, _Parking(namespace.absent, side=self.missing.side((namespace.name, *key), now)))
+        head, dormant = namespace.absent.head(key), RequestState.DORMANT
+        if head is not None and head.state is dormant and request.state is not dormant:
+            # The name is in use again. Retry the older reads, whose settings may create the resource.
+            sleepers = [other for other in namespace.absent.waiting_for(key) if other.state is dormant]
             for sleeper in sleepers:
-                sleeper.dormant = False
+                sleeper.advance(RequestEvent.WAKE)
             self._retry(sleepers)
 
     def _retry(self, requests: list[Request]) -> None:
@@ -230,30 +234,28 @@ class Engine:
             self._unpark(request)
         self._ready += requests
 
-    def _park(self, request: Request, key: Hashable, spot: _Spot) -> None:
-        if request in self._parked and self._parked[request].wait_queues is not spot.wait_queues:
+    def _park(self, request: Request, key: Hashable, parking: _Parking) -> None:
+        if request in self._parked and self._parked[request].wait_queues is not parking.wait_queues:
             self._unpark(request)
-        spot.wait_queues.park(request, key)
+        parking.wait_queues.park(request, key)
         if request not in self._parked:
-            self._parked[request] = spot
-            self._count_waiting(spot.side, 1)
+            self._parked[request] = parking
+            self._count_waiting(parking.side, 1)
 
     def _unpark(self, request: Request) -> None:
-        if spot := self._parked.pop(request, None):
-            spot.wait_queues.remove(request)
-            self._count_waiting(spot.side, -1)
-            if spot.resource is not None:
-                spot.resource.notify()
+        if parking := self._parked.pop(request, None):
+            parking.wait_queues.remove(request)
+            self._count_waiting(parking.side, -1)
+            if parking.resource is not None:
+                parking.resource.notify()
 
     def _count_waiting(self, side: WaitStats | None, change: int) -> None:
         if side is not None:
             side.waiting += change
-            self._unsettled.add(side)
+            self._changed_sides.add(side)
 
-    def _hold(self, request: Request, now: float) -> None:
+    def _bound(self, request: Request, now: float) -> None:
         """Bounds the memory and the time of a request that is still waiting."""
-        if request.session.open.get(request.id) is not request or request.uploading:
-            return
         if request.reassembler and request.values and not (request.reserved or request.waiting_bytes):
             if self.waiting_bytes + request.reassembler.expected <= WAITING_ROOM:
                 request.waiting_bytes = request.reassembler.expected
@@ -272,6 +274,7 @@ class Engine:
         self.context.change_log.emit(Answer(request, reply))
 
     def _release(self, request: Request) -> None:
+        request.advance(RequestEvent.CLOSE)
         self._unpark(request)
         if request.reserved:
             self.context.budget.give(request.reserved)
@@ -280,20 +283,13 @@ class Engine:
         request.values, request.reassembler = (), None
 
 
-def _is_service(request: Request) -> bool:
-    """Whether answering it moves its side along. Those whom a shard holds go on drawing nothing."""
-    if request.verb == "draw":
-        return bool(request.args["count"] or request.args["charge"])
-    return request.operation.write or request.operation.bulky
-
-
-def _count_items(request: Request, reply: Reply, now: float) -> None:
-    match request.kind, request.verb:
-        case "replay", "insert":
-            request.session.produce(request.args["count"], now)
-        case "replay", "sample" | "draw":
-            request.session.items_out.add(request.args["count"], now)
-        case "queue", "put":
-            request.session.produce(1, now)
-        case "queue", "get":
-            request.session.items_out.add(len(reply.values), now)
+def _count_reply(request: Request, reply: Reply, side: WaitStats, now: float) -> None:
+    """Counts a request that its resource has answered, in the stats of its side and of its client."""
+    operation, session = request.operation, request.session
+    if operation.polls:
+        side.poll(now)
+    elif (operation.write or operation.bulky) and (operation.served_if is None or operation.served_if(request.args)):
+        side.serve(session, now)
+        if operation.items is not None:
+            count = session.produce if operation.write else session.items_out.add
+            count(operation.items(request.args, reply.values), now)

@@ -1,20 +1,17 @@
 """One experiment's resources, by kind and name."""
 
 import functools
+from typing import TypeVar, cast
 
-from tensorbroker._errors import Finished, quote
-from tensorbroker.core.publish_times import PublishTimes
-from tensorbroker.core.queue import Queue
-from tensorbroker.core.replay.table import Table
-from tensorbroker.core.resource import Context, Resource
-from tensorbroker.core.store import Store
+from tensorbroker.core.kinds import CREATE
+from tensorbroker.core.resource import Context, Resource, Scope
 from tensorbroker.core.wait_queues import WaitQueues
-from tensorbroker.core.weights import Weights
 from tensorbroker.protocol import settings
+from tensorbroker.protocol.request_state import RequestState
 from tensorbroker.protocol.server_session import Request
 from tensorbroker.wire import header
 
-_CLASSES: dict[str, type[Resource]] = {"replay": Table, "queue": Queue, "store": Store, "weights": Weights}
+Kind = TypeVar("Kind", bound=Resource)
 
 
 @functools.lru_cache(maxsize=64)
@@ -22,43 +19,33 @@ def _passed(kind: str, data: bytes | None) -> settings.Settings:
     return {} if data is None else settings.checked(kind, header.loads(data, "the field 'settings'"))
 
 
-class Namespace:
+class Namespace(Scope):
+    """The resources that exist, and the requests that wait for someone to create theirs."""
+
     def __init__(self, name: str, context: Context) -> None:
-        self.name, self.context = name, context
-        self.finished = False
+        super().__init__(name, context)
         self.resources: dict[tuple[str, str], Resource] = {}
-        self.absent = WaitQueues()  # requests that wait for someone to create their resource
-        self.versions: dict[str, PublishTimes] = {}  # of each weights
-        self._followers: dict[str, list[Queue]] = {}  # the queues that count lag against each weights
+        self.absent = WaitQueues()
+
+    def find(self, cls: type[Kind], name: str) -> Kind | None:
+        return cast("Kind | None", self.resources.get((cls.kind, name)))
 
     def open(self, request: Request, now: float) -> Resource | None:
-        """A request's resource, created if its settings say how. None if it must wait for the creator."""
+        """A request's resource, created if its settings say how. Returns None if the request must wait for it."""
         passed = _passed(request.kind, request.args.get("settings"))
         resource = self.resources.get((request.kind, request.name))
         if resource is not None:
             resource.accept(passed)
-        elif settings.creates(request.kind, passed) and not (request.dormant and passed):
-            resource = self.create(request.kind, request.name, settings.completed(request.kind, passed), now)
+        elif settings.creates(request.kind, passed) and not (passed and request.state is RequestState.DORMANT):
+            resource = self.create(request.kind, request.name, passed, now)
         return resource
 
-    def declare(self, kind: str, name: str, passed: settings.Settings, now: float) -> None:
-        """Creates a resource, or checks the one that the journal brought back."""
-        if (resource := self.resources.get((kind, name))) is not None:
-            resource.accept(passed)
-        else:
-            self.create(kind, name, settings.completed(kind, passed), now)
-
-    def over(self) -> Finished:
-        cure = "for a new run, use another namespace or call reset()"
-        return Finished(f"the run in namespace {quote(self.name)} is finished; {cure}")
-
-    def create(self, kind: str, name: str, chosen: settings.Settings, now: float) -> Resource:
+    def create(self, kind: str, name: str, passed: settings.Settings, now: float) -> Resource:
+        chosen = settings.completed(kind, passed)
         self.context.limits.check("resources", self.context.resources + 1, "tables, queues, stores and weights")
-        resource = self.resources[kind, name] = _CLASSES[kind](name, chosen, self, now)
+        resource = self.resources[kind, name] = CREATE[kind](name, chosen, self, now)
         self.context.resources += 1
-        if isinstance(resource, Queue) and chosen["max_lag"] is not None:
-            self._followers.setdefault(chosen["weights"], []).append(resource)
-        if chosen:  # stores and weights need no defining
+        if chosen:  # A resource with no settings has nothing to keep until it is written to.
             self.context.change_log.defined(resource)
         return resource
 
@@ -67,20 +54,5 @@ class Namespace:
         self.context.resources -= 1
         self.context.change_log.removed(resource)
         self.context.starved.pop(resource, None)
-        resource.charge(-resource.bytes)
-        if isinstance(resource, Weights):
-            self.versions.pop(resource.name, None)
-        if isinstance(resource, Table):  # one that filled faster than the clock ticks
-            self.context.skip_origins(resource.origin + resource.inserted)
-        if isinstance(resource, Queue) and resource.settings["max_lag"] is not None:
-            self._followers[resource.settings["weights"]].remove(resource)
-
-    def weights(self, name: str) -> Weights | None:
-        found = self.resources.get(("weights", name))
-        return found if isinstance(found, Weights) else None
-
-    def published(self, name: str) -> None:
-        if (weights := self.weights(name)) and weights.publishes.last is not None:
-            self.versions.setdefault(name, PublishTimes()).add(weights.version, weights.publishes.last)
-        for queue in self._followers.get(name, ()):
-            queue.drop_stale()
+        resource.account.charge(-resource.account.bytes)
+        resource.close()

@@ -6,7 +6,7 @@ _MOST = 256
 
 
 class PublishTimes:
-    """Older ones are thinned out, so a lag may be understated by a fifth, and is never overstated."""
+    """Versions and their times. Old ones are thinned out, so a lag may be understated by a fifth, never overstated."""
 
     def __init__(self) -> None:
         self._marks: list[tuple[int, float]] = []

@@ -1,39 +1,33 @@
 """What tables, queues, stores and weights have in common, and what they may answer."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
 
-from tensorbroker._errors import Invalid, quote
-from tensorbroker.core.budget import Budget
+from tensorbroker._errors import Finished, Invalid, quote
+from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.change_log import ChangeLog, EntryKey, Stored
 from tensorbroker.core.wait_queues import WaitQueues
 from tensorbroker.core.wait_stats import WaitStats
+from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire.limits import CHUNK, Limits
 from tensorbroker.wire.value import Value
 
-if TYPE_CHECKING:
-    from tensorbroker.core.namespace import Namespace
+_PAGE = 1000  # A page of `peek` has at most so many entries.
 
 
 class Wait(NamedTuple):
-    """The request cannot be served yet, and is parked in this line."""
+    """The request cannot be served yet. It is parked with the others that wait for the same key."""
 
-    line: Hashable
-
-
-class Pull:
-    """The request could be served, but its values have not been sent yet."""
+    key: Hashable
 
 
-class Again:
-    """The request must be sent again, whole: it refers to something that the broker does not hold."""
-
-
-Outcome = Reply | Wait | Pull | Again
+Outcome = Reply | Wait | RequestEvent
+"""What a handler returns. The events `PULL` and `ASK_AGAIN` ask the client for more."""
 
 
 @dataclass
@@ -42,41 +36,62 @@ class Context:
 
     limits: Limits
     budget: Budget
-    allocate: Callable[[Session, int, float], Value]  # a buffer for a reply, in shared memory if the client can map it
-    clock_offset: float  # Unix time less the `now` that the core is given
-    change_log: ChangeLog = field(default_factory=ChangeLog)
-    notified: dict["Resource", None] = field(default_factory=dict)  # their parked requests may now be served
-    starved: dict["Resource", None] = field(default_factory=dict)  # they wait for memory that others hold
+    allocate: Callable[[Session, int, float], Value]  # This gives a reply's buffer, shared if the client can map it.
+    clock_offset: float  # This is Unix time less the `now` that the core is given.
+    change_log: ChangeLog["Resource"] = field(default_factory=ChangeLog)
+    notified: dict["Resource", None] = field(default_factory=dict)  # Their parked requests may now be served.
+    starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
     resources: int = 0
-    _stamp: int = 0
+    _origin: int = 0
 
-    def stamp(self, now: float) -> int:
-        """Time in 32 ns ticks since 2020. Ids count on from here, more slowly, so no later resource repeats one."""
-        self._stamp = max(self._stamp + 1, int((now + self.clock_offset - 1_577_836_800) / 32e-9))
-        return self._stamp
+    def new_origin(self, now: float) -> int:
+        """The time in 32 ns ticks since 2020. Ids count on from it more slowly, so no later resource repeats one."""
+        self._origin = max(self._origin + 1, int((now + self.clock_offset - 1_577_836_800) / 32e-9))
+        return self._origin
 
     def skip_origins(self, used: int) -> None:
-        """An earlier run has used the stamps up to this one, whatever the clock says now."""
-        self._stamp = max(self._stamp, used)
+        """The origins up to this one are taken, whatever the clock says now."""
+        self._origin = max(self._origin, used)
+
+
+class Scope:
+    """The part of a namespace that its resources see: whether the run is finished, and the versions of its weights."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name, self.context = name, context
+        self.finished = False
+        self.versions: dict[str, int] = {}
+        self.followers: dict[str, list[Callable[[], None]]] = {}  # The weights of each name call these at a publish.
+
+    def finished_error(self) -> Finished:
+        cure = "for a new run, use another namespace or call reset()"
+        return Finished(f"the run in namespace {quote(self.name)} is finished; {cure}")
 
 
 class Resource(abc.ABC):
-    kind: ClassVar[str]
+    """A name, its settings and its parked requests. A subclass serves each of its verbs in a method `on_<verb>`."""
 
-    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+    kind: ClassVar[str]
+    schema: bytes | None = None  # Only a table has one, once its fields are fixed.
+
+    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         self.name, self.settings, self.namespace = name, settings, namespace
         self.context = namespace.context
         self.created = now
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)
-        self.bytes = 0  # its share of the memory limit
-        self.origin = self.context.stamp(now)
+        self.account = Account(self.context.budget, str(self))
+        self.origin = self.context.new_origin(now)
 
     def __str__(self) -> str:
         return f"{self.kind} {quote(self.name)}"
 
-    @abc.abstractmethod
-    def handle(self, request: Request, now: float) -> Outcome: ...
+    def handle(self, request: Request, now: float) -> Outcome:
+        handler: Callable[[Request, float], Outcome] = getattr(self, "on_" + request.verb)
+        return handler(request, now)
+
+    def on_open(self, request: Request, now: float) -> Outcome:
+        return Reply({"settings": self.settings})
 
     @abc.abstractmethod
     def explain(self, request: Request, now: float) -> str:
@@ -100,23 +115,37 @@ class Resource(abc.ABC):
         """Takes back whatever a lost client held."""
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:  # noqa: B027
-        """Takes back the entries that it had given the recorder, in an earlier run."""
+        """Takes back the entries that the resource gave its change log in an earlier run."""
+
+    def close(self) -> None:  # noqa: B027
+        """Undoes what the resource did outside itself, as it is removed."""
+
+    def describe(self) -> dict[str, Any]:
+        """What `tensorbroker inspect` shows of the resource, beyond its stats."""
+        return {}
+
+    def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
+        """Each entry's cursor, label and value, from the cursor `start`."""
+        return ()
+
+    def peek(self, start: int, count: int) -> Reply:
+        """A page of the resource from the cursor `start`, with the cursor of the next page."""
+        labels, values, cursor, size = [], [], 0, 0
+        for cursor, label, value in islice(self.listing(start), min(count, _PAGE)):  # noqa: B007
+            labels.append(label)
+            values.append(value)
+            size += value.size
+            if size >= CHUNK:
+                break
+        return Reply({"count": len(values), "next": cursor + 1, "labels": labels}, values)
 
     def notify(self) -> None:
         if self.wait_queues:
             self.context.notified[self] = None
 
-    def charge(self, size: int) -> None:
-        """Takes bytes from the memory limit, or with a negative size returns them."""
-        self.bytes += size
-        if size < 0:
-            self.context.budget.give(-size)
-        else:
-            self.context.budget.take(size)
-
     def require_running(self) -> None:
         if self.namespace.finished:
-            raise self.namespace.over()
+            raise self.namespace.finished_error()
 
 
 def declared(request: Request, count: int, *, trees: bool = True) -> Sequence[Value]:

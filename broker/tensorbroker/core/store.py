@@ -1,73 +1,64 @@
 """Values by key. Each write gets a new revision, on which clients build their atomic operations."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.change_log import EntryKey, Stored
-from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, declared
+from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of
+from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import ABSENT, Reply, Request
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.value import Value
 
-if TYPE_CHECKING:
-    from tensorbroker.core.namespace import Namespace
-
-_LONGEST_NUMBER = 64  # bytes of layout
+_LONGEST_NUMBER = 64  # A number that the broker adds itself has at most so many bytes of layout.
 
 
 class Entry(NamedTuple):
     value: Value
     revision: int
-    live: bool = False  # a buffer that clients change in place
+    live: bool = False  # The value is a shared buffer, which clients change in place.
 
 
 class Store(Resource):
+    """The entries by key, and the last revision that was given out."""
+
     kind = "store"
 
-    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
         self.entries: dict[str, Entry] = {}
         self._revision = self.origin
-        self._awaited: list[str] = []  # keys that were just set, and that requests wait for
+        self._awaited: list[str] = []  # These keys were just set, and parked requests wait for them.
         self._reads, self._writes = Meter(now), Meter(now)
 
-    def handle(self, request: Request, now: float) -> Outcome:
-        if request.operation.write:
-            self.require_running()
-        match request.verb:
-            case "get":
-                return self._get(request, now)
-            case "set":
-                return self._set(request, now)
-            case "add":
-                return self._add(request.args["key"], request.args["amount"], now)
-            case "remove":
-                return self._remove(request.args.get("key"), request.args.get("revision"), now)
-            case "share":
-                return self._share(request, now)
-            case "keys":
-                key = request.args.get("key")
-                return Reply({"keys": list(self.entries if key is None else self.entries.keys() & {key})})
-            case "len":
-                return Reply({"len": len(self.entries)})
-        return Reply({"settings": self.settings})
+    def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
+        entries = islice(enumerate(self.entries.items()), start, None)
+        return ((index, key, entry.value) for index, (key, entry) in entries)
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
-        self._revision = self.context.stamp(now)
+        self._revision = self.context.new_origin(now)
         self._put({str(key): value for key, (_, (value,)) in entries.items()}, now)
         self._writes = Meter(now)
 
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
-        return [request for key in keys for request in self.wait_queues.line(key)]
+        return [request for key in keys for request in self.wait_queues.waiting_for(key)]
 
-    def _get(self, request: Request, now: float) -> Outcome:
+    def on_keys(self, request: Request, now: float) -> Outcome:
+        key = request.args.get("key")
+        return Reply({"keys": list(self.entries if key is None else self.entries.keys() & {key})})
+
+    def on_len(self, request: Request, now: float) -> Outcome:
+        return Reply({"len": len(self.entries)})
+
+    def on_get(self, request: Request, now: float) -> Outcome:
         try:
             entries = [self.entries[key] for key in list_of(str, request.args, "keys")]
         except KeyError as missing:
@@ -79,21 +70,24 @@ class Store(Resource):
         result = {"revisions": [entry.revision for entry in entries], "live": [entry.live for entry in entries]}
         return Reply(result, [entry.value for entry in entries])
 
-    def _set(self, request: Request, now: float) -> Outcome:
+    def on_set(self, request: Request, now: float) -> Outcome:
+        self.require_running()
         keys = list_of(str, request.args, "keys")
         values = dict(zip(keys, declared(request, len(keys)), strict=True))
         if not all(self._is_at(key, request.args.get("revision")) for key in keys):
             return Reply({"applied": False})
         self._require_room(values, request.reserved)
         if request.values is None:
-            return Pull()
+            return RequestEvent.PULL
         self._put(values, now)
         return Reply({"applied": True})
 
-    def _add(self, key: str, amount: float, now: float) -> Outcome:
+    def on_add(self, request: Request, now: float) -> Outcome:
+        self.require_running()
+        key, amount = request.args["key"], request.args["amount"]
         limits, entry = self.context.limits, self.entries.get(key)
         if entry and (len(entry.value.layout) > _LONGEST_NUMBER or parse(entry.value.layout, limits).leaves):
-            return Reply()  # arrays and huge integers are added by the client, off the loop
+            return Reply()  # The client adds arrays and huge integers itself, off the loop.
         current = decode(entry.value, limits) if entry else 0
         if type(current) not in (int, float):
             raise Invalid(f"key {quote(key)} of {self} holds {quote(current)}, which is not a number")
@@ -102,17 +96,20 @@ class Store(Resource):
         self._put({key: total}, now)
         return Reply({"sum": total.layout})
 
-    def _remove(self, key: str | None, revision: int | None, now: float) -> Outcome:
+    def on_remove(self, request: Request, now: float) -> Outcome:
+        self.require_running()
+        key, revision = request.args.get("key"), request.args.get("revision")
         if key is not None and not (key in self.entries and self._is_at(key, revision)):
             return Reply({"applied": False})
         keys = list(self.entries) if key is None else [key]
-        self.charge(-sum(_footprint(key, self.entries.pop(key).value) for key in keys))
+        self.account.charge(-sum(_footprint(key, self.entries.pop(key).value) for key in keys))
         self._writes.add(len(keys), now)
         if keys:
-            self.context.change_log.dropped(self, keys)
+            self.context.change_log.of(self).drop(keys)
         return Reply({"applied": bool(keys)})
 
-    def _share(self, request: Request, now: float) -> Outcome:
+    def on_share(self, request: Request, now: float) -> Outcome:
+        self.require_running()
         key, (value,) = request.args["key"], declared(request, 1)
         if value.segment is None:
             raise Invalid(f"key {quote(key)} of {self} cannot be shared: its buffer is not in the broker's memory")
@@ -143,8 +140,8 @@ class Store(Resource):
             self._revision += 1
             self.entries[key] = Entry(value, self._revision, live)
             if not live:
-                self.context.change_log.stored(self, key, Stored(None, (value,)))
-        self.charge(growth)
+                self.context.change_log.of(self).store(key, Stored(None, (value,)))
+        self.account.charge(growth)
         self._writes.add(len(values), now)
         if self.wait_queues:
             self._awaited += filter(self.wait_queues.head, values)

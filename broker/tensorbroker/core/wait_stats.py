@@ -6,11 +6,11 @@ from typing import Any
 from tensorbroker.protocol.meter import Duty
 from tensorbroker.protocol.server_session import Session
 
-_RETRY = 1.0  # a wait that times out goes on if it is taken up again within this many seconds
+_RETRY = 1.0  # A wait that timed out goes on if it is taken up again within so many seconds.
 
 
 class WaitStats:
-    """The engine moves `waiting` up and down as it works, and calls `settle` when it is done."""
+    """One side of a resource. The engine moves `waiting` up and down as it works, and calls `update` when done."""
 
     __slots__ = ("_began", "_duty", "_ended", "_since", "clients", "served", "waiting")
 
@@ -19,8 +19,8 @@ class WaitStats:
         self.clients: set[Session] = set()
         self.served: float | None = None
         self._duty = Duty(now)
-        self._since: float | None = None  # someone has waited ever since
-        self._began, self._ended = now, -math.inf  # of the latest run of waits
+        self._since: float | None = None  # Someone has waited ever since this time.
+        self._began, self._ended = now, -math.inf  # These bound the latest run of waits.
 
     def serve(self, session: Session, now: float) -> None:
         self.clients.add(session)
@@ -39,7 +39,7 @@ class WaitStats:
             self._since = now
             self._duty.switch(True, now)
         elif not self.waiting and self._since is not None:
-            if now > self._since:  # a poll is no wait
+            if now > self._since:  # A request that timed out at once has not waited.
                 self._ended = now
             self._since = None
             self._duty.switch(False, now)

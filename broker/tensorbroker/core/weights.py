@@ -1,73 +1,73 @@
 """The newest version of some weights. Older ones live on only while they are being sent."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import footprint
-from tensorbroker.core.change_log import Announce, EntryKey, Stored
-from tensorbroker.core.resource import Outcome, Pull, Resource, Wait, ago, declared
+from tensorbroker.core.change_log import EntryKey, Stored
+from tensorbroker.core.effects import Announce
+from tensorbroker.core.publish_times import PublishTimes
+from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
 from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, is_new, needs_data, only_of
-
-if TYPE_CHECKING:
-    from tensorbroker.core.namespace import Namespace
+from tensorbroker.wire.value import Value
 
 
 class Weights(Resource):
-    """Its lineage is its origin, which rises whenever the versions start again."""
+    """The newest version. The lineage in its stamp is `origin`, which rises whenever the versions start again."""
 
     kind = "weights"
 
-    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
-        self.version = 0
+        self.version = namespace.versions[name] = 0
         self.newest = WeightsVersion(self.context.limits)
         self.publishes, self.pushes, self.fetches = Meter(now), Meter(now), Meter(now)
-        self._claims: dict[Session, int] = {}  # the numbers of versions that are on their way
+        self.history = PublishTimes()
+        self._claims: dict[Session, int] = {}  # These clients are uploading the versions with these numbers.
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         for version, (tree, meta) in entries.values():
             self._adopt(Stored(integer("version", version), (tree, meta)))
 
-    def handle(self, request: Request, now: float) -> Outcome:
-        match request.verb:
-            case "claim":
-                return self._claim(request)
-            case "publish":
-                return self._publish(request, now)
-            case "fetch":
-                return self._fetch(request, now)
-        return Reply({"settings": self.settings})
+    def close(self) -> None:
+        del self.namespace.versions[self.name]
+
+    def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
+        return list(zip(range(2), ("data", "meta"), self.newest.values, strict=False))[start:]
 
     def forget(self, session: Session, now: float) -> None:
         self._claims.pop(session, None)
 
-    def _claim(self, request: Request) -> Outcome:
-        """Numbers a version that will take a while to arrive. `pending` is that client's last, if it has yet to."""
+    def on_claim(self, request: Request, now: float) -> Outcome:
+        """Numbers a version that will take a while to arrive. `pending` is the client's last, if still on its way."""
         pending = request.args.get("pending")
         version = self._number(request.args.get("version"), max(self.version, pending or 0))
-        if pending is None:  # else the memory that it will take is still reserved for that one
+        if pending is None:  # Otherwise the memory that this version needs is still reserved for the pending one.
             self.context.budget.require(request.args["size"], f"version {version} of {self}")
         self._claims[request.session] = version
         return Reply({"version": version})
 
-    def _publish(self, request: Request, now: float) -> Outcome:
+    def on_publish(self, request: Request, now: float) -> Outcome:
         asked = request.args.get("version")
-        if request.args.get("claimed") and integer("version", asked) < self.version:  # overtaken on its way
+        if request.args.get("claimed") and integer("version", asked) < self.version:  # It was overtaken on its way.
             return Reply(self.newest.notice())
         version, values = self._number(asked, self.version), declared(request, 2)
-        growth = sum(map(footprint, values)) - self.bytes
+        growth = sum(map(footprint, values)) - self.account.bytes
         self.context.budget.require(growth - request.reserved, f"version {version} of {self}")
         if request.values is None:
-            return Pull()
+            return RequestEvent.PULL
         self._adopt(stored := Stored(version, values))
         self.publishes.add(1, now)
-        self.context.change_log.stored(self, 0, stored)
-        self.context.change_log.emit(Announce(self, self.newest))
-        self.namespace.published(self.name)
+        self.history.add(version, now)
+        self.context.change_log.of(self).store(0, stored)
+        self.context.change_log.emit(Announce((self.namespace.name, self.name), self.newest, self.pushes))
+        for drop_stale in self.namespace.followers.get(self.name, ()):
+            drop_stale()
         return Reply(self.newest.notice())
 
     def _number(self, asked: int | None, newest: int) -> int:
@@ -77,13 +77,12 @@ class Weights(Resource):
         return version
 
     def _adopt(self, stored: Stored) -> None:
-        self.version = stored.info
+        self.version = self.namespace.versions[self.name] = stored.info
         self.newest = WeightsVersion(self.context.limits, [self.origin, self.version], stored.values)
-        self.charge(sum(map(footprint, stored.values)) - self.bytes)
+        self.account.charge(sum(map(footprint, stored.values)) - self.account.bytes)
 
-    def _fetch(self, request: Request, now: float) -> Outcome:
-        """`have` is what the subscriber's target holds. `held`, `pushed` and `notice` say that it can get the data
-        elsewhere."""
+    def on_fetch(self, request: Request, now: float) -> Outcome:
+        """`have` is the stamp that the client has loaded. With `held`, `pushed` or `notice` it needs no data."""
         args, newest, only = request.args, self.newest, only_of(request.args)
         if not is_new(newest.stamp, args.get("have"), args["min_version"]):
             if not args.get("wait"):

@@ -1,8 +1,8 @@
-"""The frames of one reel, packed into pages.
+"""The images of one group of fields, packed into pages.
 
-Each page knows the last item that uses any of its frames, and is free once that item is evicted. Pages are freed in
-any order, so a frame that a stuck environment keeps using holds one page, and not all that came after it.
-An address holds a frame's first block and its length.
+Each page knows the last item that uses any of its images, and is free once that item is evicted. Pages are freed in
+any order, so an image that a stuck environment keeps using holds one page, and not all that came after it.
+An address holds an image's first block and its length.
 """
 
 from typing import NamedTuple
@@ -18,29 +18,30 @@ _LARGEST_PAGE = 1 << 20
 
 
 class Placement(NamedTuple):
-    """Where some frames would go. Nothing has changed until it is committed."""
+    """Where some images would go. Nothing has changed until it is committed."""
 
     images: Images
-    runs: list[tuple[int, int, int]]  # first block in the arena, then first and last block in `frames`
+    runs: list[tuple[int, int, int]]  # Each is a first block in the arena, then a range of blocks in `images`.
     addresses: Array
-    growth: int  # bytes
-    first: int  # the items before this one must be evicted to make room
+    growth: int  # The arena grows by so many bytes.
+    first: int  # The items before this one must be evicted to make room.
 
 
 class Arena:
+    """Pages that may grow to `limit` bytes, of which `share` are this group's fair part. The loop's thread owns it."""
+
     def __init__(self, group: ImageGroup, slots: int, images_per_item: int, limit: int, share: int) -> None:
-        """It may grow to `limit` bytes, of which `share` are its part beside the table's other reels."""
         self.group = group
         image_blocks = -(-group.image_bytes // group.block)
         padded = image_blocks * group.block
-        # Pages are small beside the table, and hold a whole number of frames that do not compress.
+        # Pages are small beside the table, and hold a whole number of images that do not compress.
         images_per_page = max(1, min(max(4, min(8 * slots, _LARGEST_PAGE) // padded), share // (16 * padded)))
         self._page_blocks = images_per_page * image_blocks
         self.page_bytes = images_per_page * padded
         pages = min(limit // self.page_bytes, 4 * slots * images_per_item // images_per_page + 1024)
         self.blocks = _reserve(pages, self._page_blocks, group.block)
-        self._last_use = np.zeros(0, np.int64)  # of each page in use so far
-        self._cursor = self._room = 0  # the next block to fill, and how many its page has left
+        self._last_use = np.zeros(0, np.int64)  # This has the last item that uses each page.
+        self._cursor = self._room = 0  # These are the next block to fill, and the blocks left in its page.
 
     @property
     def bytes(self) -> int:
@@ -52,12 +53,12 @@ class Arena:
         return int(live.sum()) * self.page_bytes - unfilled * self.group.block
 
     def place(self, images: Images, keep: Array, first: int, allowance: int) -> Placement | None:
-        """Plans room for frames, growing by `allowance` bytes at most, and sparing the addresses in `keep`."""
+        """Plans room for images, growing by `allowance` bytes at most, and sparing the addresses in `keep`."""
         starts, cuts, room = images.starts(), [0], self._room
         while cuts[-1] < len(images.lengths):
             cuts.append(int(starts.searchsorted(starts[cuts[-1]] + room, side="right")) - 1)
             room = self._page_blocks
-        needed = len(cuts) - 2  # pages, beyond the one that is being filled
+        needed = len(cuts) - 2  # So many pages are needed beyond the one that is being filled.
         pages, grown = self._choose(needed, keep, first, allowance, filling=cuts[1] > 0) if needed > 0 else ([], 0)
         if len(pages) + grown < needed:
             return None
@@ -71,7 +72,7 @@ class Arena:
         return Placement(images, runs, addresses, grown * self.page_bytes, first)
 
     def commit(self, placement: Placement, used: Array, last_item: int) -> None:
-        """Stores the frames, and notes that they and the addresses in `used` live as long as `last_item`."""
+        """Stores the images, and notes that they and the addresses in `used` live as long as `last_item`."""
         if placement.growth:
             self._last_use = np.append(self._last_use, np.zeros(placement.growth // self.page_bytes, np.int64))
         for at, low, high in placement.runs:
@@ -83,7 +84,7 @@ class Arena:
         self._last_use[self._pages(used)] = last_item
 
     def read(self, addresses: Array) -> Images:
-        """Copies of some frames, numbered by their first blocks here."""
+        """Copies of some images, numbered by their first blocks here."""
         starts, lengths = addresses >> _LENGTH_BITS, addresses & ((1 << _LENGTH_BITS) - 1)
         return Images(starts, lengths, take_runs(self.blocks, starts, lengths))
 
@@ -97,7 +98,7 @@ class Arena:
         return max(-(-end // self._page_blocks) - len(self._last_use), 0) * self.page_bytes
 
     def restore(self, images: Images, last_item: int) -> Array:
-        """Puts frames back where `read` found them, in an earlier run, and returns their addresses.
+        """Puts images back where `read` found them, in an earlier run, and returns their addresses.
 
         So they are shared, and fill the arena, exactly as they did. That run's pages may have had another size.
         """
@@ -110,7 +111,7 @@ class Arena:
         return addresses
 
     def gather_raw(self, addresses: Array, out: Array) -> None:
-        """For a reel that is not compressed, where a block is a frame."""
+        """Copies images into `out`. The group must not be compressed, so that a block is an image."""
         rows = out.reshape(-1).view(np.uint8).reshape(-1, self.group.block)
         self.blocks.take(addresses.reshape(-1) >> _LENGTH_BITS, axis=0, out=rows, mode="clip")
 
@@ -134,7 +135,7 @@ class Arena:
 
 
 def take_runs(blocks: Array, starts: Array, lengths: Array) -> Array:
-    """The blocks of several frames, end to end."""
+    """The blocks of several images, end to end."""
     return blocks.take(_run_indices(starts, -(-lengths // blocks.shape[1])), axis=0, mode="clip")
 
 
@@ -145,7 +146,7 @@ def _run_indices(starts: Array, counts: Array) -> Array:
 
 
 def _reserve(pages: int, page_blocks: int, block: int) -> Array:
-    """Address space only: the system supplies a page when it is first written."""
+    """Reserves address space only. The system supplies a page when it is first written."""
     while True:
         try:
             return np.empty((pages * page_blocks, block), np.uint8)

@@ -1,6 +1,6 @@
-"""A table's frames, and what each writer may refer to without sending it again.
+"""A table's images, and what each writer may refer to without sending it again.
 
-A writer numbers its distinct frames as it meets them. Its items hold those numbers; the table's hold addresses.
+A writer numbers its distinct images as it meets them. Its items hold those numbers, and stored items hold addresses.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,34 +13,36 @@ from tensorbroker.images.arena import Arena, Placement, take_runs
 from tensorbroker.images.codec import ImageCodec, Images
 from tensorbroker.wire.dtypes import Array
 
-_REMEMBERED = 1 << 15  # frames of one writer and reel, at most
+_REMEMBERED = 1 << 15  # A writer may refer to at most so many earlier images of each group.
 _NONE = np.zeros((3, 0), np.int64)
 
 
 class UnknownImage(Exception):
-    """An insert refers to a frame that is not here, or that is in the way."""
+    """An insert refers to an image that is not here, or whose page must be reused."""
 
 
-class _Plan(NamedTuple):
-    known: Array  # rows of numbers in order, their addresses, and the last items to use them
-    places: list[Array]  # for each field, where its frames are in `known`
+class _GroupPlan(NamedTuple):
+    known: Array  # Its three rows are the images' sorted numbers, their addresses, and the last items to use them.
+    places: list[Array]  # Each field's images have these positions in `known`.
     placement: Placement
 
 
 class Admission(NamedTuple):
-    plans: list[_Plan]
+    plans: list[_GroupPlan]
     growth: int
     first: int
 
 
 class ImageStore:
-    def __init__(self, framing: ImageCodec, slots: int, limit: int) -> None:
-        counts = [sum(framing.columns[field].shape[0] for field in group.fields) for group in framing.groups]
-        raw = sum(count * group.image_bytes for group, count in zip(framing.groups, counts, strict=True))
+    """An arena for each group of fields, and the images that each writer has sent. The loop's thread owns it."""
+
+    def __init__(self, codec: ImageCodec, slots: int, limit: int) -> None:
+        counts = [sum(codec.columns[field].shape[0] for field in group.fields) for group in codec.groups]
+        raw = sum(count * group.image_bytes for group, count in zip(codec.groups, counts, strict=True))
         self.arenas: list[Arena] = []
         self._limit = limit
-        self._kept: list[int] = []  # bytes that no other reel may take, since a page never changes reels
-        for group, count in zip(framing.groups, counts, strict=True):
+        self._kept: list[int] = []  # No other group may take these bytes, since a page never changes groups.
+        for group, count in zip(codec.groups, counts, strict=True):
             share = limit * count * group.image_bytes // raw
             self.arenas.append(Arena(group, slots, count, limit, share))
             self._kept.append(max(share // 2, self.arenas[-1].page_bytes))
@@ -55,8 +57,8 @@ class ImageStore:
         claims = [max(arena.bytes, kept) for arena, kept in zip(self.arenas, self._kept, strict=True)]
         for index, (arena, images, history) in enumerate(zip(self.arenas, groups, histories, strict=True)):
             allowance = min(room - growth, self._limit - (sum(claims) - claims[index]) - arena.bytes)
-            history = history[:, history[2] >= first]  # the others' pages may be in new hands
-            # Where the pages of the frames that it refers to are in the way, it must bring its own copies.
+            history = history[:, history[2] >= first]  # The pages of older images may have been reused.
+            # If the pages of the images that the insert refers to must be reused, it has to carry its own copies.
             plan = _plan(arena, columns, images, history, first, allowance)
             plan = plan or _plan(arena, columns, images, _NONE, first, allowance)
             if plan is None:
@@ -67,7 +69,7 @@ class ImageStore:
         return Admission(plans, growth, max(plan.placement.first for plan in plans))
 
     def commit(self, writer: Hashable, admission: Admission, columns: list[Array], last_item: int, floor: int) -> None:
-        """Stores the frames, and turns the numbers in `columns` into addresses. The writer is past `floor`."""
+        """Stores the images, and turns the numbers in `columns` into addresses. Numbers below `floor` are dropped."""
         histories = []
         for arena, (known, places, placement) in zip(self.arenas, admission.plans, strict=True):
             for field, place in zip(arena.group.fields, places, strict=True):
@@ -79,7 +81,7 @@ class ImageStore:
             self.writers[writer] = histories
 
     def used_by(self, columns: Sequence[Array], groups: Sequence[Images]) -> list[Images]:
-        """Only those of some frames that these rows refer to."""
+        """Only the images that these rows refer to."""
         found = []
         for arena, images in zip(self.arenas, groups, strict=True):
             numbers = np.concatenate([columns[field] for field in arena.group.fields], axis=1)
@@ -87,7 +89,7 @@ class ImageStore:
         return found
 
     def pack(self, columns: list[Array]) -> list[Images]:
-        """The distinct frames that some rows use. Their addresses in `columns` become positions among those."""
+        """The distinct images that some rows use. Their addresses in `columns` become positions among those."""
         groups = []
         for arena in self.arenas:
             fields = arena.group.fields
@@ -103,7 +105,7 @@ class ImageStore:
 
 def _plan(
     arena: Arena, columns: Sequence[Array], images: Images, history: Array, first: int, allowance: int
-) -> _Plan | None:
+) -> _GroupPlan | None:
     fresh = _fresh(images, history[0])
     numbers = np.concatenate([history[0], fresh.numbers])
     order = numbers.argsort(kind="stable")
@@ -113,7 +115,7 @@ def _plan(
     if placement is None:
         return None
     added = np.stack([fresh.numbers, placement.addresses, np.full(len(fresh.numbers), -1)])
-    return _Plan(np.concatenate([history, added], axis=1)[:, order], places, placement)
+    return _GroupPlan(np.concatenate([history, added], axis=1)[:, order], places, placement)
 
 
 def _select(images: Images, where: Array) -> Images:
@@ -122,7 +124,7 @@ def _select(images: Images, where: Array) -> Images:
 
 
 def _fresh(images: Images, held: Array) -> Images:
-    """The frames that are not held already, once each. Usually that is all of them."""
+    """The images that are not held already, once each. Usually that is all of them."""
     numbers = images.numbers
     if not len(numbers) or ((numbers[1:] > numbers[:-1]).all() and (not len(held) or numbers[0] > held[-1])):
         return images

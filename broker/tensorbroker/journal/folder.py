@@ -10,6 +10,7 @@ from tensorbroker.journal.records import FORMAT, too_new
 
 MARKER = "FORMAT"
 DAMAGED = "damaged"
+OWN = "broker"  # This stands for the kind in the name of the broker's own volume.
 
 _VOLUME = re.compile(r"(broker|replay|queue|store|weights)-([0-9a-f]{16})")
 _FILE = re.compile(r"[0-9]{8,}")
@@ -73,7 +74,7 @@ def kind_and_origin(volume: Path) -> tuple[str, int]:
 def volumes(path: Path) -> list[Path]:
     """The broker's own volume, then the resources', the newest first."""
     found = [child for child in path.iterdir() if _VOLUME.fullmatch(child.name) and child.is_dir()]
-    return sorted(found, key=lambda child: (child.name.startswith("broker"), kind_and_origin(child)[1]), reverse=True)
+    return sorted(found, key=lambda child: (child.name.startswith(OWN), kind_and_origin(child)[1]), reverse=True)
 
 
 def log_files(volume: Path, suffix: str) -> dict[int, Path]:

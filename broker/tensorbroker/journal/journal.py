@@ -1,46 +1,44 @@
-"""The recorder that keeps things: it makes records of the core's changes, and holds replies until they are written."""
+"""The change log on disk. It makes records of the core's changes, and holds replies until those are safe."""
 
 import logging
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import LimitExceeded, Unavailable
-from tensorbroker.core.change_log import Announce, Answer, ChangeLog, EntryKey, Stored
-from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.replay.table import Table
+from tensorbroker.core.change_log import ChangeLog, Stored
+from tensorbroker.core.effects import Announce, Answer
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
-from tensorbroker.journal.repair import Remember, ResourceLog, reopen, volume_for
-from tensorbroker.journal.table import TableLog
+from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
 from tensorbroker.journal.writer import DiskWriter, Fsync
 from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.wire.dtypes import Array
 
 log = logging.getLogger("tensorbroker")
 
-_MARGIN = 256 << 10  # of the disk, kept for the records that free space: acknowledgements and deletions
+_MARGIN = 256 << 10  # So much disk is kept for the records that free space: acknowledgements and deletions.
 _NOTHING = Stored(None, ())
 
 
-class Journal(ChangeLog):
+class Journal(ChangeLog[Resource]):
+    """Each resource's log, and the replies that wait for the disk. The loop's thread owns it."""
+
     def __init__(self, path: Path, fsync: Fsync, wake: Callable[[], None]) -> None:
         """`wake` is called, on another thread, when there is news for the next `turn`."""
         super().__init__()
         self.path = path
         self._writer = DiskWriter(fsync, wake)
-        self._own: KeyedLog  # which runs are finished, and which volumes are being deleted
+        self._own: KeyedLog  # This log says which runs are finished, and which volumes are being deleted.
         self._logs: dict[tuple[str, str, str], ResourceLog] = {}
-        self._changed: dict[ResourceLog, None] = {}  # by the request in hand
-        self._removed: list[Volume] = []  # likewise
+        self._changed: dict[ResourceLog, None] = {}  # The request in hand has changed these logs.
+        self._removed: list[Volume] = []  # The request in hand has removed these volumes' resources.
         self._announcement: Announce | None = None
         self._untidy: dict[ResourceLog, None] = {}
         self._busy: dict[Volume, None] = {}
-        self._failure: OSError | None = None
-        self._ceiling, self._measured = 0, -1.0  # what `submitted_bytes` may reach, and when we last asked the disk
+        self._measured = -1.0  # The disk's free space was last measured at this time.
 
     def resume(self, recovery: Recovery, context: Context, remember: Remember, now: float) -> None:
         self._measure(now)
@@ -50,34 +48,32 @@ class Journal(ChangeLog):
             self._touch(found, hold=True)
 
     @property
-    def room(self) -> int:
-        return 0 if self._failure else self._ceiling - self._writer.submitted_bytes
-
-    @property
     def fault(self) -> str | None:
-        """Why it cannot write, if it cannot. Any thread may ask."""
-        if (failure := self._failure) is not None:
+        """Why the journal cannot write, if it cannot. Any thread may ask."""
+        if (failure := self._writer.failure) is not None:
             return self._describe(failure)
-        return f"the journal cannot write to the disk at {self.path}: it is full" if self.room <= 0 else None
+        return f"the journal cannot write to the disk at {self.path}: it is full" if self._writer.room <= 0 else None
 
     def require_room(self, request: Request, now: float) -> None:
         if now - self._measured > 0.01:
             self._measure(now)
         size = sum(value.size + len(value.layout) for value in request.reassembler.values) if request.reassembler else 0
-        if self._failure is not None:
-            raise LimitExceeded(f"{self._describe(self._failure)}; nothing is written until it can")
-        if size >= self.room:
+        if self._writer.failure is not None:
+            raise LimitExceeded(f"{self._describe(self._writer.failure)}; nothing is written until it can")
+        if size >= (room := self._writer.room):
             raise LimitExceeded(
-                f"the disk is full: this write needs {size:,} bytes, and {self.path} has room for {max(self.room, 0):,}"
+                f"the disk is full: this write needs {size:,} bytes, and {self.path} has room for {max(room, 0):,}"
             )
 
+    def of(self, resource: Resource) -> ResourceLog:
+        found = self._logs.get(_key(resource)) or self._start_log(resource)
+        self._changed[found] = None
+        return found
+
     def defined(self, resource: Resource) -> None:
-        if resource.namespace.resources.get((resource.kind, resource.name)) is resource:  # else it is still being made
-            known = _key(resource) in self._logs
-            found = self._log_of(resource)
-            if known:
-                found.log.begin()
-            self._touch(found, hold=True)
+        if found := self._logs.get(_key(resource)):
+            found.log.begin()
+        self._touch(found or self._start_log(resource), hold=True)
 
     def removed(self, resource: Resource) -> None:
         if (dead := self._logs.pop(_key(resource), None)) is not None:
@@ -86,47 +82,29 @@ class Journal(ChangeLog):
             self._own.store(REMOVED + dead.volume.path.name, _NOTHING)
             self._removed.append(dead.volume)
 
-    def finished(self, namespace: Namespace) -> None:
-        if namespace.finished:
-            self._own.store(FINISHED + namespace.name, _NOTHING)
+    def finished(self, namespace: str, finished: bool) -> None:
+        if finished:
+            self._own.store(FINISHED + namespace, _NOTHING)
         else:
-            self._own.drop([FINISHED + namespace.name])
+            self._own.drop([FINISHED + namespace])
         self._changed[self._own] = None
 
-    def stored(self, resource: Resource, key: EntryKey, stored: Stored) -> None:
-        self._keyed(resource).store(key, stored)
-
-    def dropped(self, resource: Resource, keys: Iterable[EntryKey]) -> None:
-        self._keyed(resource).drop(keys)
-
-    def inserted(self, table: Resource, columns: list[Array], masses: Array | None) -> None:
-        found = self._log_of(table)
-        assert isinstance(found, TableLog)
-        found.insert(columns, masses)
-        self._changed[found] = None
-
-    def reprioritized(self, table: Resource, numbers: Array, masses: Array) -> None:
-        found = self._log_of(table)
-        assert isinstance(found, TableLog)
-        found.update(numbers, masses, self.room)
-        self._touch(found, hold=False)
-
     def emit(self, effect: Answer | Announce) -> None:
-        if isinstance(effect, Announce):  # its record is written with the publisher's answer, which comes next
+        if isinstance(effect, Announce):  # The version's record is written with the publisher's answer, which is next.
             self._announcement = effect
             return
         request, reply = effect
-        managing = request.kind == "namespace" or request.verb == "delete"
-        if managing:  # even one that found nothing to remove needs its receipt: by a retry there may be something
-            self._changed[self._own] = None
-        key = request.session.namespace, request.kind, request.name
-        found = self._own if managing else self._logs.get(key, self._own)
+        found = self._logs.get((request.session.namespace, request.kind, request.name), self._own)
+        if request.operation.finishes or request.operation.removes:
+            # Even a removal that found nothing needs its receipt, since a retry might find something to remove.
+            found = self._own
+            self._changed[found] = None
         self._commit(found, effect)
         effects: list[Answer | Announce] = [self._announcement, effect] if self._announcement else [effect]
         self._announcement = None
-        # The reply to an update waits for its own record, which bounds the backlog, but it holds up no other.
+        # A reply that holds up no others still waits for its own record, which bounds the backlog.
         volume = found.volume
-        job = volume.lane.submitted if request.verb == "update" else volume.needed
+        job = volume.needed if request.operation.holds_others else volume.lane.submitted
         if job > volume.lane.done or volume.waiting:
             reply.held = True
             volume.waiting += ((job, held) for held in effects)
@@ -139,7 +117,7 @@ class Journal(ChangeLog):
         self._collect()
         self._commit(None, None)
         for found in list(self._untidy):
-            if found.volume.lane.submitted - found.volume.lane.done < 1024 and not found.tidy(self.room):
+            if found.volume.lane.submitted - found.volume.lane.done < 1024 and not found.tidy():
                 del self._untidy[found]
             self._busy[found.volume] = None
         self._writer.wake()
@@ -158,14 +136,14 @@ class Journal(ChangeLog):
             failure = failure or error
             if done == volume.lane.submitted and not error and not volume.waiting:
                 del self._busy[volume]
-        if bool(failure) != bool(self._failure):
+        if bool(failure) != bool(self._writer.failure):
             log.warning("%s", self._describe(failure) if failure else "the journal can write again")
-        self._failure = failure
+        self._writer.failure = failure
 
     def tick(self, now: float) -> None:
         self._measure(now)
         for found in self._logs.values():
-            if isinstance(found, TableLog) and self.room > 0 and found.save_state():
+            if self._writer.room > 0 and found.save_state():
                 self._touch(found, hold=False)
 
     def stats(self) -> dict[str, Any]:
@@ -174,7 +152,7 @@ class Journal(ChangeLog):
             "fsync": self._writer.fsync,
             "bytes": sum(found.size for found in (self._own, *self._logs.values())),
             "pending_bytes": self._writer.submitted_bytes - self._writer.written_bytes,
-            "room_bytes": max(self.room, 0),
+            "room_bytes": max(self._writer.room, 0),
             "error": self.fault,
         }
 
@@ -189,18 +167,21 @@ class Journal(ChangeLog):
         """Writes what has changed. The record of a write carries its result, for a retry to find after a crash."""
         for found in self._changed:
             receipts: Receipts = {}
-            if found is target and answer is not None and answer.request.operation.write:
-                receipts[answer.request.session, answer.request.id] = answer.reply.result
+            hold = True
+            if found is target and answer is not None:
+                hold = answer.request.operation.holds_others
+                if answer.request.operation.write:
+                    receipts[answer.request.session, answer.request.id] = answer.reply.result
             if found is self._own:
                 receipts |= (receipt for volume in self._removed for receipt in volume.open_receipts().items())
             found.commit(receipts)
-            self._touch(found, hold=True)
+            self._touch(found, hold=hold)
         self._changed.clear()
         while self._removed:
-            self._bury(self._removed.pop())
+            self._delete(self._removed.pop())
 
-    def _bury(self, volume: Volume) -> None:
-        """The broker's own log says that the volume is dead from before any of it is deleted until all of it is."""
+    def _delete(self, volume: Volume) -> None:
+        """Deletes a volume. The broker's own log marks it as dead from before the deletion starts until it ends."""
 
         def delete() -> None:
             volume.destroy()
@@ -233,24 +214,16 @@ class Journal(ChangeLog):
             found.volume.hold_replies()
         self._untidy[found] = self._busy[found.volume] = None
 
-    def _keyed(self, resource: Resource) -> KeyedLog:
-        found = self._log_of(resource)
-        assert isinstance(found, KeyedLog)
-        self._changed[found] = None
+    def _start_log(self, resource: Resource) -> ResourceLog:
+        found = self._logs[_key(resource)] = new_log(self.path, self._writer, resource)
         return found
-
-    def _log_of(self, resource: Resource) -> ResourceLog:
-        if _key(resource) not in self._logs:
-            volume = volume_for(self.path, self._writer, resource, resource.origin)
-            self._logs[_key(resource)] = TableLog(volume, resource) if isinstance(resource, Table) else KeyedLog(volume)
-        return self._logs[_key(resource)]
 
     def _measure(self, now: float) -> None:
         written = self._writer.written_bytes
         try:
-            self._ceiling, self._measured = written + shutil.disk_usage(self.path).free - _MARGIN, now
+            self._writer.ceiling, self._measured = written + shutil.disk_usage(self.path).free - _MARGIN, now
         except OSError:
-            self._ceiling = 0
+            self._writer.ceiling = 0
 
     def _describe(self, error: OSError) -> str:
         return f"the journal cannot write to the disk at {self.path}: {error.strerror}"

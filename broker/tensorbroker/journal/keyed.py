@@ -1,25 +1,30 @@
-"""The log of a queue, a store or some weights: changes to entries by key.
+"""The log of a queue, a store or some weights, which records changes to entries by key.
 
 Once garbage outweighs half of what lives, the oldest file's entries are copied forward and the file is deleted.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorbroker.core.change_log import EntryKey, Stored
+from tensorbroker._errors import Invalid
+from tensorbroker.core.change_log import Changes, EntryKey, Stored
+from tensorbroker.core.resource import Resource
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record
+from tensorbroker.wire.header import Header
+from tensorbroker.wire.layout import parse
+from tensorbroker.wire.limits import Limits
 
-_OVERHEAD = 160  # the most that a record adds to one entry, its key aside
-_COPY_STEP = 2048  # entries in one turn of the loop
+_OVERHEAD = 160  # A record adds at most so many bytes to one entry, its key aside.
+_COPY_STEP = 2048  # One turn of the loop copies at most so many entries forward.
 
 
 class Index:
     """The live entries, and the file that each was last written to."""
 
     def __init__(self) -> None:
-        self.entries: dict[EntryKey, _Entry] = {}
+        self.entries: dict[EntryKey, _Indexed] = {}
         self.size = 0
 
     def apply(self, file: File, stored: dict[EntryKey, Stored], dropped: Sequence[EntryKey]) -> None:
@@ -30,28 +35,22 @@ class Index:
                 if key not in stored or key in dropped:
                     del self.entries[key]
         for key, entry in stored.items():
-            self.entries[key] = _Entry(entry, file, _size(key, entry))
+            self.entries[key] = _Indexed(entry, file, _size(key, entry))
             self.size += self.entries[key].size
             file.keys[key] = None
         file.records += 1
         file.changes += len(stored) + len(dropped)
 
-    def replay(self, file: File, record: Record) -> None:
-        values = iter(record.values)
-        stored = {key: Stored(info, [next(values) for _ in range(count)]) for key, info, count in record.header["set"]}
-        self.apply(file, stored, list(dict.fromkeys(key for key in record.header["drop"] if key not in stored)))
 
-    def contents(self) -> dict[EntryKey, Stored]:
-        return {key: entry.stored for key, entry in self.entries.items()}
-
-
-class _Entry(NamedTuple):
+class _Indexed(NamedTuple):
     stored: Stored
     file: File
     size: int
 
 
-class KeyedLog:
+class KeyedLog(Changes):
+    """A log, its index, and the changes of the request in hand, which `commit` writes."""
+
     def __init__(self, volume: Volume, index: Index | None = None, files: Sequence[File] = ()) -> None:
         self.volume, self.index = volume, index or Index()
         self.log = Log(volume, ".log", files)
@@ -77,7 +76,7 @@ class KeyedLog:
         stored, dropped, self._stored, self._dropped = self._stored, list(self._dropped), {}, {}
         self._write(stored, dropped, receipts)
 
-    def tidy(self, room: int) -> bool:
+    def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""
         files, live = self.log.files, self.index.size
         while len(files) > 1 and not files[0].keys:
@@ -91,7 +90,7 @@ class KeyedLog:
             self.log.recycle()
         else:
             entries = {key: self.index.entries[key] for key in itertools.islice(oldest.keys, _COPY_STEP)}
-            if sum(entry.size for entry in entries.values()) > room:
+            if sum(entry.size for entry in entries.values()) > self.volume.writer.room:
                 return False
             self.write_all({key: entry.stored for key, entry in entries.items()})
         return True
@@ -108,6 +107,9 @@ class KeyedLog:
         if batch:
             self._write(batch, [], {})
 
+    def save_state(self) -> bool:
+        return False  # All that a keyed resource keeps is in its entries.
+
     def close(self) -> None:
         self.log.close()
 
@@ -120,6 +122,35 @@ class KeyedLog:
         entries = [(key, entry.info, len(entry.values)) for key, entry in stored.items()]
         self.log.append({"type": "change", "set": entries, "drop": dropped}, values, receipts)
         self.index.apply(self.log.newest, stored, dropped)
+
+
+class KeyedRecovery:
+    """The entries that a keyed log's records add up to, so far."""
+
+    SUFFIXES = (".log",)
+
+    def __init__(self, resource: Resource | None, limits: Limits) -> None:
+        self._index, self._limits = Index(), limits
+
+    def begin(self, header: Header) -> None: ...
+
+    def apply(self, file: File, record: Record, *, may_skip: bool) -> None:
+        if any(parse(value.layout, self._limits).size != value.size for value in record.values):
+            raise Invalid("a value's layout disagrees with its size")
+        values = iter(record.values)
+        stored = {key: Stored(info, [next(values) for _ in range(count)]) for key, info, count in record.header["set"]}
+        self._index.apply(file, stored, list(dict.fromkeys(key for key in record.header["drop"] if key not in stored)))
+
+    def entries(self) -> dict[EntryKey, Stored]:
+        return {key: entry.stored for key, entry in self._index.entries.items()}
+
+    def open(self, volume: Volume, files: Mapping[str, Sequence[File]]) -> KeyedLog:
+        return KeyedLog(volume, self._index, files.get(".log", ()))
+
+    def rewrite(self, volume: Volume) -> KeyedLog:
+        fresh = KeyedLog(volume)
+        fresh.write_all(self.entries())
+        return fresh
 
 
 def _size(key: EntryKey, entry: Stored) -> int:

@@ -1,8 +1,8 @@
 """One resource's folder, and a numbered run of files in it.
 
-Every file opens with a `begin` record that says whose it is, and closes with `end`, which is written again once the
-next file exists. Files are deleted oldest first, each after a `retire` record. So recovery can tell a file that is
-missing from one that was let go, or not yet made.
+Every file opens with a `begin` record that names its resource, and closes with `end`, which is written again once
+the next file exists. Files are deleted oldest first, each after a `retire` record. So recovery can tell a file that is
+missing from one that was deleted, or not yet made.
 """
 
 import functools
@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorbroker import _posix
-from tensorbroker.core.change_log import Announce, Answer, EntryKey
+from tensorbroker.core.change_log import EntryKey
+from tensorbroker.core.effects import Announce, Answer
 from tensorbroker.journal.records import FILE_HEADER, Draft
 from tensorbroker.journal.writer import DiskWriter, Job, Lane, Sink, rewrite, step
 from tensorbroker.protocol.server_session import Session
@@ -21,7 +22,7 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Value
 
 SMALLEST_FILE, LARGEST_FILE = 1 << 20, 16 << 20
-MOST_RECORDS = 16_384  # in one file
+MOST_RECORDS = 16_384  # One file holds at most so many records.
 
 Waiter = Answer | Announce | Callable[[], None]
 Receipts = dict[tuple[Session, int], Header]
@@ -32,11 +33,16 @@ Receipts = dict[tuple[Session, int], Header]
 class File:
     number: int
     size: int = 0
-    records: int = 0  # of data
-    start: int = 0  # of a table's file: its items
+    records: int = 0  # This counts only the records of data.
+    start: int = 0  # A table's file holds items `start` to `stop`.
     stop: int = 0
-    keys: dict[EntryKey, None] = field(default_factory=dict)  # of any other: the entries that still live in it
-    changes: int = 0  # and how many keys its records set or drop
+    keys: dict[EntryKey, None] = field(default_factory=dict)  # In a keyed log's file, these entries are still live.
+    changes: int = 0  # The records of a keyed log's file set or drop so many keys.
+
+    def add_items(self, start: int, count: int) -> None:
+        if not self.records:
+            self.start = start
+        self.stop, self.records = start + count, self.records + 1
 
 
 def file_size(live_bytes: int) -> int:
@@ -49,9 +55,9 @@ class Volume:
     def __init__(self, path: Path, writer: DiskWriter, identity: Callable[[], Header]) -> None:
         self.path, self.writer, self.identity = path, writer, identity
         self.lane = Lane()
-        self.needed = 0  # the last job that a reply must not overtake
-        self.waiting: list[tuple[int, Waiter]] = []  # each with the job that it waits for
-        self.receipts: Receipts = {}  # of the writes in its log that a client may yet retry
+        self.needed = 0  # No reply may overtake the job with this number.
+        self.waiting: list[tuple[int, Waiter]] = []  # Each comes with the job that it waits for.
+        self.receipts: Receipts = {}  # A client may yet retry these writes of the log.
 
     def submit(self, job: Callable[[], Job], size: int = 0) -> None:
         self.writer.submit(self.lane, job, size)
@@ -76,13 +82,15 @@ class Volume:
         self.sync_folder(volume.parent)
 
     def destroy(self) -> None:
-        """Gives up what is yet to be written, which may be waiting for the very room that this frees."""
+        """Deletes the folder. Its pending jobs are given up, since they may be waiting for the room that this frees."""
         self.lane.abandoned = self.lane.submitted
         self.do(self.lane.drop_sinks)
         self.erase(self.path)
 
 
 class Log:
+    """The files with one suffix in a volume, as they will be once all submitted jobs are done. The loop owns it."""
+
     def __init__(self, volume: Volume, suffix: str, files: Sequence[File] = ()) -> None:
         """Goes on from the files that recovery found, cutting the last to its size, or else starts the first."""
         self.volume, self._suffix = volume, suffix
@@ -96,7 +104,7 @@ class Log:
         return self.files[-1]
 
     def append(self, header: Header, values: Sequence[Value] = (), receipts: Receipts | None = None) -> None:
-        if receipts:  # noted only now, or a `begin` could vouch for a write whose record was still to come
+        if receipts:  # If they were noted earlier, a `begin` could vouch for a write that has no record yet.
             self.volume.receipts |= receipts
             listed = [(session.id, number, session.patience, result) for (session, number), result in receipts.items()]
             header = {**header, "receipts": listed}
@@ -117,7 +125,7 @@ class Log:
         self.volume.sync_folder(self.volume.path)
 
     def recycle(self) -> None:
-        """Makes the oldest file the newest but one, which copies all its records forward for nothing."""
+        """Makes the oldest file the newest but one, which moves all its records forward without a copy."""
         old_path, file = self._path(self.files[0]), self._forget_oldest()
         ended = self._end()
         file.number = ended.number + 1
@@ -138,7 +146,7 @@ class Log:
         self.volume.do(self._sink.sync)
 
     def close(self) -> None:
-        """The last record tells damage to those before it from a torn tail."""
+        """Ends with a `stop` record, so that damage to an earlier record is not taken for a torn tail."""
         self.append({"type": "stop"})
         self._close(self._sink)
 

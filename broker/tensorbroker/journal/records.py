@@ -19,7 +19,7 @@ FORMAT = 1
 FILE_HEADER = b"tensorbroker" + struct.pack("<I", FORMAT)
 
 _MAGIC = b"TBJR"
-_SIZES = struct.Struct("<4sIQ")  # the magic, then the bytes of the map and of the values
+_SIZES = struct.Struct("<4sIQ")  # These are the magic, the bytes of the map, and the bytes of the values.
 _HEAD = _SIZES.size + 4
 _CHECKSUM = 8
 
@@ -61,23 +61,21 @@ class Record(NamedTuple):
 class Flaw(NamedTuple):
     offset: int
     reason: str
-    at_tail: bool  # nothing readable follows it, so a crash may be the cause
+    at_tail: bool  # Nothing readable follows the flaw, so a crash may be its cause.
 
 
 def scan(path: Path) -> Iterator[Record | Flaw]:
-    """A file's records in order. After a flaw it goes on from the next whole one."""
+    """A file's records in order. After a flaw the scan goes on from the next whole record."""
     with path.open("rb") as file:
         size, offset = path.stat().st_size, len(FILE_HEADER)
         start = file.read(offset)
-        if (
-            len(start) == offset
-            and start[:-4] == FILE_HEADER[:-4]
-            and (version := struct.unpack("<I", start[-4:])[0]) > FORMAT
-        ):
-            raise too_new(path, version)
+        if len(start) == offset and start[:-4] == FILE_HEADER[:-4]:
+            (version,) = struct.unpack("<I", start[-4:])
+            if version > FORMAT:
+                raise too_new(path, version)
         if start != FILE_HEADER:
             offset = _resume(file, 0, size)
-            unwritten = FILE_HEADER.startswith(start.rstrip(b"\0"))  # as a crash leaves it
+            unwritten = FILE_HEADER.startswith(start.rstrip(b"\0"))  # A crash leaves a header like this.
             yield Flaw(0, "its file header is not whole", unwritten and offset == size)
         while offset < size:
             try:
@@ -98,7 +96,7 @@ def too_new(path: Path, version: int) -> Error:
 
 
 def _head_check(sizes: bytes, offset: int) -> bytes:
-    """Seeded with the offset, so that a record inside a user's value is never taken for one of ours."""
+    """The checksum is seeded with the offset, so that a record inside a user's value is never taken for one of ours."""
     return xxhash.xxh32_digest(sizes, offset & 0xFFFFFFFF)
 
 
@@ -132,7 +130,7 @@ def _read(file: BinaryIO, offset: int, file_size: int) -> Record:
             case [bytes(layout), int(nbytes)] if nbytes == 0 or 0 < nbytes <= length - aligned(at):
                 at = aligned(at) if nbytes else at
                 data = payload[at : at + nbytes]
-                whole = nbytes >= max(SMALL, length // 2)  # else a view would pin its neighbours
+                whole = nbytes >= max(SMALL, length // 2)  # A view of a smaller value would pin its neighbours.
                 values.append(Value(layout, nbytes, [data if whole else data.tobytes()] if nbytes else []))
                 at += nbytes
             case _:

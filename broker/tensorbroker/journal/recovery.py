@@ -1,4 +1,4 @@
-"""Reads a data folder back into the core. It changes nothing on disk: what needs repair is left to the journal."""
+"""Reads a data folder back into the core. It changes nothing on disk, and leaves any repair to `repair.py`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,42 +8,46 @@ from typing import Any
 
 from tensorbroker._errors import Error, Invalid, LimitExceeded, quote
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal import folder
-from tensorbroker.journal.keyed import Index
+from tensorbroker.journal.keyed import KeyedRecovery
 from tensorbroker.journal.log import File
 from tensorbroker.journal.records import Flaw, Record, scan
 from tensorbroker.journal.table_recovery import TableRecovery
 from tensorbroker.protocol import settings
+from tensorbroker.protocol.operations import KINDS
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.layout import parse
 
-FINISHED, REMOVED = "finished:", "removed:"  # the prefixes of the keys in the broker's own volume
+FINISHED, REMOVED = "finished:", "removed:"  # The keys in the broker's own volume start with these.
 
 Receipt = tuple[str, int, float, Header]
+Contents = KeyedRecovery | TableRecovery
+"""All that differs by kind on disk. Recovery gives it each `begin` record and each record of data, and then restores
+its `entries`. It can then `open` the logs to go on with, or `rewrite` what was read into a new volume."""
+
+CONTENTS: dict[str, Any] = {**dict.fromkeys((folder.OWN, *KINDS), KeyedRecovery), "replay": TableRecovery}
 
 
 @dataclass
 class Found:
-    """One volume, as it was read."""
+    """One volume, as it was read. It has no `contents` until a record identifies it."""
 
     path: Path
-    resource: Resource | None = None  # None for the broker's own
-    index: Index = field(default_factory=Index)
-    files: dict[str, list[File]] = field(default_factory=dict)  # by suffix
+    resource: Resource | None = None  # The broker's own volume has none.
+    contents: Contents | None = None
+    files: dict[str, list[File]] = field(default_factory=dict)  # The key is the files' suffix.
     receipts: list[Receipt] = field(default_factory=list)
-    identified: bool = False
     damage: list[str] = field(default_factory=list)
 
 
 class _Superseded(Exception):
-    pass
+    """The volume is garbage: it was deleted or replaced, or never got its first record."""
 
 
 class Recovery:
+    """What a folder held. Making one fills the engine, and raises at the first damage unless `salvage` is set."""
+
     def __init__(self, path: Path, engine: Engine, now: float, *, salvage: bool) -> None:
-        """Raises at the first damage, unless it is to salvage."""
         self.volumes: list[Found] = []
         self.garbage: list[Path] = []
         self.torn: list[str] = []
@@ -58,18 +62,18 @@ class Recovery:
     def _read(self, found: Found) -> None:
         kind, origin = folder.kind_and_origin(found.path)
         self._engine.context.skip_origins(origin)
+        suffixes = CONTENTS[kind].SUFFIXES
         try:
             if found.path.name in self._removed:
                 raise _Superseded
-            if self._salvage:  # the first record, which says whose the volume is, may be among those lost
-                for header in _beginnings(found.path):
+            if self._salvage:  # The first record, which identifies the volume, may be among those lost.
+                for header in _beginnings(found.path, suffixes):
                     with self._blaming(found, found.path, 0):
                         self._identify(found, header)
-            self._replay(found, ".log")
-            if kind == "replay":
-                self._replay(found, ".pri")
-                self._require_both_logs(found)
-            if not (found.identified or found.damage):  # the crash came before its first record
+            for suffix in suffixes:
+                self._replay(found, suffix)
+            self._require_all_logs(found)
+            if not (found.contents or found.damage):  # The crash came before the volume's first record.
                 raise _Superseded
         except _Superseded:
             self.garbage.append(found.path)
@@ -95,13 +99,14 @@ class Recovery:
         if newest and files[-1].number < newest:
             self._missing(found, files[-1].number + 1, suffix)
 
-    def _require_both_logs(self, found: Found) -> None:
-        """A table's logs are made one after the other, and both before its first row."""
-        rows, priorities = found.files[".log"], found.files[".pri"]
-        if priorities and not rows:
-            self._damaged(found, found.path / "*.log", 0, "the file is missing")
-        if not priorities and any(file.records for file in rows):
-            self._damaged(found, found.path / "*.pri", 0, "the file is missing")
+    def _require_all_logs(self, found: Found) -> None:
+        """A volume's logs are made one after the other, and all of them before its first record of data."""
+        main, *others = found.files
+        for other in others:
+            if found.files[other] and not found.files[main]:
+                self._damaged(found, found.path / f"*{main}", 0, "the file is missing")
+            if not found.files[other] and any(file.records for file in found.files[main]):
+                self._damaged(found, found.path / f"*{other}", 0, "the file is missing")
 
     def _records(self, found: Found, file: File, path: Path, *, last: bool) -> Iterator[Record]:
         closed = False
@@ -112,7 +117,7 @@ class Recovery:
             elif record.at_tail and last:
                 size = path.stat().st_size - record.offset
                 self.torn.append(f"{path} has a torn tail of {size:,} bytes at offset {record.offset}")
-            elif not (record.at_tail and closed):  # else only the second `end` is torn, and it holds no data
+            elif not (record.at_tail and closed):  # A torn second `end` is no damage, since it holds no data.
                 closed = True
                 self._damaged(found, path, record.offset, record.reason)
         if not (closed or last):
@@ -122,46 +127,38 @@ class Recovery:
         header = record.header
         if header["type"] == "begin":
             self._identify(found, header)
-            if header["file"] != file.number or suffix != ".log":  # an old file, moved forward
+            if header["file"] != file.number or suffix != ".log":  # A recycled file's receipts are out of date.
                 return
-            found.receipts.clear()  # it lists all that are still open
+            found.receipts.clear()  # A `begin` lists all the receipts that are still open.
         elif header["type"] in ("end", "retire", "stop"):
             return
-        elif not found.identified:
+        elif found.contents is None:
             raise Invalid("no record says whose data this is")
-        elif isinstance(found.resource, Table):
-            self._table.apply(file, record, may_skip=self._salvage and bool(found.damage))
         else:
-            for value in record.values:
-                if parse(value.layout, self._engine.context.limits).size != value.size:
-                    raise Invalid("a value's layout disagrees with its size")
-            found.index.replay(file, record)
+            found.contents.apply(file, record, may_skip=self._salvage and bool(found.damage))
         for client, request_id, patience, result in header.get("receipts", ()):
             checked = settings.text("client", client), settings.integer("id", request_id, least=-(1 << 62))
             found.receipts.append((*checked, float(patience), dict(result)))
 
     def _identify(self, found: Found, begin: Header) -> None:
         kind, origin = folder.kind_and_origin(found.path)
-        if not found.identified:
+        if found.contents is None:
             if begin.get("replaces") and (found.path.parent / Path(begin["replaces"]).name).exists():
-                raise _Superseded  # a salvage that was cut short
-            if kind == "broker" and any(volume.identified for volume in self.volumes):
-                raise _Superseded
-            if kind != "broker":
+                raise _Superseded  # The salvage that wrote this volume was cut short.
+            if kind in KINDS:
                 namespace = self._engine.namespace(settings.text("namespace", begin["namespace"]))
                 if (kind, settings.text("name", begin["name"])) in namespace.resources:
                     raise _Superseded
-                chosen = settings.completed(kind, settings.checked(kind, begin["settings"]))
-                found.resource = namespace.create(kind, begin["name"], chosen, self._now)
+                passed = settings.checked(kind, begin["settings"])
+                found.resource = namespace.create(kind, begin["name"], passed, self._now)
                 found.resource.origin = origin
-            if isinstance(found.resource, Table):
-                self._table = TableRecovery(found.resource)
-            found.identified = True
-        if isinstance(found.resource, Table) and begin.get("schema"):
-            found.resource.require_schema(begin["schema"])
+            elif any(volume.contents for volume in self.volumes):  # The broker has a newer volume of its own.
+                raise _Superseded
+            found.contents = CONTENTS[kind](found.resource, self._engine.context.limits)
+        found.contents.begin(begin)
 
     def _restore(self, found: Found) -> None:
-        entries = found.index.contents()
+        entries = found.contents.entries() if found.contents else {}
         if found.resource is not None:
             found.resource.restore(entries, self._now)
             return
@@ -173,7 +170,7 @@ class Recovery:
 
     @contextlib.contextmanager
     def _blaming(self, found: Found, path: Path, offset: int) -> Iterator[None]:
-        """A record that passes its checksum may still make no sense."""
+        """Reports an error as damage, since a record that passes its checksum may still make no sense."""
         try:
             yield
         except _Superseded:
@@ -193,8 +190,8 @@ class Recovery:
             raise Error(f"{found.damage[-1]}. Nothing was changed; --salvage keeps all that can be read")
 
 
-def _beginnings(volume: Path) -> Iterator[Any]:
-    for path in (path for suffix in (".log", ".pri") for path in folder.log_files(volume, suffix).values()):
+def _beginnings(volume: Path, suffixes: tuple[str, ...]) -> Iterator[Any]:
+    for path in (path for suffix in suffixes for path in folder.log_files(volume, suffix).values()):
         for record in scan(path):
             if isinstance(record, Record) and record.header.get("type") == "begin":
                 yield record.header

@@ -1,16 +1,15 @@
-"""From what recovery found to logs that can be written to: torn tails cut, garbage deleted, salvage written anew."""
+"""Opens logs to write to. It cuts the torn tails that recovery found, deletes garbage, and rewrites damaged volumes."""
 
 import functools
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Volume
-from tensorbroker.journal.recovery import REMOVED, Found, Recovery
+from tensorbroker.journal.recovery import CONTENTS, REMOVED, Contents, Recovery
 from tensorbroker.journal.table import TableLog
 from tensorbroker.journal.writer import DiskWriter
 from tensorbroker.protocol.server_session import Session
@@ -26,19 +25,29 @@ Remember = Callable[[str, int, float, Header], Session]
 def reopen(
     recovery: Recovery, path: Path, writer: DiskWriter, context: Context, remember: Remember, now: float
 ) -> tuple[KeyedLog, dict[Resource, ResourceLog]]:
-    """The broker's own log, and each resource's."""
+    """Returns the broker's own log, and each resource's."""
     logs: dict[Resource | None, ResourceLog] = {}
     for found in recovery.volumes:
-        if found.identified:
-            origin = context.stamp(now) if found.damage else folder.kind_and_origin(found.path)[1]
-            volume = volume_for(path, writer, found.resource, origin, found.path.name if found.damage else None)
-            for client, request_id, patience, result in found.receipts:
-                volume.receipts[remember(client, request_id, patience, result), request_id] = result
-            logs[found.resource] = _salvage(found, volume, origin) if found.damage else _continue(found, volume)
-    own = logs.pop(None, None) or KeyedLog(volume_for(path, writer, None, context.stamp(now)))
+        if found.contents is None:
+            continue
+        origin = context.new_origin(now) if found.damage else folder.kind_and_origin(found.path)[1]
+        volume = _volume(path, writer, found.resource, origin, found.path.name if found.damage else None)
+        for client, request_id, patience, result in found.receipts:
+            volume.receipts[remember(client, request_id, patience, result), request_id] = result
+        if found.damage:
+            if found.resource is not None:
+                found.resource.origin = origin  # Items may have new numbers now, and weights an older version.
+            logs[found.resource] = fresh = found.contents.rewrite(volume)
+            fresh.log.sync()  # The damaged volume is set aside only once the new one is safe.
+            _set_aside(found.path, volume)
+        else:
+            for unfinished in found.path.glob("*.tmp"):
+                volume.do(functools.partial(unfinished.unlink, missing_ok=True))
+            logs[found.resource] = found.contents.open(volume, found.files)
+    own = logs.pop(None, None) or KeyedLog(_volume(path, writer, None, context.new_origin(now)))
     assert isinstance(own, KeyedLog)
     for found in recovery.volumes:
-        if not found.identified:
+        if found.contents is None:
             _set_aside(found.path, own.volume)
     for garbage in recovery.garbage:
         own.volume.erase(garbage)
@@ -51,42 +60,19 @@ def reopen(
     return own, {resource: found for resource, found in logs.items() if resource is not None}
 
 
-def volume_for(
-    path: Path, writer: DiskWriter, resource: Resource | None, origin: int, replaces: str | None = None
-) -> Volume:
+def new_log(path: Path, writer: DiskWriter, resource: Resource) -> ResourceLog:
+    empty: Contents = CONTENTS[resource.kind](resource, resource.context.limits)
+    return empty.open(_volume(path, writer, resource, resource.origin), {})
+
+
+def _volume(path: Path, writer: DiskWriter, owner: Resource | None, origin: int, replaces: str | None = None) -> Volume:
     def identity() -> Header:
-        if resource is None:
+        if owner is None:
             return {"replaces": replaces}
-        storage = resource.storage if isinstance(resource, Table) else None
-        schema = None if storage is None else storage.schema.data
-        names = {"namespace": resource.namespace.name, "name": resource.name}
-        return {**names, "settings": resource.settings, "schema": schema, "replaces": replaces}
+        names = {"namespace": owner.namespace.name, "name": owner.name}
+        return {**names, "settings": owner.settings, "schema": owner.schema, "replaces": replaces}
 
-    return Volume(path / folder.volume_name(resource.kind if resource else "broker", origin), writer, identity)
-
-
-def _continue(found: Found, volume: Volume) -> ResourceLog:
-    for unfinished in found.path.glob("*.tmp"):
-        volume.do(functools.partial(unfinished.unlink, missing_ok=True))
-    if isinstance(found.resource, Table):
-        return TableLog(volume, found.resource, found.files[".log"], found.files[".pri"])
-    return KeyedLog(volume, found.index, found.files[".log"])
-
-
-def _salvage(found: Found, volume: Volume, origin: int) -> ResourceLog:
-    """Writes all that was read into a new volume. The old one is set aside only after that."""
-    fresh: ResourceLog
-    if found.resource is not None:
-        found.resource.origin = origin  # items may have new numbers, and weights an older version
-    if isinstance(found.resource, Table):
-        fresh = TableLog(volume, found.resource)
-        fresh.write_all()
-    else:
-        fresh = KeyedLog(volume)
-        fresh.write_all(found.index.contents())
-    fresh.log.sync()
-    _set_aside(found.path, volume)
-    return fresh
+    return Volume(path / folder.volume_name(owner.kind if owner else folder.OWN, origin), writer, identity)
 
 
 def _set_aside(damaged: Path, volume: Volume) -> None:

@@ -23,10 +23,10 @@ from tensorbroker.wire.value import Frame
 Fsync = Literal["never", "second", "always"]
 
 Job = Iterator[int | OSError]
-"""Work in steps. Each yields the bytes that it wrote, or the error that it will try again after."""
+"""Work in steps. Each step yields the bytes that it wrote, or an error, after which it is tried again."""
 
-_RETRY = 0.05
-_PIECES = 512  # in one system call
+_RETRY_SECONDS = 0.05
+_PIECES = 512  # One system call writes at most so many buffers.
 
 
 def step(action: Callable[[], object]) -> Job:
@@ -39,7 +39,7 @@ def step(action: Callable[[], object]) -> Job:
 
 
 class Sink:
-    """A file that is being appended to."""
+    """A file that is being appended to. The disk's thread owns it."""
 
     def __init__(self, path: Path, durable: bool) -> None:
         self.path, self._durable = path, durable
@@ -130,12 +130,14 @@ def rewrite(path: Path, drafts: list[Draft], durable: bool) -> Job:
 
 
 class Lane:
+    """One volume's jobs. The loop adds them, and sets `submitted` and `abandoned`. The disk's thread owns the rest."""
+
     def __init__(self) -> None:
-        self.jobs: deque[tuple[Callable[[], Job], int]] = deque()  # each with the bytes that it will add
-        self.submitted = self.abandoned = 0  # counted by the loop; the rest is the thread's to change
-        self.finished = self.done = 0
+        self.jobs: deque[tuple[Callable[[], Job], int]] = deque()  # Each comes with the bytes that it will add.
+        self.submitted = self.abandoned = 0
+        self.finished = self.done = 0  # A finished job is done once it is as safe as `fsync` asks.
         self.error: OSError | None = None
-        self.sinks: dict[Sink, None] = {}  # those that are open
+        self.sinks: dict[Sink, None] = {}  # These files are open.
         self.job: Job | None = None
 
     def drop_sinks(self) -> None:
@@ -144,15 +146,23 @@ class Lane:
 
 
 class DiskWriter:
+    """The disk's thread and its counts. The loop calls the methods, and sets `ceiling` and `failure`."""
+
     def __init__(self, fsync: Fsync, progressed: Callable[[], None]) -> None:
         self.fsync, self.durable = fsync, fsync != "never"
         self.submitted_bytes = self.written_bytes = 0
+        self.ceiling = 0  # The disk has room for `submitted_bytes` to reach this.
+        self.failure: OSError | None = None
         self._progressed = progressed
         self._arrivals: deque[Lane] = deque()
-        self._bell = threading.Event()
+        self._wakeup = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tensorbroker-journal", daemon=True)
         self._thread.start()
+
+    @property
+    def room(self) -> int:
+        return 0 if self.failure else self.ceiling - self.submitted_bytes
 
     def submit(self, lane: Lane, job: Callable[[], Job], size: int = 0) -> None:
         lane.jobs.append((job, size))
@@ -162,12 +172,12 @@ class DiskWriter:
 
     def wake(self) -> None:
         if self._arrivals:
-            self._bell.set()
+            self._wakeup.set()
 
     def close(self) -> None:
         """Finishes every job that can be finished."""
         self._stopping = True
-        self._bell.set()
+        self._wakeup.set()
         self._thread.join()
 
     def _run(self) -> None:
@@ -176,7 +186,7 @@ class DiskWriter:
         next_sync = 0.0
         while True:
             stopping = self._stopping
-            self._bell.clear()
+            self._wakeup.clear()
             while self._arrivals:
                 active[self._arrivals.popleft()] = None
             for lane in list(active):
@@ -194,10 +204,11 @@ class DiskWriter:
                     for lane in active:
                         lane.drop_sinks()
                     return
-                self._bell.wait(_RETRY if active else max(next_sync - time.monotonic(), 0) if unsynced else None)
+                until_sync = max(next_sync - time.monotonic(), 0) if unsynced else None
+                self._wakeup.wait(_RETRY_SECONDS if active else until_sync)
 
     def _serve(self, lane: Lane) -> None:
-        """One lane's turn. Jobs count as done once they are as safe as `fsync` asks."""
+        """Gives one lane its turn, of about a chunk."""
         budget, error = CHUNK, None
         while lane.jobs and budget > 0 and error is None:
             lane.job = lane.job or lane.jobs[0][0]()

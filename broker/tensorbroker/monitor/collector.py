@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.namespace import Namespace
+from tensorbroker.core.weights import Weights
 from tensorbroker.monitor import resource_stats
 from tensorbroker.monitor.connection_log import ConnectionLog, Departure
 from tensorbroker.monitor.diagnosis import Diagnosis
@@ -93,6 +94,7 @@ class Collector:
     def _client(self, session: Session, now: float) -> Figures:
         namespace = self._engine.namespaces.get(session.namespace)
         lags = {
-            name: lag_of(session, namespace.weights(name) if namespace else None, name, now) for name in session.loaded
+            name: lag_of(session, namespace.find(Weights, name) if namespace else None, name, now)
+            for name in session.loaded
         }
         return resource_stats.client(session, lags, now)

@@ -25,15 +25,14 @@ def lag_of(session: Session, weights: Weights | None, name: str, now: float) -> 
     held = version if lineage == weights.origin else 0
     if held >= weights.version:
         return Lag(version, 0, 0.0)
-    history = weights.namespace.versions.get(name)
-    superseded = (history.superseded(held) if history else None) or weights.created
+    superseded = weights.history.superseded(held) or weights.created
     return Lag(version, weights.version - held, now - max(superseded, session.loaded_at.get(name, session.joined)))
 
 
 def resource(resource: Resource, subscribers: Sequence[Session], now: float) -> Figures:
     figures = resource.stats(now) | {
         "age": now - resource.created,
-        "bytes": resource.bytes,
+        "bytes": resource.account.bytes,
         "waiting": len(resource.wait_queues),
         "readers": len(resource.readers.clients),
         "writers": len(resource.writers.clients),
@@ -48,10 +47,10 @@ def resource(resource: Resource, subscribers: Sequence[Session], now: float) -> 
 
 def _following(weights: Weights, subscribers: Sequence[Session], now: float) -> Figures:
     lags = [lag_of(session, weights, weights.name, now) for session in subscribers if weights.name in session.loaded]
-    history, published = weights.namespace.versions.get(weights.name), weights.publishes.last
+    published = weights.publishes.last
     return {
         "version_age": None if published is None else now - published,
-        "publish_interval": history and history.interval,
+        "publish_interval": weights.history.interval,
         "subscribers": len(lags),
         "lag": max((lag.lag for lag in lags), default=0),
         "lag_seconds": max((lag.lag_seconds for lag in lags), default=0.0),

@@ -1,5 +1,5 @@
-"""Replies with values, as messages. A large one goes only as fast as its client reads it, so that what else the
-client is sent, such as the acknowledgements of its inserts, never waits behind gigabytes."""
+"""Replies with values, as messages. A large reply goes only as fast as its client reads it, so that the client's other
+replies, such as the acknowledgements of its inserts, never wait behind gigabytes."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ Message = tuple[Header, Sequence[Frame]]
 
 
 class Downloads(dict[int, deque[list[Frame]]]):
-    """The chunks that one connection is still owed, by the id of their request."""
+    """The chunks that one connection is still owed, by the id of their request. The loop's thread owns them."""
 
     def start(self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool]) -> list[Message]:
         manifest, chunks = multipart.split(values, lend)

@@ -1,4 +1,4 @@
-"""Counters that know their recent rates, with no timer."""
+"""Counters that know their recent rates, with no timer. Each belongs to the one thread that moves it."""
 
 import math
 
@@ -6,11 +6,13 @@ _WINDOW = 5.0
 
 
 class Meter:
+    """A running total, with its time and value at the starts of the last two windows."""
+
     __slots__ = ("_mark", "_previous", "last", "total")
 
     def __init__(self, now: float) -> None:
         self.total = 0
-        self.last: float | None = None  # when it last moved
+        self.last: float | None = None  # The total last grew at this time.
         self._previous = self._mark = (now, 0)
 
     def add(self, amount: int, now: float) -> None:

@@ -1,7 +1,12 @@
-"""Every request, and the fields that it must carry. Unknown fields are tolerated."""
+"""Every operation: the fields that its request must carry, and how the broker treats it.
 
+The engine and the journal read these declarations, and know no operation by name. Unknown fields are tolerated.
+"""
+
+import functools
 import math
 import operator
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
@@ -26,70 +31,79 @@ def optional(types: Types) -> Types:
 @dataclass(frozen=True, slots=True)
 class Operation:
     fields: dict[str, Types] = field(default_factory=dict)
-    write: bool = False  # it changes stored data, so it must not be repeated blindly
-    ordered: bool = False  # it waits for this client's earlier ordered requests to the same resource
-    bulky: bool = False  # its reply carries values, so it waits while the client has too many unconfirmed
-    _passed: set[tuple[type, ...]] = field(default_factory=set)  # the types of the fields, of headers that were sound
+    write: bool = False  # It changes stored data, so it must not be repeated blindly. It counts on the writers' side.
+    ordered: bool = False  # It waits for its client's earlier ordered requests to the same resource.
+    bulky: bool = False  # Its reply carries values, so it waits while its client has too many replies unconfirmed.
+    finishes: bool = False  # It ends the namespace's run.
+    removes: bool = False  # It removes the resource that it names, or with no name resets the namespace.
+    frees: bool = False  # It only frees space, so a full disk does not refuse it.
+    moot_if_absent: bool = False  # Its items went with their resource, so it succeeds at once if that is absent.
+    holds_others: bool = True  # Other replies from its resource wait, as its own does, until its record is on disk.
+    polls: bool = False  # Its client waits by asking again and again, which the stats count as waiting.
+    watch_flag: str | None = None  # With this field set it is always parked, which the stats do not count as waiting.
+    served_if: Callable[[Header], bool] | None = None  # The stats count it as served only if this holds of its header.
+    items: Callable[[Header, Sized], int] | None = None  # It moves so many items, given its header and reply's values.
+    _sound_types: set[tuple[type, ...]] = field(default_factory=set)  # Headers with these field types have passed.
 
     def check(self, header: Header) -> None:
-        """Of its own fields, and the envelope's."""
+        """Raises unless the envelope's fields and the operation's own have the right types, and none is NaN."""
         given = (*map(header.get, ENVELOPE), *map(header.get, self.fields))
         types = tuple(map(type, given))
-        if types not in self._passed or (float in types and any(map(operator.ne, given, given))):  # NaN
+        has_nan = float in types and any(map(operator.ne, given, given))
+        if has_nan or types not in self._sound_types:
             check_fields(header, ENVELOPE)
             check_fields(header, self.fields)
-            self._passed.add(types)
+            self._sound_types.add(types)
 
 
-def _write(**fields: Types) -> Operation:
-    return Operation(fields, write=True, ordered=True)
-
-
-def _read(**fields: Types) -> Operation:
-    return Operation(fields, bulky=True)
-
+_fields = dict[str, Types]
+_write = functools.partial(Operation, write=True, ordered=True)
+_read = functools.partial(Operation, bulky=True)
 
 KINDS = ("replay", "queue", "store", "weights")
 
 OPERATIONS: dict[str, Operation] = {
-    "broker.stats": Operation({"namespace": optional(TEXT), "offset": optional(INT), "limit": optional(INT)}),
-    "broker.explain": Operation({"request": INT}),
+    "broker.stats": Operation(_fields(namespace=optional(TEXT), offset=optional(INT), limit=optional(INT))),
+    "broker.explain": Operation(_fields(request=INT)),
     "broker.survey": Operation(),
-    "broker.peek": _read(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT),
-    "broker.lease": Operation({"size": INT}),
-    "namespace.finish": Operation(),
-    "namespace.reset": Operation(write=True),
-    **{f"{kind}.open": Operation({"schema": optional(BYTES)}) for kind in KINDS},
-    **{f"{kind}.delete": Operation(write=True) for kind in KINDS},
+    "broker.peek": _read(_fields(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT)),
+    "broker.lease": Operation(_fields(size=INT)),
+    "namespace.finish": Operation(finishes=True),
+    "namespace.reset": Operation(write=True, removes=True),
+    **{f"{kind}.open": Operation(_fields(schema=optional(BYTES))) for kind in KINDS},
+    **{f"{kind}.delete": Operation(write=True, removes=True) for kind in KINDS},
     **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
-        count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG
+        _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG),
+        items=lambda header, _: header["count"],
     ),
-    "replay.update": Operation({"count": INT}),
-    "replay.sample": _read(count=INT, beta=NUMBER, ahead=optional(INT)),
-    "replay.weigh": Operation(),
-    "replay.draw": _read(count=INT, charge=INT, by_mass=FLAG, excess=optional(NUMBER), highest=optional(NUMBER)),
-    "queue.put": _write(version=optional(INT)),
-    "queue.get": _read(count=INT, consumer=optional(INT)),
+    "replay.update": Operation(_fields(count=INT), moot_if_absent=True, holds_others=False),
+    "replay.sample": _read(
+        _fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=lambda header, _: header["count"]
+    ),
+    "replay.weigh": Operation(polls=True),
+    "replay.draw": _read(
+        _fields(count=INT, charge=INT, by_mass=FLAG, excess=optional(NUMBER), highest=optional(NUMBER)),
+        items=lambda header, _: header["count"],
+        served_if=lambda header: header["count"] > 0 or header["charge"] > 0,  # A learner that is held draws nothing.
+    ),
+    "queue.put": _write(_fields(version=optional(INT)), items=lambda *_: 1),
+    "queue.get": _read(_fields(count=INT, consumer=optional(INT)), items=lambda _, values: len(values)),
     "queue.settle": Operation(
-        {
-            "ack": optional(LIST),
-            "fail": optional(LIST),
-            "unused": optional(LIST),
-            "consumer": optional(INT),
-            "leave": FLAG,
-        }
+        _fields(ack=optional(LIST), fail=optional(LIST), unused=optional(LIST), consumer=optional(INT), leave=FLAG),
+        moot_if_absent=True,
     ),
-    "store.set": _write(keys=LIST, revision=optional(INT)),
-    "store.add": _write(key=TEXT, amount=NUMBER),
-    "store.remove": _write(key=optional(TEXT), revision=optional(INT)),
-    "store.share": _write(key=TEXT),
-    "store.get": _read(keys=LIST, wait=FLAG),
-    "store.keys": Operation({"key": optional(TEXT)}),
-    "weights.claim": Operation({"version": optional(INT), "pending": optional(INT), "size": INT}),
-    "weights.publish": _write(version=optional(INT), claimed=FLAG),
+    "store.set": _write(_fields(keys=LIST, revision=optional(INT))),
+    "store.add": _write(_fields(key=TEXT, amount=NUMBER)),
+    "store.remove": _write(_fields(key=optional(TEXT), revision=optional(INT)), frees=True),
+    "store.share": _write(_fields(key=TEXT)),
+    "store.get": _read(_fields(keys=LIST, wait=FLAG)),
+    "store.keys": Operation(_fields(key=optional(TEXT))),
+    "weights.claim": Operation(_fields(version=optional(INT), pending=optional(INT), size=INT)),
+    "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG)),
     "weights.fetch": _read(
-        have=optional(LIST), held=optional(LIST), min_version=INT, wait=FLAG, pushed=FLAG, notice=FLAG
+        _fields(have=optional(LIST), held=optional(LIST), min_version=INT, wait=FLAG, pushed=FLAG, notice=FLAG),
+        watch_flag="notice",  # A relay keeps a fetch parked whether or not any of its clients waits.
     ),
 }
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.protocol.downloads import Downloads
 from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.operations import OPERATIONS, Operation
+from tensorbroker.protocol.operations import KINDS, OPERATIONS, Operation
+from tensorbroker.protocol.request_state import TRANSITIONS, RequestEvent, RequestState
 from tensorbroker.protocol.settings import text
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
@@ -16,7 +17,7 @@ from tensorbroker.wire.multipart import Reassembler
 from tensorbroker.wire.value import Value
 
 Route = bytes | tuple[bytes, bytes]
-"""A connection's routing id. For a client behind a relay, the relay's, and the frame by which it knows that client."""
+"""A connection's routing id. Behind a relay it is the relay's id, and the frame that names the client there."""
 
 REPLY_WINDOW = 64 << 20
 """A client with this many bytes of unconfirmed replies gets no more data until it confirms some."""
@@ -27,6 +28,8 @@ ABSENT = 0
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One request, from its arrival until it is answered. The loop's thread owns it."""
+
     session: "Session"
     id: int
     kind: str
@@ -35,23 +38,27 @@ class Request:
     operation: Operation
     args: Header
     deadline: float | None = None
-    size: int = 0  # of its values
-    values: Sequence[Value] | None = ()  # None until they have all arrived
+    state: RequestState = RequestState.PENDING
+    size: int = 0  # Its values take so many bytes in frames.
+    values: Sequence[Value] | None = ()  # This is None until they have all arrived.
     reassembler: Reassembler | None = None
-    uploading: bool = False  # the broker has asked for its values
-    pulled: int = 0  # how many chunks of them
-    again: bool = False  # it has asked for the whole request anew
-    dormant: bool = False  # its resource was removed under it, and it does not bring that back by itself
-    reserved: int = 0  # bytes of the memory limit that are set aside for them
-    waiting_bytes: int = 0  # bytes that it holds while it is parked
+    pulled: int = 0  # The broker has asked for so many chunks of its values.
+    reserved: int = 0  # So many bytes of the memory limit are set aside for its values.
+    waiting_bytes: int = 0  # It holds so many bytes of the engine's waiting room.
+
+    def advance(self, event: RequestEvent) -> None:
+        try:
+            self.state = TRANSITIONS[self.state][event]
+        except KeyError:
+            raise RuntimeError(f"a request that is {self.state} cannot take the event {event}") from None
 
 
 @dataclass(slots=True, eq=False)
 class Reply:
     result: Header = field(default_factory=dict)
     values: Sequence[Value] = ()
-    held: bool = False  # until the journal has written what it reveals
-    common: bool = False  # many clients get its first value, so those of this host should map one copy
+    held: bool = False  # The journal has yet to write what this reply reveals.
+    common: bool = False  # Many clients get its first value, so those of this host should map one copy.
 
     @classmethod
     def of(cls, error: Error) -> "Reply":
@@ -63,31 +70,33 @@ class Reply:
 
 
 class Session:
+    """All that the broker knows of one client, across its connections. The loop's thread owns it."""
+
     def __init__(self, client: str, patience: float, now: float) -> None:
         self.id = client
-        self.patience = patience  # how long it may keep retrying a write
-        self.namespace = self.name = self.host = ""  # until its first hello
+        self.patience = patience  # The client may keep retrying a write for so many seconds.
+        self.namespace = self.name = self.host = ""  # Its first hello sets these.
         self.pid = 0
-        self.key: str | None = None  # the public key that it connected with
-        self.token = secrets.token_hex(8)  # tells a returning client whether its requests are remembered
-        self.attempt = -1  # which of its connections is the current one
+        self.key: str | None = None  # It connected with this public key.
+        self.token = secrets.token_hex(8)  # This tells a returning client whether its requests are remembered.
+        self.attempt = -1  # This numbers its current connection.
         self.route: Route | None = None
-        self.local = False  # it has proved that it can map the broker's segments
-        self.relay: str | None = None  # the host of the relay that it connected to, if any
-        self.shard: tuple[int, int] | None = None  # this broker's place in the client's list of shards
-        self.loaded: dict[str, list[int]] = {}  # the stamp that it last loaded of each weights, as far as it has said
-        self.loaded_at: dict[str, float] = {}  # when it said so
+        self.local = False  # It has proved that it can map the broker's segments.
+        self.relay: str | None = None  # It connected through a relay on this host.
+        self.shard: tuple[int, int] | None = None  # This broker has this place in the client's list of shards.
+        self.loaded: dict[str, list[int]] = {}  # It last reported loading these stamps, by the name of the weights.
+        self.loaded_at: dict[str, float] = {}
         self.joined = self.heard = now
-        self.worked = False  # it has used a resource
-        self.items_in, self.items_out = Meter(now), Meter(now)  # of tables and queues
-        self.first_write, self.longest_pause = now, 0.0  # of those items
+        self.worked = False  # It has used a resource.
+        self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
+        self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.
         self.bytes_in, self.bytes_out = Meter(now), Meter(now)
         self.open: dict[int, Request] = {}
         self.replies: dict[int, Reply] = {}
-        self.sent: set[int] = set()  # the replies that went out on the current connection
+        self.sent: set[int] = set()  # These replies went out on the current connection.
         self.downloads = Downloads()
         self._unconfirmed = 0
-        self._streams: dict[tuple[str, str], deque[Request]] = {}
+        self._sequences: dict[tuple[str, str], deque[Request]] = {}
 
     @property
     def congested(self) -> bool:
@@ -106,14 +115,15 @@ class Session:
             raise Invalid(f"there is no operation {quote(header['op'])}")
         operation.check(header)
         kind, verb = header["op"].split(".")
-        name = "" if kind in ("broker", "namespace") else text("the field 'name'", header.get("name"))
+        name = text("the field 'name'", header.get("name")) if kind in KINDS else ""
         limits.check("name_length", len(name), "characters in a name")
         timeout = header.get("timeout")
         deadline = None if timeout is None else now + timeout
         return Request(self, header["id"], kind, verb, name, operation, header, deadline)
 
     def note_loads(self, loaded: object, limits: Limits, now: float) -> None:
-        for name, stamp in loaded.items() if isinstance(loaded, dict) else [(None, loaded)]:
+        entries = loaded.items() if isinstance(loaded, dict) else [(None, None)]  # The match refuses the latter.
+        for name, stamp in entries:
             match name, stamp:
                 case str(), [int(), int()]:
                     limits.check("name_length", len(name), "characters in a name")
@@ -123,13 +133,13 @@ class Session:
                 self.loaded[name], self.loaded_at[name] = list(stamp), now
 
     def admit(self, request: Request) -> bool:
-        """Opens a request. False if it must wait for earlier ones: `close` hands it on in its turn."""
+        """Opens a request. Returns False if it must wait for earlier ones, and `close` then returns it in its turn."""
         self.open[request.id] = request
         if not request.operation.ordered:
             return True
-        stream = self._streams.setdefault((request.kind, request.name), deque())
-        stream.append(request)
-        return len(stream) == 1
+        sequence = self._sequences.setdefault((request.kind, request.name), deque())
+        sequence.append(request)
+        return len(sequence) == 1
 
     def close(self, request: Request, reply: Reply) -> Request | None:
         """Keeps a request's reply until it is confirmed. Returns the request whose turn has now come, if any."""
@@ -137,16 +147,16 @@ class Session:
         self.remember(request.id, reply)
         if not request.operation.ordered:
             return None
-        stream = self._streams[request.kind, request.name]
-        was_first = stream[0] is request
-        stream.remove(request)
-        if not stream:
-            del self._streams[request.kind, request.name]
-        return stream[0] if stream and was_first else None
+        sequence = self._sequences[request.kind, request.name]
+        was_first = sequence[0] is request
+        sequence.remove(request)
+        if not sequence:
+            del self._sequences[request.kind, request.name]
+        return sequence[0] if sequence and was_first else None
 
-    def stream_of(self, request: Request) -> list[Request]:
+    def sequence_of(self, request: Request) -> list[Request]:
         """The open requests that this one takes its turn among, in order."""
-        return list(self._streams[request.kind, request.name]) if request.operation.ordered else [request]
+        return list(self._sequences[request.kind, request.name]) if request.operation.ordered else [request]
 
     def remember(self, request_id: int, reply: Reply) -> None:
         self.replies[request_id] = reply
@@ -163,7 +173,7 @@ class Session:
         """Drops the open requests, none of which was applied. The client sends them again, in order, if it returns."""
         dropped = list(self.open.values())
         self.open.clear()
-        self._streams.clear()
+        self._sequences.clear()
         self.sent.clear()
         self.downloads.clear()
         return dropped

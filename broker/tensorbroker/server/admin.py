@@ -1,4 +1,4 @@
-"""Requests to the broker itself, which never reach the engine or wait in its lines."""
+"""Requests to the broker itself, which never reach the engine and are never parked."""
 
 from tensorbroker._errors import Error, LimitExceeded
 from tensorbroker.core import inspection
@@ -21,19 +21,12 @@ class Admin:
         self._reporter, self._responder = reporter, responder
 
     def serve(self, request: Request, now: float) -> None:
-        match request.verb:
-            case "peek":
-                self._peek(request, now)
-            case "stats":
-                self._report(request, now)
-            case "survey":
-                self._tell(request, inspection.survey(self._engine, now).result, now)
-            case "explain":
-                self._explain(request, now)
-            case "lease":
-                self._lease(request, now)
+        getattr(self, "on_" + request.verb)(request, now)
 
-    def _peek(self, request: Request, now: float) -> None:
+    def on_survey(self, request: Request, now: float) -> None:
+        self._tell(request, inspection.survey(self._engine, now).result, now)
+
+    def on_peek(self, request: Request, now: float) -> None:
         session = request.session
         if session.congested:
             raise LimitExceeded("this client has yet to confirm the replies that it was sent")
@@ -41,24 +34,24 @@ class Admin:
         session.remember(request.id, reply)
         self._responder.reply(session, request.id, reply, now)
 
-    def _report(self, request: Request, now: float) -> None:
+    def on_stats(self, request: Request, now: float) -> None:
         def answer(outcome: Header | Error, now: float) -> None:
             self._tell(request, Reply.of(outcome).result if isinstance(outcome, Error) else {"stats": outcome}, now)
 
         self._reporter.ask(Query.of(request.args), answer, now, request.session)
 
-    def _explain(self, request: Request, now: float) -> None:
+    def on_explain(self, request: Request, now: float) -> None:
         asked = request.session.open.get(request.args["request"])
         why, parked = asked and self._engine.explain(asked, now), bool(asked and self._engine.is_held_up(asked))
         self._tell(request, {"why": why, "parked": parked}, now)
 
-    def _lease(self, request: Request, now: float) -> None:
+    def on_lease(self, request: Request, now: float) -> None:
         session, size = request.session, integer("the field 'size'", request.args["size"])
-        lease = self._pool.borrow(size, session.id, now) if session.local else None
-        if lease is not None:
-            self._sessions.loans[session].lend(lease)
-        self._tell(request, {"segment": lease and lease.segment}, now)
+        loan = self._pool.borrow(size, session.id, now) if session.local else None
+        if loan is not None:
+            self._sessions.loans[session].lend(loan)
+        self._tell(request, {"segment": loan and loan.segment}, now)
 
     def _tell(self, request: Request, result: Header, now: float) -> None:
-        """A reply that is not kept, since asking again does no harm."""
+        """Sends a reply without keeping it, since asking again does no harm."""
         self._responder.tell(request.session, {**result, "id": request.id}, now)

@@ -21,9 +21,11 @@ _REFRESH = 0.5
 
 
 class Authenticator:
+    """The allowed keys. Its own thread owns the socket and replaces `allowed` whole, so any thread may read that."""
+
     def __init__(self, context: zmq.Context[Any], keyring: Keyring, revoked: Callable[[], None]) -> None:
         self._keyring, self._revoked = keyring, revoked
-        # With no handler, CURVE admits anyone who knows the broker's public key: so this is bound before the sockets.
+        # With no handler, CURVE admits anyone who knows the broker's public key, so the handler is bound first.
         self.socket_options = {
             "curve_server": 1,
             "curve_secretkey": keyring.broker().secret.encode(),
@@ -34,7 +36,7 @@ class Authenticator:
         self._socket = context.socket(zmq.REP)
         self._socket.bind("inproc://zeromq.zap.01")
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="tensorbroker-gate", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="tensorbroker-auth", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -10,8 +10,9 @@ from typing import Any
 
 from tensorbroker._errors import Invalid, Unauthorized, quote
 from tensorbroker.config.options import Config, Declared
-from tensorbroker.core.change_log import Announce
+from tensorbroker.core.effects import Announce
 from tensorbroker.core.replay import compiled
+from tensorbroker.core.weights import Weights
 from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.recovery import Recovery
@@ -23,11 +24,13 @@ from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.wire.value import Frame
 
-_DRAIN = 10.0  # seconds, at most
-_LULL = 1  # seconds without a message, after which a transfer is given up: a chunk takes that long at 34 Mbit/s
+_DRAIN = 10.0  # A broker that is stopping drains for at most so many seconds.
+_LULL = 1  # A draining broker gives up after so many silent seconds. A chunk takes that long at 34 Mbit/s.
 
 
 class Server(EventLoop):
+    """The dispatcher, the publisher and the journal, which the loop's hooks drive."""
+
     def _claim(self, config: Config, undo: contextlib.ExitStack) -> None:
         if config.data_dir is not None:
             undo.callback(os.close, folder.claim(config.data_dir))
@@ -45,14 +48,17 @@ class Server(EventLoop):
     def _declare(self, declared: Declared) -> None:
         namespace = self._dispatcher.engine.namespace(declared.namespace)
         recovered = namespace.resources.get((declared.kind, declared.name))
+        if recovered is None:
+            namespace.create(declared.kind, declared.name, declared.settings, time.monotonic())
+            return
         for setting, value in declared.settings.items():
-            if recovered is not None and value != recovered.settings[setting]:
+            if value != recovered.settings[setting]:
                 raise Invalid(
                     f"{self.config.data_dir} holds {recovered} of namespace {quote(namespace.name)} with "
                     f"{setting}={quote(recovered.settings[setting])}, but the configuration file declares "
                     f"{setting}={quote(value)}; declare it as it was, or start without its section and delete() it"
                 )
-        namespace.declare(declared.kind, declared.name, declared.settings, time.monotonic())
+        recovered.accept(declared.settings)
 
     def _recover(self, path: Path, undo: contextlib.ExitStack) -> Journal:
         dispatcher = self._dispatcher
@@ -60,7 +66,7 @@ class Server(EventLoop):
         journal, now = Journal(path, self.config.fsync, self._waker.wake), time.monotonic()
         journal.resume(recovery, dispatcher.context, functools.partial(dispatcher.sessions.remember, now), now)
         dispatcher.context.change_log = journal
-        undo.callback(lambda: dispatcher.responder.end_turn(time.monotonic()))  # what waited for the last records
+        undo.callback(lambda: dispatcher.responder.end_turn(time.monotonic()))  # This sends the last held replies.
         undo.callback(journal.close)
         return journal
 
@@ -106,10 +112,10 @@ class Server(EventLoop):
             self._end_turn({}, time.monotonic())
 
     def _announce(self, announce: Announce) -> None:
-        weights, now = announce.weights, time.monotonic()
-        weights.pushes.add(self._publisher.announce((weights.namespace.name, weights.name), announce.version, now), now)
+        now = time.monotonic()
+        announce.pushes.add(self._publisher.announce(announce.name, announce.version, now), now)
 
     def _newest(self, name: Name) -> WeightsVersion:
         namespace = self._dispatcher.engine.namespaces.get(name[0])
-        weights = namespace.weights(name[1]) if namespace else None
+        weights = namespace.find(Weights, name[1]) if namespace else None
         return weights.newest if weights else WeightsVersion(self.config.limits)

@@ -3,23 +3,22 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tensorbroker._errors import Error, Invalid, Unavailable, quote
 from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
-from tensorbroker.core.change_log import Announce
 from tensorbroker.core.engine import Engine
-from tensorbroker.core.replay.placement import agreed_place
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
+from tensorbroker.protocol.request_state import RequestState
 from tensorbroker.protocol.server_session import Request, Route, Session
 from tensorbroker.protocol.settings import text
 from tensorbroker.server import stats
 from tensorbroker.server.admin import Admin
-from tensorbroker.server.responder import Responder, Send
+from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import SHARED, Pool
@@ -33,23 +32,19 @@ log = logging.getLogger("tensorbroker")
 
 
 class Dispatcher:
+    """A broker without its sockets: the engine, the sessions and the responder."""
+
     def __init__(
-        self,
-        config: Config,
-        pool: Pool,
-        offloader: Offloader,
-        send: Send,
-        announce: Callable[[Announce], None],
-        now: float,
+        self, config: Config, pool: Pool, offloader: Offloader, send: Send, announce: Announcer, now: float
     ) -> None:
         self.config, self.pool = config, pool
         self.context = Context(config.limits, Budget(config.max_memory), self._allocate, time.time() - now)
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
         self.reporter = stats.Reporter(self.engine, self.sessions, pool, now)
-        self.epoch = secrets.token_hex(8)  # of this run
+        self.epoch = secrets.token_hex(8)  # This tells one run of the broker from the next.
         self.responder = Responder(self.context, self.sessions, offloader, send, announce)
-        self.draining = False  # it finishes what it has begun, and clients take the rest to the next broker
+        self.draining = False  # The broker only finishes what it has begun. Clients take the rest to the next one.
         self._admin = Admin(self.engine, self.sessions, pool, self.reporter, self.responder)
         self._offloader = offloader
 
@@ -82,7 +77,7 @@ class Dispatcher:
         known = self.sessions.by_id.get(hello["client"])
         if known and hello["attempt"] <= known.attempt:
             raise Invalid("this hello was overtaken by a later one")
-        place = agreed_place(hello, self.engine.namespaces.get(hello["namespace"]), self.sessions.connected.values())
+        place = self.sessions.agreed_place(hello)
         session = self.sessions.attach(route, hello, now)
         session.relay, session.shard = hello.get("relay"), place
         session.confirm(session.replies.keys() - still_open)
@@ -112,7 +107,7 @@ class Dispatcher:
                 pass
             case "prove":
                 session.local = self.pool.is_proved_by(header.get("nonce"))
-            case "gone":  # from its relay
+            case "gone":  # The client's relay sends this.
                 self.sessions.detach(session, now)
             case "bye":
                 self.responder.tell(session, {"op": "bye"}, now)
@@ -126,14 +121,14 @@ class Dispatcher:
         op, request_id = header["op"], header["id"]
         request = session.open.get(request_id)
         if op == "chunk":
-            if request is not None and request.uploading and not request.again:
+            if request is not None and request.state is RequestState.UPLOADING:
                 self._take_chunk(request, frames, now)
         elif op == "more":
             self.responder.send_more(session, request_id, now)
         elif request is not None:
             if op == "cancel":
                 self.engine.fail(request, Error("cancelled"), now)
-            elif request.again:
+            elif request.state is RequestState.RESENDING:
                 self._replace(request, header, frames, now)
         elif (reply := session.replies.get(request_id)) is not None:
             self.responder.reply(session, request_id, reply, now)
@@ -167,7 +162,7 @@ class Dispatcher:
         return request
 
     def _replace(self, request: Request, header: Header, frames: Sequence[Frame], now: float) -> None:
-        """Takes a request that was asked for again. It keeps its place in line."""
+        """Takes a request that was asked for again. It keeps its place among its client's writes."""
         try:
             whole = self._parse(request.session, {**header, "op": request.args["op"], "whole": True}, frames, now)
         except Error as error:
@@ -194,5 +189,5 @@ class Dispatcher:
             self.responder.pull(request, request.pulled, request.pulled + 1, now)
 
     def _allocate(self, session: Session, size: int, now: float) -> Value:
-        lease = self.pool.borrow(size, None, now) if session.local and size >= SHARED else None
-        return lease or Value(b"", size, [np.zeros(size, np.uint8)])
+        loan = self.pool.borrow(size, None, now) if session.local and size >= SHARED else None
+        return loan or Value(b"", size, [np.zeros(size, np.uint8)])

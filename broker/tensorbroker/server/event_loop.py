@@ -36,7 +36,7 @@ from tensorbroker.wire.value import Frame
 TURN = 0.002
 """Seconds of reading one socket before the loop looks at anything else."""
 
-_PATIENCE = 5.0  # of an HTTP request, for a loop that is stuck
+_PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuck.
 
 
 class Peer(Protocol):
@@ -45,7 +45,7 @@ class Peer(Protocol):
 
 
 class EventLoop(abc.ABC):
-    """Binds when it is made. `run` serves until `stop`."""
+    """The sockets, the shared memory and the inbox. Making a loop binds its ports, and `run` serves until `stop`."""
 
     _connected: Mapping[Route, Peer]
     _publisher: Publisher
@@ -66,7 +66,7 @@ class EventLoop(abc.ABC):
             self._offloader = undo.enter_context(contextlib.closing(Offloader(self._pool, self._post)))
             self._open(undo)
             self._cleanup = undo.pop_all()
-        gc.freeze()  # or each full collection would stall the loop on all that was imported and recovered
+        gc.freeze()  # Otherwise each full collection would stall the loop on all that was imported and recovered.
 
     def stop(self, *_: object) -> None:
         self._stopping = True
@@ -87,7 +87,7 @@ class EventLoop(abc.ABC):
 
     @abc.abstractmethod
     def _open(self, undo: contextlib.ExitStack) -> None:
-        """Makes what is behind the sockets, with `_connected`, `_publisher` and `_vitals`."""
+        """Makes what is behind the sockets, with `_connected`, `_publisher` and `_loop_stats`."""
 
     @abc.abstractmethod
     def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None: ...
@@ -101,7 +101,7 @@ class EventLoop(abc.ABC):
 
     @abc.abstractmethod
     def _tick(self, now: float) -> None:
-        """A few times a second."""
+        """Does the work that is due a few times a second."""
 
     @abc.abstractmethod
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
@@ -109,7 +109,7 @@ class EventLoop(abc.ABC):
 
     @abc.abstractmethod
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
-        """Calls `answer`, in this turn or a later one."""
+        """Calls `answer` with the stats, in this turn or a later one."""
 
     def _problems(self) -> list[str]:
         """Why `/healthz` fails. It is called from HTTP's thread, and must not wait for the loop."""
@@ -129,7 +129,7 @@ class EventLoop(abc.ABC):
         self._sockets = Sockets(self._context, config, self._auth.socket_options if self._auth else {})
         undo.callback(self._sockets.close)
         with binding(config.http, "http"):
-            sources = Sources(self._snapshot, self._metrics, self._problems)
+            sources = Sources(self._await_stats, self._metrics, self._problems)
             self._http = undo.enter_context(HttpServer(config.http, sources, config.http_token))
         bind, pub = self._sockets.router_address, self._sockets.pub_address
         return dataclasses.replace(config, bind=bind, pub=pub, http=self._http.address)
@@ -162,7 +162,7 @@ class EventLoop(abc.ABC):
             self._loop_stats.end(time.monotonic())
 
     def _keep_time(self, now: float, late: float) -> None:
-        if late > self._publisher.lease / 4:  # it was we who were paused, not the clients who were silent
+        if late > self._publisher.lease / 4:  # The loop itself was paused, so the clients were not silent.
             for peer in self._connected.values():
                 peer.heard = now
         self._tick(now)
@@ -188,7 +188,7 @@ class EventLoop(abc.ABC):
                 self._sockets.watch(route, head)
 
     def _expel(self) -> None:
-        """A key was revoked: ends its clients' sessions, and their subscriptions."""
+        """Ends the sessions and the subscriptions of the clients whose key was revoked."""
         assert self._auth
         for route in [route for route, peer in self._connected.items() if peer.key not in self._auth.allowed]:
             self._turn_away(route, _revoked())
@@ -198,8 +198,8 @@ class EventLoop(abc.ABC):
         self._inbox.append(work)
         self._waker.wake()
 
-    def _snapshot(self, query: Query) -> dict[str, Any]:
-        """Called from HTTP's threads."""
+    def _await_stats(self, query: Query) -> dict[str, Any]:
+        """Asks the loop for the stats, from one of HTTP's threads."""
 
         def is_turning() -> bool:
             return not self._stopping and self._loop_stats.stuck_for(time.monotonic()) < _PATIENCE
@@ -215,7 +215,7 @@ class EventLoop(abc.ABC):
         raise Unavailable("the broker's loop did not answer")
 
     def _metrics(self) -> bytes:
-        return metrics.render(self._snapshot(Query(limit=0)), healthy=not self._problems())
+        return metrics.render(self._await_stats(Query(limit=0)), healthy=not self._problems())
 
 
 def _revoked() -> Unauthorized:

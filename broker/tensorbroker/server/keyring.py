@@ -48,7 +48,7 @@ class Keyring:
         return KeyPair(*keys.read(self._broker, "public", "secret"))
 
     def allowed(self) -> frozenset[str]:
-        """It fails closed: a file that cannot be read allows nobody."""
+        """The public keys that may connect. A file that cannot be read allows nobody."""
         found = set()
         with contextlib.suppress(OSError):
             for path in self._allowed.glob("*.pub"):

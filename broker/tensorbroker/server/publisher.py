@@ -15,14 +15,16 @@ from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion
 from tensorbroker.wire import header, multipart
 
 Name = tuple[str, str]
-"""Of a namespace, and of some weights in it."""
+"""The name of a namespace, and of some weights in it."""
 
 
 class Publisher:
+    """The topics that have subscribers, and the time of the next beacon."""
+
     def __init__(
         self, socket: transport.Socket, newest: Callable[[Name], WeightsVersion | None], epoch: str, lease: float
     ) -> None:
-        """`newest` gives None while it does not know, and subscribers are then told nothing."""
+        """`newest` returns None while the version is unknown, and subscribers are then told nothing."""
         self.epoch, self.lease = epoch, lease
         self.topics: dict[Name, set[Topic]] = {}
         self._socket, self._newest = socket, newest
@@ -39,7 +41,7 @@ class Publisher:
             topics = self.topics.setdefault(name, set())
             if event[0] == 1 and topic.epoch == self.epoch and topic.channel in (DATA, NOTICE, ECHO):
                 topics.add(topic)
-                if topic.channel == ECHO:  # tells that subscriber that its earlier subscriptions are in force
+                if topic.channel == ECHO:  # The echo tells a subscriber that its earlier subscriptions are in force.
                     self._notify(topic, self._newest(name))
             else:
                 topics.discard(topic)
@@ -50,7 +52,7 @@ class Publisher:
         """Returns whether the data was pushed to anyone."""
         self.read_subscriptions()
         soon = min(self.lease / BEACONS_PER_LEASE, 1.0)
-        if now - self._announced < soon:  # a burst, whose last notice a slow subscriber may have no room for
+        if now - self._announced < soon:  # A slow subscriber may have no room for the last notice of a burst.
             self._next_beacon = min(self._next_beacon, now + soon)
         self._announced, pushed = now, False
         for topic in sorted(self.topics.get(name, ()), key=lambda topic: topic.channel != DATA):
@@ -65,7 +67,7 @@ class Publisher:
         return pushed
 
     def beacon(self, now: float) -> None:
-        if now < self._next_beacon <= now + self.lease:  # a relay's lease may have shrunk since, to its broker's
+        if now < self._next_beacon <= now + self.lease:  # A relay's lease may since have shrunk to its broker's.
             return
         self._next_beacon = now + self.lease / BEACONS_PER_LEASE
         for name, topics in self.topics.items():

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from tensorbroker._errors import Error
-from tensorbroker.core.change_log import Announce, Answer, Removed, Upload
+from tensorbroker.core.effects import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
 from tensorbroker.protocol.server_session import Reply, Request, Route, Session
@@ -15,21 +15,19 @@ from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame
 
 Send = Callable[[Route, Sequence[Frame]], bool]
-"""Sends a header and its frames. False if that peer is gone, or has stopped reading."""
+"""Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""
+Announcer = Callable[[Announce], None]
 
 
 class Responder:
+    """Sends replies. It keeps bare acknowledgements until the turn ends, since they may ride on a reply with data."""
+
     def __init__(
-        self,
-        context: Context,
-        sessions: Sessions,
-        offloader: Offloader,
-        send: Send,
-        announce: Callable[[Announce], None],
+        self, context: Context, sessions: Sessions, offloader: Offloader, send: Send, announce: Announcer
     ) -> None:
         self._context, self._sessions, self._offloader = context, sessions, offloader
         self._send, self._announce = send, announce
-        self._acknowledgements: dict[Session, list[int]] = {}  # that may yet ride on a reply with data
+        self._acknowledgements: dict[Session, list[int]] = {}
 
     def flush(self, now: float) -> None:
         effects = self._context.change_log.effects
@@ -59,7 +57,7 @@ class Responder:
         if done := self._acknowledgements.pop(session, None):
             if "values" in header:
                 header = {**header, "done": done}
-            else:  # a relay may replace any other message
+            else:  # A relay may replace any other kind of message, so the acknowledgements go by themselves.
                 self.tell(session, {"id": done.pop(), "done": done}, now)
         if session.route is not None:
             head = headers.pack(header)
@@ -101,7 +99,7 @@ class Responder:
         self.tell(request.session, {"op": "pull", "id": request.id, "start": start, "stop": stop}, now)
 
     def refuse(self, route: Route, header: Header, error: Error, *, rejoin: bool = False) -> None:
-        """Answers a message that never became a request. With `rejoin`, its connection has no session."""
+        """Answers a message that never became a request. `rejoin` says that its connection has no session."""
         self._send(route, [refusal(header, error, rejoin=rejoin)])
 
 

@@ -8,23 +8,45 @@ import heapq
 import itertools
 from collections import OrderedDict
 
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.monitor.connection_log import ConnectionLog
+from tensorbroker.protocol.request_state import WAITING
 from tensorbroker.protocol.server_session import Reply, Route, Session
+from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire.header import Header
 
 
 class Sessions:
+    """Every client that is connected or may return, the segments on loan to each, and the timers of the absent."""
+
     def __init__(self, engine: Engine, pool: Pool, lease: float) -> None:
         self.lease = lease
-        self.connected: OrderedDict[Route, Session] = OrderedDict()  # by route, the longest silent first
+        self.connected: OrderedDict[Route, Session] = OrderedDict()  # The longest silent comes first.
         self.by_id: dict[str, Session] = {}
         self.loans: dict[Session, Loans] = {}
         self.connection_log = ConnectionLog()
         self._engine, self._pool = engine, pool
         self._timers: list[tuple[float, int, Session, int, bool]] = []
         self._ties = itertools.count()
+
+    def agreed_place(self, hello: Header) -> Place | None:
+        """The place among the shards that a hello gives this broker, if any. Raises if the broker has another.
+
+        The broker's place in a namespace is that of its tables, or else the one that its connected clients gave it.
+        So a client that lists the shards in another order is kept out, even if it would use none of those tables.
+        """
+        if hello.get("shard") is None:
+            return None
+        asked, name = place("the field 'shard'", hello["shard"]), hello["namespace"]
+        namespace = self._engine.namespaces.get(name)
+        tables = (resource.settings.get("shard") for resource in namespace.resources.values()) if namespace else ()
+        clients = (s.shard for s in self.connected.values() if s.namespace == name and s.id != hello["client"])
+        found = next(filter(None, itertools.chain(tables, clients)), asked)
+        if found != asked:
+            raise Invalid(misplaced(f"namespace {quote(name)}", found, asked))
+        return asked
 
     def attach(self, route: Route, hello: Header, now: float) -> Session:
         session = self.by_id.get(hello["client"]) or Session(hello["client"], hello["patience"], now)
@@ -60,7 +82,7 @@ class Sessions:
             self._schedule(now + min(1.0, self.lease / 4), session, final=False)
 
     def dismiss(self, session: Session, now: float, reason: str = "closed") -> None:
-        """The client said goodbye, or can no longer come back."""
+        """Forgets a client that said goodbye, or can no longer come back."""
         self._disconnect(session, now, reason)
         self._engine.forget(session, now)
         session.confirm(list(session.replies))
@@ -68,7 +90,7 @@ class Sessions:
 
     def is_transferring(self) -> bool:
         return any(
-            session.downloads or any(request.uploading for request in session.open.values())
+            session.downloads or any(request.state not in WAITING for request in session.open.values())
             for session in self.connected.values()
         )
 

@@ -20,13 +20,15 @@ from tensorbroker.wire import header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Frame
 
-_PUB_HIGH_WATER_MARK = 4  # the most versions that a stalled subscriber pins
-_PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does
+_PUB_HIGH_WATER_MARK = 4  # A stalled subscriber pins at most so many versions.
+_PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does.
 _PROBE = header.pack({"op": "pong"})
 _LONGEST_VIA = 16
 
 
 class Sockets:
+    """The two sockets, and the routes to probe because the monitor saw their descriptors close."""
+
     def __init__(self, context: zmq.Context[Any], config: Config, security: dict[str, Any]) -> None:
         options = {"backlog": 4096, "maxmsgsize": 2 * max(config.limits.header_bytes, CHUNK), "rcvhwm": 64, **security}
         # MANDATORY reports a peer that is gone or full. The mark is far above what a client's window allows.
@@ -38,7 +40,7 @@ class Sockets:
         )
         self.router_address, self.pub_address = _bind(self.router, config.bind), _bind(self.pub, config.pub)
         self.monitor = self.router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        self._routes: dict[int, Route] = {}  # by descriptor, which is all that the monitor tells of a closed socket
+        self._routes: dict[int, Route] = {}  # The monitor names a closed socket only by its descriptor.
         self._probes: list[tuple[float, Route]] = []
 
     @property
@@ -54,7 +56,7 @@ class Sockets:
         return message[0].bytes, message[1], message[2:]
 
     def send(self, route: Route, frames: Sequence[Frame]) -> bool:
-        """False if that peer is gone, or has stopped reading."""
+        """Returns False if that peer is gone, or has stopped reading."""
         try:
             transport.send(self.router, [*route, *frames] if type(route) is tuple else [route, *frames], borrow=True)
         except zmq.ZMQError as error:
@@ -84,9 +86,9 @@ class Sockets:
                 yield from [other for other in connected if type(other) is tuple and other[0] == route[0]]
 
     def drop_subscribers(self) -> None:
-        """ZeroMQ cannot close one peer's connection. Those who may, connect again by themselves."""
+        """Drops all of them, since ZeroMQ cannot close one. Those whose key is still allowed connect again."""
         self.pub.unbind(self.pub.getsockopt_string(zmq.LAST_ENDPOINT))
-        for _ in range(1000):  # ZeroMQ's own thread frees the port, in a moment
+        for _ in range(1000):  # ZeroMQ's own thread frees the port a moment later.
             with contextlib.suppress(Error):
                 _bind(self.pub, self.pub_address)
                 return

@@ -1,7 +1,6 @@
-"""Answers requests for stats. docs/stats.md lists the snapshot's keys.
+"""Answers requests for stats. docs/stats.md lists their keys.
 
-A census is taken a slice in each turn of the loop, so a large broker goes on serving. All who ask while one is under
-way share the next.
+The stats are collected a slice in each turn of the loop, so a large broker goes on serving.
 """
 
 import dataclasses
@@ -17,7 +16,6 @@ import psutil
 from tensorbroker._errors import Error, quote
 from tensorbroker.core.engine import WAITING_ROOM, Engine
 from tensorbroker.core.replay import compiled
-from tensorbroker.journal.journal import Journal
 from tensorbroker.monitor.collector import Collector
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
@@ -43,6 +41,8 @@ class _Asked(NamedTuple):
 
 
 class Reporter:
+    """The collection under way, and who asked for it. All who ask meanwhile share the next collection."""
+
     def __init__(self, engine: Engine, sessions: Sessions, pool: Pool, now: float) -> None:
         self.loop_stats = LoopStats(sessions.lease, now)
         self._engine, self._sessions, self._pool, self._started = engine, sessions, pool, now
@@ -79,7 +79,7 @@ class Reporter:
                 return
             if session is None or session.route is not None:
                 answer(self._collector.page(query, now), now)
-        except Exception as error:  # it is no reason to stop serving
+        except Exception as error:  # A fault in the stats is no reason to stop serving.
             log.exception("the stats could not be taken")
             self._collector = None
             answer(Error(f"the broker failed: {quote(error)}"), now)
@@ -109,6 +109,6 @@ class Reporter:
             "resources": context.resources,
             "max_resources": context.limits.resources,
             "shm": {"segments": len(pool), "bytes": pool.bytes, "created": pool.created},
-            "journal": context.change_log.stats() if isinstance(context.change_log, Journal) else None,
+            "journal": context.change_log.stats(),
             "limits": limits(context.limits),
         }

@@ -1,1 +1,1 @@
-"""Replay tables: a ring of items, a sampler over its slots, and a rate limiter between writers and readers."""
+"""Replay tables: a storage of items, a selector over its slots, and a rate limiter between writers and readers."""

@@ -1,35 +1,33 @@
-"""The reply that carries a sample: ids, what the sampler says of each item, then the table's columns."""
+"""The reply that carries a sample: ids, what the selector says of each item, then the table's columns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorbroker.core.replay.storage import Storage
-from tensorbroker.images import codec as framing
+from tensorbroker.core.resource import Resource
+from tensorbroker.images.codec import section_sizes
 from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import Column, measure, split
 from tensorbroker.wire.value import fill, span
 
-if TYPE_CHECKING:
-    from tensorbroker.core.replay.table import Table
-
 
 class Batch:
-    def __init__(self, table: "Table", storage: Storage, info: tuple[Column, ...], count: int) -> None:
-        """Raises if it would be too large, before anything is drawn."""
+    def __init__(self, table: Resource, storage: Storage, info: tuple[Column, ...], count: int) -> None:
+        """Raises if the batch would be too large, before anything is drawn."""
         self._table, self._storage, self._form = table, storage, [*info, *storage.schema.columns]
         self._size = measure(self._form, count)
         table.context.limits.check("sample_bytes", self._size, f"bytes in a batch of {count:,}")
 
-    def gather(self, slots: Array, chances: list[Array], session: Session, now: float) -> Reply:
+    def gather(self, slots: Array, first_id: int, chances: list[Array], session: Session, now: float) -> Reply:
         table, storage = self._table, self._storage
-        info = [(slots - storage.first) % storage.ring.slots + (storage.first + table.first_id), *chances]
+        info = [(slots - storage.first) % storage.slots + (storage.first + first_id), *chances]
         result: dict[str, Any] = {"schema": storage.schema.data}
-        if storage.framing.groups and storage.framing.compress:  # the learner expands them
+        if storage.codec.groups and storage.codec.compress:  # The learner expands the images.
             columns, groups = storage.rows(slots)
-            arrays = [*info, *columns, *(section for frames in groups for section in frames)]
+            arrays = [*info, *columns, *(section for images in groups for section in images)]
             value = table.context.allocate(session, span(arrays), now)
             fill(value.frames[0], arrays)
-            result |= {"frames": table.settings["frames"], "sections": framing.section_sizes(groups)}
+            result |= {"frames": table.settings["frames"], "sections": section_sizes(groups)}
         else:
             value = table.context.allocate(session, self._size, now)
             outs = split(value, self._form, len(slots))

@@ -1,7 +1,7 @@
 """The `fast` extra: kernels for the sum tree and the gathers, used wherever Numba is installed.
 
-They are compiled, or read from Numba's cache, before the broker serves: on any thread it would take the GIL from
-the loop. Setting $TENSORBROKER_COMPILED to 0 leaves them out.
+They are compiled, or read from Numba's cache, before the broker serves: compiling on any thread would take the
+GIL from the loop. Setting $TENSORBROKER_COMPILED to 0 leaves them out.
 """
 
 import importlib
@@ -23,5 +23,5 @@ def load() -> None:
     if os.environ.get("TENSORBROKER_COMPILED") != "0" and importlib.util.find_spec("numba"):
         try:
             kernels = importlib.import_module("tensorbroker.core.replay.kernels")
-        except Exception as error:  # such as a Numba that is too old for this NumPy
+        except Exception as error:  # Numba may be too old for this NumPy, for example.
             log.warning("Numba is installed but does not work, so sampling runs in NumPy: %s", quote(str(error)))

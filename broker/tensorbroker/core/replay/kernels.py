@@ -1,6 +1,6 @@
 """The loops of `sum_tree` and `ring`, for Numba. Importing this compiles them.
 
-They are bound by the latency of memory, so each first asks for all the lines that it is about to read.
+They are bound by the latency of memory, so each first asks for all the cache lines that it is about to read.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from tensorbroker.wire.dtypes import Array
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT
-_LINE = 64  # bytes
+_LINE_BYTES = 64
 
 Four = tuple[float, float, float, float]
 
@@ -26,7 +26,7 @@ def _kernel(signature: str) -> Callable[[Callable[..., None]], Any]:
     def compile_now(function: Callable[..., None]) -> Any:
         try:
             return numba.njit(signature, cache=True)(function)
-        except RuntimeError:  # there is nowhere to keep a cache
+        except RuntimeError:  # Numba has nowhere to keep a cache.
             return numba.njit(signature)(function)
 
     return compile_now
@@ -38,7 +38,8 @@ def _define_prefetch(_: Any, array: Any, offset: Any) -> Any:
         data = builder.bitcast(context.make_array(array)(context, builder, arguments[0]).data, pointer)
         kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.gep(data, [arguments[1]]), word(0), word(3), word(1)])  # to read, soon, as data
+        read, keep_close, as_data = word(0), word(3), word(1)
+        builder.call(function, [builder.gep(data, [arguments[1]]), read, keep_close, as_data])
 
     return numba.void(array, numba.int64), emit
 
@@ -49,7 +50,7 @@ _prefetch: Any = intrinsic(_define_prefetch)
 
 @_inline
 def _four(nodes: Array, first: int) -> Four:
-    at, one = numba.uint64(first), numba.uint64(1)  # a signed index would be checked for counting from the end
+    at, one = numba.uint64(first), numba.uint64(1)  # Numba would check a signed index for counting from the end.
     return nodes[at], nodes[at + one], nodes[at + one + one], nodes[at + one + one + one]
 
 
@@ -66,7 +67,7 @@ def _quarters(nodes: Array, first: int) -> Four:
 
 @_inline
 def _pass(a: float, b: float, c: float, d: float, goal: float) -> tuple[int, float]:
-    """Which of four masses holds the goal, and how far into it that is. Never one of zero, and with no branch."""
+    """Which of four masses holds the goal, and how far into it that is. It never picks a zero, and has no branch."""
     total = a + b + c + d
     one, two = (a <= goal) & (a < total), (a + b <= goal) & (a + b < total)
     three = (a + b + c <= goal) & (a + b + c < total)
@@ -80,7 +81,7 @@ def descend(nodes: Array, starts: Array, chances: Array, out: Array) -> None:
     out[:] = 0
     for level in range(len(starts) - 1, -1, -1):
         for walk in range(count):
-            for line in range(0, 8 * _FAN + 1, _LINE):
+            for line in range(0, 8 * _FAN + 1, _LINE_BYTES):
                 _prefetch(nodes, 8 * (starts[level] + (out[walk] << _SHIFT)) + line)
         for walk in range(count):
             first = starts[level] + (out[walk] << _SHIFT)
@@ -94,7 +95,7 @@ def descend(nodes: Array, starts: Array, chances: Array, out: Array) -> None:
 def assign(nodes: Array, starts: Array, slots: Array, masses: Array) -> None:
     """Sets some leaves, and recomputes all that lies above them."""
     for slot in slots:
-        for line in range(0, 8 * _FAN + 1, _LINE):
+        for line in range(0, 8 * _FAN + 1, _LINE_BYTES):
             _prefetch(nodes, 8 * (slot & -_FAN) + line)
     for index in range(len(slots)):
         nodes[slots[index]] = masses[index]
@@ -110,7 +111,7 @@ def gather(rows: Array, slots: Array, out: Array) -> None:
     width, ahead = rows.shape[1], 16
     for index in range(-ahead, len(slots)):
         if index + ahead < len(slots):
-            for line in range(0, width + _LINE - 1, _LINE):
+            for line in range(0, width + _LINE_BYTES - 1, _LINE_BYTES):
                 _prefetch(rows, slots[index + ahead] * width + line)
         if index >= 0:
             source, target = rows[slots[index]], out[index]

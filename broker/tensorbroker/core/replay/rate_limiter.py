@@ -13,7 +13,7 @@ class RateLimiter:
     min_size: int
     samples_per_insert: float | None
     slack: float | None
-    excess: float = 0.0  # of a shard's balance over the average of the table's shards
+    excess: float = 0.0  # A shard's balance is so far above the average of the table's shards.
 
     def balance(self, inserted: int, sampled: int) -> float:
         return (inserted - self.min_size) * (self.samples_per_insert or 0) - sampled

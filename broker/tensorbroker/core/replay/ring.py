@@ -12,7 +12,7 @@ from tensorbroker.core.replay import compiled
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.schema import Column
 
-_NARROW = 256  # bytes
+_NARROW = 256  # A field of up to so many bytes lies in the record.
 
 
 def spans(start: int, stop: int, slots: int) -> Iterator[tuple[slice, slice]]:
@@ -32,7 +32,7 @@ class Ring:
     def __init__(self, columns: Sequence[Column], slots: int) -> None:
         self.slots, self._form = slots, columns
         narrow = {index: column.nbytes for index, column in enumerate(columns) if 0 < column.nbytes <= _NARROW}
-        # As opaque bytes, each of which NumPy moves with one memcpy.
+        # Narrow fields are typed as opaque bytes, so that NumPy moves each with one memcpy.
         self._narrow = [(index, str(index), np.dtype((np.void, width))) for index, width in narrow.items()]
         self._record = np.dtype([(name, opaque) for _, name, opaque in self._narrow])
         self._records = np.empty(slots, self._record)
@@ -62,7 +62,7 @@ class Ring:
             for index, name, opaque in self._narrow:
                 np.ndarray(len(slots), opaque, found[index])[...] = records[name]
         for index, column in self._wide.items():
-            column.take(slots, axis=0, out=found[index], mode="clip")  # any other mode goes through a buffer
+            column.take(slots, axis=0, out=found[index], mode="clip")  # Any other mode goes through a buffer.
         return found
 
     def _gather(self, slots: Array) -> Array:

@@ -1,21 +1,26 @@
 """A replay table: its requests, checked and held to the rate limiter. An item's id is its number plus `first_id`."""
 
-from typing import TYPE_CHECKING, Any
+import math
+from itertools import chain
+from typing import Any
 
-from tensorbroker._errors import Invalid
-from tensorbroker.core.replay import shard
+import numpy as np
+
+from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.rate_limiter import RateLimiter
-from tensorbroker.core.replay.selectors import Prioritized
-from tensorbroker.core.replay.storage import Rows, Storage
+from tensorbroker.core.replay.selectors import Selector
+from tensorbroker.core.replay.selectors.prioritized import Prioritized
+from tensorbroker.core.replay.selectors.uniform import Uniform
+from tensorbroker.core.replay.storage import Rows, Storage, dimensions, value_of
 from tensorbroker.core.replay.timeline import Timeline
-from tensorbroker.core.resource import Again, Outcome, Pull, Resource, Wait, ago, declared
-from tensorbroker.images import codec as framing
+from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
+from tensorbroker.images import codec
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import (
-    SHARD_SHIFT,
     Settings,
     check_priorities,
     integer,
@@ -24,27 +29,34 @@ from tensorbroker.protocol.settings import (
     require_prioritized,
     share_of,
 )
+from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, schema_of, split
 
-if TYPE_CHECKING:
-    from tensorbroker.core.namespace import Namespace
+WRONG_VERB = "a shard is sampled with replay.draw, and any other table with replay.sample"
+
+_PERCENTILES = 0, 1, 10, 50, 90, 99, 100
+_DESCRIBED, _SURVEYED = 100_000, 512  # So many items' priorities stand for all in `describe`, and in the stats.
+_NO_ITEMS = Uniform(0, 0.0)
 
 
 class Table(Resource):
+    """A storage and a selector, which only the table keeps in step. Both are allocated when its fields are fixed."""
+
     kind = "replay"
 
-    def __init__(self, name: str, settings: Settings, namespace: "Namespace", now: float) -> None:
+    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
         self._share = share = share_of(settings)
         self.limiter = RateLimiter(share["min_size"], share["samples_per_insert"], share["slack"])
-        self._shard_bits: int = settings["shard"][0] << SHARD_SHIFT if settings["shard"] else 0
         self.storage: Storage | None = None
+        self.selector: Selector = _NO_ITEMS
         self.sampled = 0
         self.inserts, self.samples, self._updates = Meter(now), Meter(now), Meter(now)
         self._skipped_updates = 0
         self._timeline = Timeline(now)
         if like := settings.pop("like", None):
-            self.require_schema(like)
+            self._allocate(like)
 
     @property
     def size(self) -> int:
@@ -56,7 +68,7 @@ class Table(Resource):
 
     @property
     def first_id(self) -> int:
-        return self.origin + self._shard_bits
+        return self.origin
 
     def accept(self, passed: Settings) -> None:
         if passed.get("shard") != self.settings["shard"]:
@@ -67,45 +79,64 @@ class Table(Resource):
         else:
             super().accept(passed)
 
-    def handle(self, request: Request, now: float) -> Outcome:
-        match request.verb:
-            case "insert":
-                return self._insert(request, now)
-            case "sample" if not self.settings["shard"]:
-                return self._sample(request, now)
-            case "update":
-                return self._update(request, now)
-            case "len":
-                return Reply({"len": self.size})
-            case "weigh":
-                return shard.weigh(self, now)
-            case "draw" if self.settings["shard"]:
-                return shard.draw(self, request, now)
-            case "sample" | "draw":
-                raise Invalid("a shard is sampled with replay.draw, and any other table with replay.sample")
-        if offered := request.args.get("schema"):
-            self.require_schema(offered)
-        schema = None if self.storage is None else self.storage.schema.data
-        return Reply({"settings": self.settings, "schema": schema})
-
     def forget(self, session: Session, now: float) -> None:
         if self.storage is not None:
             self.storage.images.writers.pop(session, None)
 
+    def close(self) -> None:
+        self.context.skip_origins(self.origin + self.inserted)  # The table may have filled faster than the clock ticks.
+
     def require_schema(self, data: bytes) -> Storage:
         """The first schema fixes the table's fields and allocates it. Later ones must agree."""
         if self.storage is None:
-            self.storage = Storage(self, schema_of(data, self.context.limits))
+            storage = self._allocate(data)
             self.context.change_log.defined(self)
-        elif data != self.storage.schema.data:
+            return storage
+        if data != self.schema:
             self.storage.schema.require(schema_of(data, self.context.limits))
         return self.storage
 
-    def count_samples(self, count: int, now: float) -> None:
-        self.sampled += count
-        self.samples.add(count, now)
+    def _allocate(self, data: bytes) -> Storage:
+        share, schema = self._share, schema_of(data, self.context.limits)
+        image_codec = codec.codec_for(schema, share["frames"], share["compress"])
+        selector = Prioritized if share["alpha"] else Uniform
+        slots, slot_bytes = dimensions(image_codec, share, selector.BYTES_PER_SLOT)
+        size, what = slots * slot_bytes, f"{self}, with {slots:,} items of {slot_bytes:,} bytes,"
+        self.context.budget.require(size, what)
+        try:
+            storage = Storage(image_codec, slots, slot_bytes, share["max_bytes"], self.account)
+            self.selector = selector(slots, share["alpha"])
+        except (MemoryError, ValueError):
+            raise LimitExceeded(f"{what} needs {size:,} bytes, which the system refused") from None
+        self.storage, self.schema = storage, schema.data
+        self.account.charge(size)
+        return storage
 
-    def _insert(self, request: Request, now: float) -> Outcome:
+    def append(self, rows: Rows, masses: Array | None, highest: float = 0, writer: Any = None, floor: int = 0) -> None:
+        """Stores items, and tells the selector which came and went. If it raises, nothing has changed."""
+        storage = self.storage
+        assert storage is not None
+        first, start = storage.first, storage.end
+        storage.append(rows, writer, floor)
+        if storage.first > first:
+            self.selector.evict(first, storage.first, storage.end)
+        self.selector.add(start, storage.end, masses, highest)
+
+    def evict(self, first: int) -> None:
+        """Evicts the items before this one."""
+        if self.storage is not None and first > self.storage.first:
+            self.selector.evict(self.storage.first, first, self.storage.end)
+            self.storage.first = first
+
+    def on_open(self, request: Request, now: float) -> Outcome:
+        if offered := request.args.get("schema"):
+            self.require_schema(offered)
+        return Reply({"settings": self.settings, "schema": self.schema})
+
+    def on_len(self, request: Request, now: float) -> Outcome:
+        return Reply({"len": self.size})
+
+    def on_insert(self, request: Request, now: float) -> Outcome:
         self.require_running()
         args, (value,) = request.args, declared(request, 1, trees=False)
         count, prioritized = integer("the field 'count'", args["count"]), args.get("prioritized")
@@ -116,63 +147,106 @@ class Table(Resource):
         if not self.limiter.may_insert(storage.end, self.sampled):
             return Wait("insert")
         if request.values is None:
-            return Pull()
+            return RequestEvent.PULL
 
-        form = storage.framing
+        form = storage.codec
         columns, groups = form.split(value, form.columns + [FLOAT64] * bool(prioritized), count, args.get("sections"))
         priorities = columns.pop() if prioritized else None
         highest = 0.0 if priorities is None else check_priorities(priorities)
         for images, group in zip(groups, form.groups, strict=True):
-            framing.check(images, group, form.compress)
-        masses = storage.sampler.masses(priorities, count)
+            codec.check(images, group, form.compress)
+        masses = self.selector.masses_for(priorities, count)
         try:
-            storage.append(Rows(columns, groups), masses, request.session, args.get("floor") or 0)
+            self.append(Rows(columns, groups), masses, highest, request.session, args.get("floor") or 0)
         except UnknownImage:
             if args.get("whole"):
                 raise Invalid("an item refers to a frame that its insert does not carry") from None
-            return Again()
-        storage.sampler.note(highest)
-        self.context.change_log.inserted(self, columns, masses)
+            return RequestEvent.ASK_AGAIN
+        self.context.change_log.of(self).insert(columns, masses)
         self.inserts.add(count, now)
         self._timeline.add(storage.end - count, storage.end, storage.first, now)
         return Reply()
 
-    def _sample(self, request: Request, now: float) -> Outcome:
+    def on_sample(self, request: Request, now: float) -> Outcome:
         count, beta = integer("the batch size", request.args["count"]), number("beta", request.args["beta"])
         self.require_running()
         storage = self.storage
         if storage is None or not self.limiter.may_sample(storage.end, self.sampled):
             return Wait("sample")
         batch = Batch(self, storage, SAMPLE_INFO, count)
-        slots, *chances = storage.sampler.draw(count, beta, storage.first, storage.end)
-        reply = batch.gather(slots, chances, request.session, now)
+        slots, *chances = self.selector.draw(count, beta, storage.first, storage.end)
+        reply = batch.gather(slots, self.first_id, chances, request.session, now)
         self.count_samples(count, now)
         return reply
 
-    def _update(self, request: Request, now: float) -> Outcome:
+    def on_update(self, request: Request, now: float) -> Outcome:
         count, (value,) = integer("the field 'count'", request.args["count"]), declared(request, 1, trees=False)
         require_prioritized(self.name, self.settings)
         if request.values is None:
-            return Pull()
+            return RequestEvent.PULL
         ids, priorities = split(value, [INT64, FLOAT64], count)
         highest = check_priorities(priorities)
-        storage, numbers = self.storage, ids - self.first_id
+        numbers = ids - self.first_id
         live = (numbers >= self.inserted - self.size) & (numbers < self.inserted)
         if not live.all():
             numbers, priorities = numbers[live], priorities[live]
             highest = float(priorities.max(initial=0))
-        if len(numbers) and storage is not None and isinstance(sampler := storage.sampler, Prioritized):
-            masses = sampler.masses(priorities, len(numbers))
-            sampler.update(numbers, masses)
-            self.context.change_log.reprioritized(self, numbers, masses)
-            sampler.note(highest)
+        if len(numbers):
+            masses = self.selector.masses_for(priorities, len(numbers))
+            assert masses is not None
+            self.selector.update(numbers, masses, highest)
+            self.context.change_log.of(self).reprioritize(numbers, masses)
         self._updates.add(len(numbers), now)
         self._skipped_updates += count - len(numbers)
         return Reply()
 
+    def on_weigh(self, request: Request, now: float) -> Outcome:
+        """What a learner must know of each shard before it draws."""
+        self.require_running()
+        (mass, highest, told), last = self.selector.weigh(), self.inserts.last
+        return Reply(
+            {
+                "size": self.size,
+                "mass": mass,
+                "inserted": self.inserted,
+                "balance": float(self.limiter.balance(self.inserted, self.sampled)),
+                "idle": None if last is None else now - last,
+                "highest": highest,
+                "told": told,
+                "limits": [self.settings[name] for name in ("min_size", "samples_per_insert", "slack")],
+                "item_bytes": self.storage.schema.item_bytes if self.storage else 0,
+            }
+        )
+
+    def on_draw(self, request: Request, now: float) -> Outcome:
+        raise Invalid(WRONG_VERB)
+
+    def count_samples(self, count: int, now: float) -> None:
+        self.sampled += count
+        self.samples.add(count, now)
+
+    def peek(self, start: int, count: int) -> Reply:
+        storage = self.storage
+        if not storage or start >= storage.end:
+            return Reply({"count": 0})
+        start, most = max(start, storage.first), max(1, CHUNK // (storage.schema.item_bytes + 16))
+        numbers = np.arange(start, min(start + min(count, most), storage.end))
+        columns, groups = storage.rows(numbers % storage.slots)
+        priorities = self.selector.priorities_of(numbers)
+        arrays = [numbers + self.origin, *([] if priorities is None else [priorities]), *columns, *chain(*groups)]
+        page = {"count": len(numbers), "next": start + len(numbers), "schema": self.schema, "settings": self.settings}
+        return Reply({**page, "sections": codec.section_sizes(groups)}, [value_of(arrays)])
+
+    def describe(self) -> dict[str, Any]:
+        first, end = self.inserted - self.size, self.inserted
+        is_large = self.size > _DESCRIBED
+        numbers = np.random.default_rng().integers(first, end, _DESCRIBED) if is_large else np.arange(first, end)
+        if first == end or (priorities := self.selector.priorities_of(numbers)) is None:
+            return {}
+        found = np.percentile(priorities, _PERCENTILES).tolist()
+        return {"priorities": {f"p{rank}": value for rank, value in zip(_PERCENTILES, found, strict=True)}}
+
     def explain(self, request: Request, now: float) -> str:
-        if self.settings["shard"]:
-            return shard.explain(self, now)
         limiter, last_insert = self.limiter, ago(self.inserts.last, now, "insert")
         if self.inserted < limiter.min_size:
             return f"{self} holds {self.size:,} of min_size {limiter.min_size:,}; {last_insert}"
@@ -190,7 +264,7 @@ class Table(Resource):
         oldest_age, mean_age = self._timeline.ages(first, self.inserted, now)
         return {
             "size": self.size,
-            "capacity": self._share["capacity"] if storage is None else storage.ring.slots,
+            "capacity": self._share["capacity"] if storage is None else storage.slots,
             "max_bytes": self._share["max_bytes"],
             "shard": self.settings["shard"] and list(self.settings["shard"]),
             "fields": {} if storage is None else storage.schema.describe(),
@@ -211,5 +285,13 @@ class Table(Resource):
             "samples_per_insert": limiter.samples_per_insert,
             "slack": limiter.slack,
             "balance": None if limiter.slack is None else limiter.balance(self.inserted, self.sampled),
-            "priorities": storage.sampler.spread(first, self.inserted) if storage else None,
+            "priorities": self._spread(first, self.inserted) if storage else None,
         }
+
+    def _spread(self, first: int, end: int) -> dict[str, float] | None:
+        """The least, the median and the highest priority, among evenly spaced items."""
+        stride = math.ceil((end - first) / _SURVEYED) | 1  # An even stride would keep in step with the batches.
+        if (priorities := self.selector.priorities_of(np.arange(first, end, stride))) is None:
+            return None
+        least, median, most = np.sort(priorities)[[0, len(priorities) // 2, -1]].tolist()
+        return {"min": least, "median": median, "max": most}

@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 
 _RUNS_PER_SPAN = 64
-_SHORTEST = 0.01  # seconds
+_SHORTEST_SECONDS = 0.01
 
 
 @dataclass(slots=True)
@@ -16,13 +16,13 @@ class _Run:
     start: int
     stop: int
     began: float
-    mean: float  # of the times of its items
+    mean: float  # Its items came at this time, on average.
 
 
 class Timeline:
     def __init__(self, now: float) -> None:
         self._runs: deque[_Run] = deque()
-        self._born = now  # stands for the time of the items that a journal brought back
+        self._born = now  # Items that the journal brought back count as inserted at this time.
 
     def add(self, start: int, stop: int, first: int, now: float) -> None:
         """Items `start` to `stop` have come, and those before `first` are gone."""
@@ -31,7 +31,7 @@ class Timeline:
             runs.popleft()
         if not runs and first < start:
             runs.append(_Run(first, start, self._born, self._born))
-        if runs and now - runs[-1].began < max((now - runs[0].began) / _RUNS_PER_SPAN, _SHORTEST):
+        if runs and now - runs[-1].began < max((now - runs[0].began) / _RUNS_PER_SPAN, _SHORTEST_SECONDS):
             last = runs[-1]
             last.stop = stop
             last.mean += (now - last.mean) * (stop - start) / (stop - last.start)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
+from tensorbroker.core.weights import Weights
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, name_clients, several
 from tensorbroker.monitor.resource_stats import Figures, lag_of
 
@@ -24,7 +25,7 @@ def stale(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding
             f"old, with {users}. One used to come every {duration(figures['publish_interval'])}. Check that the "
             "learner is running, and still publishes.",
         )
-    lags = {session: lag_of(session, context.namespace.weights(name), name, context.now) for session in actors}
+    lags = {session: lag_of(session, context.namespace.find(Weights, name), name, context.now) for session in actors}
     behind = [session for session, lag in lags.items() if lag.lag > 1 and lag.lag_seconds > _STALE * context.lease]
     if behind:
         behind.sort(key=lambda session: -lags[session].lag_seconds)

@@ -14,15 +14,17 @@ from tensorbroker.wire.dtypes import Array
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT
-_BLOCK = 8192  # draws at a time, which bounds the scratch memory
+_BLOCK = 8192  # So many draws are made at a time, which bounds the scratch memory.
 
 _ONES = np.ones(_FAN)
-_PREFIXES = np.tril(np.ones((_FAN, _FAN)))  # one product with this is several times faster than cumsum
+_PREFIXES = np.tril(np.ones((_FAN, _FAN)))  # One product with this matrix is several times faster than cumsum.
 
 
 class SumTree:
+    """A mass for each slot, and levels of sums above the masses, all in one array."""
+
     BYTES_PER_LEAF = 9
-    TOP = 4096  # a level this short is searched whole
+    TOP = 4096  # A level this short is searched whole.
 
     def __init__(self, size: int) -> None:
         lengths = [-(-size // _FAN) * _FAN]
@@ -33,7 +35,7 @@ class SumTree:
         self._levels = [self._nodes[start:stop] for start, stop in itertools.pairwise(bounds)]
         self._steps = [(below.reshape(-1, _FAN), above) for below, above in itertools.pairwise(self._levels)]
         self.leaves = self._levels[0]
-        self._running: Array | None = None  # the top level's running sums, until a mass changes
+        self._running: Array | None = None  # This caches the top level's running sums until a mass changes.
 
     def total(self) -> float:
         return float(self._running_sums()[-1])
@@ -56,7 +58,7 @@ class SumTree:
         if count > _BLOCK:
             return np.concatenate([self.draw(min(_BLOCK, left), rng) for left in range(count, 0, -_BLOCK)])
         chances = rng.random((len(self._levels), count))
-        chances[-1].sort()  # a search is three times as quick in order, which a shuffle then undoes
+        chances[-1].sort()  # A search in order is three times as quick, and the shuffle below undoes the order.
         prefixes = self._running_sums()
         nodes: Array = prefixes[:-1].searchsorted(chances[-1] * prefixes[-1], side="right")
         for (families, _), chance in zip(reversed(self._steps), chances, strict=False):
@@ -65,7 +67,7 @@ class SumTree:
             nodes += (prefixes[:-1] <= chance * prefixes[-1]).view(np.uint8).sum(axis=0, dtype=np.uint8)
         np.minimum(nodes, len(self.leaves) - 1, out=nodes)
         masses = self.leaves.take(nodes)
-        if not masses.all():  # rounding could step onto a zero, about once in 1e16 draws
+        if not masses.all():  # Rounding could step onto a zero, about once in 1e16 draws.
             nodes[masses == 0] = self.draw(int((masses == 0).sum()), rng)
         rng.shuffle(nodes)
         return nodes

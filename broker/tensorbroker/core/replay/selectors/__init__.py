@@ -1,0 +1,58 @@
+"""How a table picks its items. Item n, in the order of insertion, lies in slot n % slots."""
+
+from typing import Any
+
+import numpy as np
+
+from tensorbroker.wire.dtypes import Array
+
+
+class Selector:
+    """Picks among items `first` to `end`. The table says which items come and go; a selector never sees their data.
+
+    An item's mass is its share of the draws. The defaults are those of a selector that keeps no masses.
+    """
+
+    BYTES_PER_SLOT = 0
+
+    def __init__(self, slots: int, alpha: float) -> None:
+        self._slots, self._rng = slots, np.random.default_rng()
+
+    def draw(self, count: int, beta: float, first: int, end: int) -> tuple[Array, Array, Array]:
+        """Some slots, with their importance weights and their probabilities."""
+        raise NotImplementedError
+
+    def pick(self, count: int, first: int, end: int) -> tuple[Array, Array]:
+        """Some slots and their masses, for a learner that works out the probabilities over several shards."""
+        raise NotImplementedError
+
+    def masses_for(self, priorities: Array | None, count: int) -> Array | None:
+        """The masses of items with these priorities, or with the default priority."""
+
+    def add(self, start: int, stop: int, masses: Array | None, highest: float = 0.0) -> None:
+        """Items `start` to `stop` may now be drawn. `highest` is the highest priority that their writer gave."""
+
+    def update(self, numbers: Array, masses: Array, highest: float = 0.0) -> None:
+        """Gives new masses to some items."""
+
+    def evict(self, start: int, stop: int, end: int) -> None:
+        """Items `start` to `stop` are gone, and the table's items will then reach up to `end`."""
+
+    def masses_of(self, numbers: Array) -> Array | None:
+        """The masses that some items have now."""
+
+    def priorities_of(self, numbers: Array) -> Array | None:
+        """The priorities that some items' masses stand for."""
+
+    def weigh(self) -> tuple[float, float, float]:
+        """The total mass, this shard's default priority, and the whole table's as `tell` last gave it."""
+        return 0.0, 0.0, 0.0
+
+    def tell(self, highest: float) -> None:
+        """Takes the default priority of the whole table that this shard is part of."""
+
+    def state(self) -> dict[str, Any]:
+        """What the journal must keep beside the masses, and give back to `restore`."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None: ...

@@ -1,0 +1,33 @@
+"""A request's states, and the table of transitions between them."""
+
+import pytest
+
+from tensorbroker.protocol.request_state import TRANSITIONS, RequestEvent, RequestState
+from tests.core.harness import Rig
+
+
+def test_every_open_state_can_be_reached_and_can_close():
+    reached = {state for events in TRANSITIONS.values() for state in events.values()}
+    assert reached == set(TRANSITIONS) == set(RequestState)
+    for state in reached - {RequestState.CLOSED}:
+        assert TRANSITIONS[state][RequestEvent.CLOSE] is RequestState.CLOSED
+
+
+@pytest.mark.parametrize("event", RequestEvent)
+def test_an_answered_request_takes_no_event(event):
+    request = Rig(capacity=1).insert(1)
+    with pytest.raises(RuntimeError, match=f"is closed cannot take the event {event}"):
+        request.advance(event)
+    assert request.state is RequestState.CLOSED
+
+
+def test_a_read_is_dormant_from_the_removal_of_its_table_until_the_name_is_used_again():
+    rig = Rig(capacity=1)
+    read = rig.request_sample()
+    assert read.state is RequestState.PENDING
+    rig.submit("replay.delete")
+    assert (read.state, rig.context.resources) == (RequestState.DORMANT, 0)
+    rig.submit("replay.len", settings=None)
+    assert (read.state, rig.context.resources) == (RequestState.PENDING, 1)
+    rig.engine.interrupt(rig.session, rig.now)
+    assert read.state is RequestState.CLOSED
