@@ -24,7 +24,7 @@ def test_a_request_expires_at_its_own_deadline():
     rig = Rig(capacity=10)
     requests = [rig.request_sample(timeout=timeout) for timeout in (5, 0, None, 2)]
     assert outcomes(requests) == ["waiting", "Timeout", "waiting", "waiting"]
-    assert rig.engine.next_deadline == rig.now + 2
+    assert rig.engine.deadlines.next == rig.now + 2
     rig.wait(2)
     assert outcomes(requests) == ["waiting", "Timeout", "waiting", "Timeout"]
     rig.insert(1)

@@ -283,7 +283,7 @@ def test_a_kill_in_the_middle_of_recovery_is_harmless(site, path, connect):
     before = image(path)
     stall_at_the_first_rows = """if True:
         import sys, time
-        from tensorbroker.journal.table_recovery import TableRecovery
+        from tensorbroker.journal.table import TableRecovery
         from tensorbroker.config.options import configure
         from tensorbroker.server.broker import Server
         TableRecovery.apply = lambda *_, **__: (print("recovering", flush=True), time.sleep(600))

@@ -6,7 +6,7 @@ import random
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.core.publish_times import PublishTimes
+from tensorbroker.core.weights import PublishTimes
 from tensorbroker.monitor.query import Query
 from tests.monitor.helpers import HOSTILE
 from tests.monitor.run import Run

@@ -18,8 +18,6 @@ from tensorbroker.protocol.request_state import WAITING, RequestEvent, RequestSt
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.wire.limits import CHUNK
 
-log = logging.getLogger("tensorbroker")
-
 WAITING_ROOM = 64 << 20
 """The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
 
@@ -40,15 +38,11 @@ class Engine:
         self.namespaces: dict[str, Namespace] = {}
         self.waiting_bytes = 0
         self.missing = AbsentWaits()
+        self.deadlines = Deadlines()
         self._ready: deque[Request] = deque()
         self._parked: dict[Request, _Parking] = {}
         self._changed_sides: set[WaitStats] = set()
         self._congested = WaitQueues()  # These reads wait for their clients to confirm earlier replies.
-        self._deadlines = Deadlines()
-
-    @property
-    def next_deadline(self) -> float:
-        return self._deadlines.next
 
     def submit(self, request: Request, now: float) -> None:
         request.session.worked = True
@@ -70,7 +64,7 @@ class Engine:
         self._run(now)
 
     def expire(self, now: float) -> None:
-        for request in self._deadlines.overdue(now):
+        for request in self.deadlines.overdue(now):
             self.fail(request, Timeout(self.explain(request, now)), now)
 
     def decongest(self, session: Session, now: float) -> None:
@@ -161,8 +155,7 @@ class Engine:
         except Error as error:
             self._answer(request, Reply.of(error))
         except Exception as error:
-            log.exception("%s.%s failed", request.kind, request.verb)
-            self._answer(request, Reply.of(Error(f"the broker failed: {quote(error)}")))
+            self._answer(request, Reply.of(fault(error, f"{request.kind}.{request.verb} failed")))
         if not (namespace.resources or namespace.absent or namespace.finished):
             del self.namespaces[namespace.name]
 
@@ -264,7 +257,7 @@ class Engine:
                 request.values = None
                 request.reassembler.discard()
         if request.deadline is not None:
-            self._deadlines.add(request, request.deadline)
+            self.deadlines.add(request, request.deadline)
             self.expire(now)
 
     def _answer(self, request: Request, reply: Reply) -> None:
@@ -281,6 +274,12 @@ class Engine:
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
         request.values, request.reassembler = (), None
+
+
+def fault(error: Exception, what: str) -> Error:
+    """Logs an exception that is the broker's own fault, and returns the error for its client."""
+    logging.getLogger("tensorbroker").exception(what)
+    return Error(f"the broker failed: {quote(error)}")
 
 
 def _count_reply(request: Request, reply: Reply, side: WaitStats, now: float) -> None:

@@ -1,5 +1,6 @@
 """The newest version of some weights. Older ones live on only while they are being sent."""
 
+import bisect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,7 +8,6 @@ from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.change_log import EntryKey, Stored
 from tensorbroker.core.effects import Announce
-from tensorbroker.core.publish_times import PublishTimes
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.request_state import RequestEvent
@@ -15,6 +15,8 @@ from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings, integer
 from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, is_new, needs_data, only_of
 from tensorbroker.wire.value import Value
+
+_MOST_MARKS = 256
 
 
 class Weights(Resource):
@@ -110,3 +112,36 @@ class Weights(Resource):
             "pushes": self.pushes.total,
             "fetches": self.fetches.total,
         }
+
+
+class PublishTimes:
+    """When versions came out. Old ones are thinned, so a lag in seconds may be a fifth too low, but never too high."""
+
+    def __init__(self) -> None:
+        self._marks: list[tuple[int, float]] = []
+        self._first, self._count = 0.0, 0
+
+    @property
+    def interval(self) -> float | None:
+        """The mean time between publishes."""
+        return (self._marks[-1][1] - self._first) / (self._count - 1) if self._count > 1 else None
+
+    def add(self, version: int, now: float) -> None:
+        if not self._count:
+            self._first = now
+        self._count += 1
+        if len(self._marks) >= _MOST_MARKS:
+            self._thin(now)
+        self._marks.append((version, now))
+
+    def superseded(self, version: int) -> float | None:
+        """When a version newer than this one came out, if one has in this run of the broker."""
+        index = bisect.bisect_right(self._marks, version, key=lambda mark: mark[0])
+        return self._marks[index][1] if index < len(self._marks) else None
+
+    def _thin(self, now: float) -> None:
+        kept = self._marks[:1]
+        for mark, following in zip(self._marks[1:], self._marks[2:], strict=False):
+            if now - following[1] < 0.8 * (now - kept[-1][1]):
+                kept.append(mark)
+        self._marks = [*kept, self._marks[-1]]

@@ -150,7 +150,7 @@ class Journal(ChangeLog[Resource]):
         return {
             "path": str(self.path),
             "fsync": self._writer.fsync,
-            "bytes": sum(found.size for found in (self._own, *self._logs.values())),
+            "bytes": sum(each.size for found in (self._own, *self._logs.values()) for each in found.logs),
             "pending_bytes": self._writer.submitted_bytes - self._writer.written_bytes,
             "room_bytes": max(self._writer.room, 0),
             "error": self.fault,
@@ -159,7 +159,9 @@ class Journal(ChangeLog[Resource]):
     def close(self) -> None:
         self._commit(None, None)
         for found in *self._logs.values(), self._own:
-            found.close()
+            found.save_state()
+            for each in found.logs:
+                each.close()
         self._writer.close()
         self._collect()
 
@@ -211,7 +213,7 @@ class Journal(ChangeLog[Resource]):
 
     def _touch(self, found: ResourceLog, *, hold: bool) -> None:
         if hold:
-            found.volume.hold_replies()
+            found.volume.needed = found.volume.lane.submitted
         self._untidy[found] = self._busy[found.volume] = None
 
     def _start_log(self, resource: Resource) -> ResourceLog:

@@ -4,13 +4,13 @@ Once garbage outweighs half of what lives, the oldest file's entries are copied 
 """
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.change_log import Changes, EntryKey, Stored
 from tensorbroker.core.resource import Resource
-from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
+from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.layout import parse
@@ -51,15 +51,12 @@ class _Indexed(NamedTuple):
 class KeyedLog(Changes):
     """A log, its index, and the changes of the request in hand, which `commit` writes."""
 
-    def __init__(self, volume: Volume, index: Index | None = None, files: Sequence[File] = ()) -> None:
-        self.volume, self.index = volume, index or Index()
+    def __init__(self, volume: Volume, index: Index, files: Files) -> None:
+        self.volume, self.index = volume, index
         self.log = Log(volume, ".log", files)
+        self.logs = (self.log,)
         self._stored: dict[EntryKey, Stored] = {}
         self._dropped: dict[EntryKey, None] = {}
-
-    @property
-    def size(self) -> int:
-        return self.log.size
 
     def store(self, key: EntryKey, stored: Stored) -> None:
         self._dropped.pop(key, None)
@@ -92,26 +89,27 @@ class KeyedLog(Changes):
             entries = {key: self.index.entries[key] for key in itertools.islice(oldest.keys, _COPY_STEP)}
             if sum(entry.size for entry in entries.values()) > self.volume.writer.room:
                 return False
-            self.write_all({key: entry.stored for key, entry in entries.items()})
+            self._copy_forward(entries)
         return True
 
-    def write_all(self, entries: dict[EntryKey, Stored]) -> None:
+    def write_all(self) -> None:
+        recovered, self.index = self.index, Index()
+        self._copy_forward(recovered.entries)
+
+    def _copy_forward(self, entries: dict[EntryKey, _Indexed]) -> None:
         batch: dict[EntryKey, Stored] = {}
         size = 0
         for key, entry in entries.items():
-            if batch and size + _size(key, entry) > SMALLEST_FILE:
+            if batch and size + entry.size > SMALLEST_FILE:
                 self._write(batch, [], {})
                 batch, size = {}, 0
-            batch[key] = entry
-            size += _size(key, entry)
+            batch[key] = entry.stored
+            size += entry.size
         if batch:
             self._write(batch, [], {})
 
     def save_state(self) -> bool:
         return False  # All that a keyed resource keeps is in its entries.
-
-    def close(self) -> None:
-        self.log.close()
 
     def _write(self, stored: dict[EntryKey, Stored], dropped: list[EntryKey], receipts: Receipts) -> None:
         values = [value for entry in stored.values() for value in entry.values]
@@ -144,13 +142,8 @@ class KeyedRecovery:
     def entries(self) -> dict[EntryKey, Stored]:
         return {key: entry.stored for key, entry in self._index.entries.items()}
 
-    def open(self, volume: Volume, files: Mapping[str, Sequence[File]]) -> KeyedLog:
-        return KeyedLog(volume, self._index, files.get(".log", ()))
-
-    def rewrite(self, volume: Volume) -> KeyedLog:
-        fresh = KeyedLog(volume)
-        fresh.write_all(self.entries())
-        return fresh
+    def open(self, volume: Volume, files: Files) -> KeyedLog:
+        return KeyedLog(volume, self._index, files)
 
 
 def _size(key: EntryKey, entry: Stored) -> int:

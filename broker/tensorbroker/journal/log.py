@@ -45,6 +45,9 @@ class File:
         self.stop, self.records = start + count, self.records + 1
 
 
+Files = dict[str, list[File]]  # A volume's files are listed by suffix.
+
+
 def file_size(live_bytes: int) -> int:
     return min(max(live_bytes // 8, SMALLEST_FILE), LARGEST_FILE)
 
@@ -64,9 +67,6 @@ class Volume:
 
     def do(self, action: Callable[[], object]) -> None:
         self.submit(functools.partial(step, action))
-
-    def hold_replies(self) -> None:
-        self.needed = self.lane.submitted
 
     def open_receipts(self) -> Receipts:
         self.receipts = {key: result for key, result in self.receipts.items() if key[1] in key[0].replies}
@@ -91,10 +91,10 @@ class Volume:
 class Log:
     """The files with one suffix in a volume, as they will be once all submitted jobs are done. The loop owns it."""
 
-    def __init__(self, volume: Volume, suffix: str, files: Sequence[File] = ()) -> None:
+    def __init__(self, volume: Volume, suffix: str, files: Files) -> None:
         """Goes on from the files that recovery found, cutting the last to its size, or else starts the first."""
         self.volume, self._suffix = volume, suffix
-        self.files = deque(files or [File(1)])
+        self.files = deque(files.get(suffix) or [File(1)])
         self.size = sum(file.size for file in self.files)
         self._open()
         self.begin()

@@ -11,9 +11,9 @@ from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import KeyedRecovery
-from tensorbroker.journal.log import File
+from tensorbroker.journal.log import File, Files
 from tensorbroker.journal.records import Flaw, Record, scan
-from tensorbroker.journal.table_recovery import TableRecovery
+from tensorbroker.journal.table import TableRecovery
 from tensorbroker.protocol import settings
 from tensorbroker.protocol.operations import KINDS
 from tensorbroker.wire.header import Header
@@ -23,7 +23,7 @@ FINISHED, REMOVED = "finished:", "removed:"  # The keys in the broker's own volu
 Receipt = tuple[str, int, float, Header]
 Contents = KeyedRecovery | TableRecovery
 """All that differs by kind on disk. Recovery gives it each `begin` record and each record of data, and then restores
-its `entries`. It can then `open` the logs to go on with, or `rewrite` what was read into a new volume."""
+its `entries`. It can then `open` the logs, on the files that were read or in a new volume."""
 
 CONTENTS: dict[str, Any] = {**dict.fromkeys((folder.OWN, *KINDS), KeyedRecovery), "replay": TableRecovery}
 
@@ -35,7 +35,7 @@ class Found:
     path: Path
     resource: Resource | None = None  # The broker's own volume has none.
     contents: Contents | None = None
-    files: dict[str, list[File]] = field(default_factory=dict)  # The key is the files' suffix.
+    files: Files = field(default_factory=dict)
     receipts: list[Receipt] = field(default_factory=list)
     damage: list[str] = field(default_factory=list)
 

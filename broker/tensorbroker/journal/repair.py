@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal import folder
-from tensorbroker.journal.keyed import KeyedLog
+from tensorbroker.journal.keyed import Index, KeyedLog
 from tensorbroker.journal.log import Volume
 from tensorbroker.journal.recovery import CONTENTS, REMOVED, Contents, Recovery
 from tensorbroker.journal.table import TableLog
@@ -37,14 +37,15 @@ def reopen(
         if found.damage:
             if found.resource is not None:
                 found.resource.origin = origin  # Items may have new numbers now, and weights an older version.
-            logs[found.resource] = fresh = found.contents.rewrite(volume)
+            logs[found.resource] = fresh = found.contents.open(volume, {})
+            fresh.write_all()
             fresh.log.sync()  # The damaged volume is set aside only once the new one is safe.
             _set_aside(found.path, volume)
         else:
             for unfinished in found.path.glob("*.tmp"):
                 volume.do(functools.partial(unfinished.unlink, missing_ok=True))
             logs[found.resource] = found.contents.open(volume, found.files)
-    own = logs.pop(None, None) or KeyedLog(_volume(path, writer, None, context.new_origin(now)))
+    own = logs.pop(None, None) or KeyedLog(_volume(path, writer, None, context.new_origin(now)), Index(), {})
     assert isinstance(own, KeyedLog)
     for found in recovery.volumes:
         if found.contents is None:

@@ -1,23 +1,26 @@
-"""The logs of a replay table.
+"""The logs of a replay table, and its recovery from them.
 
 Items are evicted oldest first, so a file of rows is simply deleted once all its items are evicted. A file of many
 small records is rewritten from memory as a few large ones, which saves their overhead and their repeated images.
 Priorities and the limiter have a log of their own, which a sweep over all the masses supersedes now and then.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from tensorbroker.core.change_log import Changes
+from tensorbroker._errors import Invalid
+from tensorbroker.core.change_log import Changes, EntryKey, Stored
 from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
-from tensorbroker.images.codec import section_sizes
-from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Log, Receipts, Volume, file_size
-from tensorbroker.journal.records import Draft
+from tensorbroker.images import codec
+from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
+from tensorbroker.journal.records import Draft, Record
+from tensorbroker.protocol.settings import check_priorities, integer
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK
+from tensorbroker.wire.limits import CHUNK, Limits
+from tensorbroker.wire.schema import FLOAT64, INT64, split
 from tensorbroker.wire.value import Value
 
 _WASTEFUL = 1.25  # A file is rewritten if it is this much larger than its items are in memory.
@@ -27,21 +30,15 @@ _SWEEP_STEP = 1 << 19  # One turn of the loop writes at most so many masses.
 class TableLog(Changes):
     """The two logs, the record of the insert in hand, and how far the sweep over the masses has come."""
 
-    def __init__(
-        self, volume: Volume, table: Table, rows: Sequence[File] = (), priorities: Sequence[File] = ()
-    ) -> None:
+    def __init__(self, volume: Volume, table: Table, files: Files) -> None:
         self.volume, self._table = volume, table
-        self.log, self._priorities = Log(volume, ".log", rows), Log(volume, ".pri", priorities)
+        self.log, self._priorities = self.logs = Log(volume, ".log", files), Log(volume, ".pri", files)
         self._staged: tuple[Header, list[Value]] | None = None
         self._state: Header = {}
         self._sweep: int | None = None  # The sweep writes this item's mass next.
         self._sweep_file = 0  # The sweep began in the file with this number.
         # A sweep is due if updates went unlogged for lack of room, or if a recovered log may name items that were cut.
-        self._behind = bool(priorities and table.settings["alpha"])
-
-    @property
-    def size(self) -> int:
-        return self.log.size + self._priorities.size
+        self._behind = bool(files.get(".pri") and table.settings["alpha"])
 
     def insert(self, columns: list[Array], masses: Array | None) -> None:
         storage = self._storage
@@ -92,11 +89,6 @@ class TableLog(Changes):
                 self._append(header, values, {})
         self.save_state()
 
-    def close(self) -> None:
-        self.save_state()
-        self.log.close()
-        self._priorities.close()
-
     @property
     def _storage(self) -> Storage:
         assert self._table.storage is not None
@@ -139,4 +131,75 @@ class TableLog(Changes):
         sections = [section for images in rows.groups for section in images]
         header = {"type": "rows", "start": start, "count": len(rows.columns[0]), "first": self._storage.first}
         arrays = [*rows.columns, *([] if masses is None else [masses]), *sections]
-        return {**header, "sections": section_sizes(rows.groups)}, [value_of(arrays)]
+        return {**header, "sections": codec.section_sizes(rows.groups)}, [value_of(arrays)]
+
+
+class TableRecovery:
+    """A table that is being refilled from its records. Items after a gap in a salvage are numbered on without it."""
+
+    SUFFIXES = ".log", ".pri"
+
+    def __init__(self, table: Table, limits: Limits) -> None:
+        self._table = table
+        self._runs: list[tuple[int, int]] = []  # Each unbroken run of items starts here on disk, and here in the table.
+
+    def begin(self, header: Header) -> None:
+        if header.get("schema"):
+            self._table.require_schema(header["schema"])
+
+    def apply(self, file: File, record: Record, *, may_skip: bool) -> None:
+        header, table = record.header, self._table
+        if header["type"] == "state":
+            table.sampled = integer("sampled", header["sampled"], least=0)
+            table.selector.restore(header)
+        elif table.storage is not None and header["type"] == "rows":
+            self._rows(table.storage, file, record, may_skip)
+        elif table.storage is not None and table.settings["alpha"]:
+            self._masses(table.storage, record)
+        else:
+            raise Invalid("the table's fields are unknown")
+
+    def entries(self) -> dict[EntryKey, Stored]:
+        return {}  # The items are in the table already.
+
+    def open(self, volume: Volume, files: Files) -> TableLog:
+        return TableLog(volume, self._table, files)
+
+    def _rows(self, storage: Storage, file: File, record: Record, may_skip: bool) -> None:
+        start, first = (integer(name, record.header[name], least=0) for name in ("start", "first"))
+        count = integer("count", record.header["count"])
+        form, prioritized = storage.codec, self._table.settings["alpha"]
+        stored = form.columns + [FLOAT64] * bool(prioritized)
+        columns, groups = form.split(record.values[0], stored, count, record.header["sections"])
+        masses = columns.pop() if prioritized else None
+        if masses is not None:
+            check_priorities(masses)
+        for images, group in zip(groups, form.groups, strict=True):
+            codec.check_lengths(images, group, form.compress)
+        shift = self._runs[-1][0] - self._runs[-1][1] if self._runs else 0
+        if start - shift != storage.end or not self._runs:
+            if start - shift < storage.end:
+                raise Invalid(f"item {start:,} comes twice")
+            if first >= start or not self._runs:  # All the items before this record were evicted.
+                self._table.evict(storage.end)
+                storage.first = storage.end = start - shift
+            elif not may_skip:
+                raise Invalid(f"items {storage.end:,} to {start:,} are missing")
+            self._runs.append((start, storage.end))
+        first -= self._runs[-1][0] - self._runs[-1][1]
+        self._table.evict(min(first, storage.end))
+        self._table.append(storage.restore_images(Rows(columns, groups)), masses)
+        self._table.evict(min(first, storage.end - 1))
+        file.add_items(start, count)
+
+    def _masses(self, storage: Storage, record: Record) -> None:
+        count, start = integer("count", record.header["count"]), record.header.get("start")
+        *listed, masses = split(record.values[0], [INT64, FLOAT64] if start is None else [FLOAT64], count)
+        check_priorities(masses)
+        numbers = listed[0] if listed else np.arange(count) + integer("start", start, least=0)
+        if self._runs:
+            on_disk, in_table = np.array(self._runs).T
+            run = np.maximum(on_disk.searchsorted(numbers, side="right") - 1, 0)
+            numbers = numbers - on_disk[run] + in_table[run]
+            live = (numbers >= storage.first) & (numbers < np.append(in_table[1:], storage.end)[run])
+            self._table.selector.update(numbers[live], masses[live])

@@ -92,7 +92,7 @@ class Server(EventLoop):
             self._journal.turn()
         self._dispatcher.reporter.advance(now)
         self._dispatcher.responder.end_turn(now)
-        return 0.0 if self._dispatcher.reporter.busy else self._dispatcher.engine.next_deadline
+        return 0.0 if self._dispatcher.reporter.busy else self._dispatcher.engine.deadlines.next
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         self._dispatcher.reporter.ask(query, answer, now)

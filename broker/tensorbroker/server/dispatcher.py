@@ -1,6 +1,5 @@
 """From the sockets to the core: messages become requests."""
 
-import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ import numpy as np
 from tensorbroker._errors import Error, Invalid, Unavailable, quote
 from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
-from tensorbroker.core.engine import Engine
+from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
 from tensorbroker.protocol.request_state import RequestState
@@ -27,8 +26,6 @@ from tensorbroker.wire import multipart
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.value import Frame, Value
-
-log = logging.getLogger("tensorbroker")
 
 
 class Dispatcher:
@@ -65,8 +62,7 @@ class Dispatcher:
         except Error as error:
             self.responder.refuse(route, header, error)
         except Exception as error:
-            log.exception("a message could not be handled")
-            self.responder.refuse(route, header, Error(f"the broker failed: {quote(error)}"))
+            self.responder.refuse(route, header, fault(error, "a message could not be handled"))
         self.responder.flush(now)
 
     def _hello(self, route: Route, hello: Header, now: float) -> None:
@@ -119,17 +115,20 @@ class Dispatcher:
 
     def _handle_request(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
         op, request_id = header["op"], header["id"]
-        request = session.open.get(request_id)
-        if op == "chunk":
-            if request is not None and request.state is RequestState.UPLOADING:
-                self._take_chunk(request, frames, now)
-        elif op == "more":
+        if op == "more":
             self.responder.send_more(session, request_id, now)
-        elif request is not None:
-            if op == "cancel":
-                self.engine.fail(request, Error("cancelled"), now)
-            elif request.state is RequestState.RESENDING:
-                self._replace(request, header, frames, now)
+        elif (request := session.open.get(request_id)) is not None:
+            try:
+                if op == "cancel":
+                    self.engine.fail(request, Error("cancelled"), now)
+                elif op == "chunk" and request.state is RequestState.UPLOADING:
+                    self._take_chunk(request, frames, now)
+                elif op != "chunk" and request.state is RequestState.RESENDING:
+                    self._replace(request, header, frames, now)
+            except Error as error:
+                self.engine.fail(request, error, now)
+        elif op == "chunk":
+            return  # The chunk's request has been answered or dropped.
         elif (reply := session.replies.get(request_id)) is not None:
             self.responder.reply(session, request_id, reply, now)
         elif op == "cancel":
@@ -163,22 +162,14 @@ class Dispatcher:
 
     def _replace(self, request: Request, header: Header, frames: Sequence[Frame], now: float) -> None:
         """Takes a request that was asked for again. It keeps its place among its client's writes."""
-        try:
-            whole = self._parse(request.session, {**header, "op": request.args["op"], "whole": True}, frames, now)
-        except Error as error:
-            self.engine.fail(request, error, now)
-            return
+        whole = self._parse(request.session, {**header, "op": request.args["op"], "whole": True}, frames, now)
         request.args, request.reassembler = whole.args, whole.reassembler
         request.size, request.values = whole.size, whole.values
         self.engine.uploaded(request, now)
 
     def _take_chunk(self, request: Request, frames: Sequence[Frame], now: float) -> None:
         assert request.reassembler is not None
-        try:
-            request.reassembler.add(frames)
-        except Invalid as error:
-            self.engine.fail(request, error, now)
-            return
+        request.reassembler.add(frames)
         largest = request.reassembler.values[0]
         if largest.size >= max(HEAVY, request.size - CHUNK):
             self._offloader.free_off_loop(largest, frames)

@@ -6,15 +6,13 @@ The stats are collected a slice in each turn of the loop, so a large broker goes
 import dataclasses
 import functools
 import importlib.metadata
-import logging
 import os
 from collections import Counter, deque
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from tensorbroker._errors import Error, quote
-from tensorbroker.core.engine import WAITING_ROOM, Engine
+from tensorbroker.core.engine import WAITING_ROOM, Engine, fault
 from tensorbroker.core.replay import compiled
 from tensorbroker.monitor.collector import Collector
 from tensorbroker.monitor.loop_stats import LoopStats
@@ -24,7 +22,7 @@ from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire.limits import Limits
 
-log = logging.getLogger("tensorbroker")
+_Asked = tuple[Query, StatsCallback, Session | None]
 
 version = functools.cache(importlib.metadata.version)
 
@@ -32,12 +30,6 @@ version = functools.cache(importlib.metadata.version)
 @functools.cache
 def limits(chosen: Limits) -> dict[str, int]:
     return dataclasses.asdict(chosen)
-
-
-class _Asked(NamedTuple):
-    query: Query
-    answer: StatsCallback
-    session: Session | None
 
 
 class Reporter:
@@ -61,7 +53,7 @@ class Reporter:
         if session is not None:
             self._engine.context.limits.check("parked_requests", self._open[session] + 1, "open requests of one client")
         self._open[session] += 1
-        self._next.append(_Asked(query, answer, session))
+        self._next.append((query, answer, session))
         if not self._current:
             self.advance(now)
 
@@ -72,17 +64,15 @@ class Reporter:
             self._current, self._next = self._next, self._current
         query, answer, session = self._current[0]
         try:
-            self._collector = self._collector or Collector(
-                self._engine, self._sessions.connection_log, self._broker(now), now
-            )
+            if self._collector is None:
+                self._collector = Collector(self._engine, self._sessions.connection_log, self._broker(now), now)
             if not self._collector.advance(now):
                 return
             if session is None or session.route is not None:
                 answer(self._collector.page(query, now), now)
         except Exception as error:  # A fault in the stats is no reason to stop serving.
-            log.exception("the stats could not be taken")
             self._collector = None
-            answer(Error(f"the broker failed: {quote(error)}"), now)
+            answer(fault(error, "the stats could not be taken"), now)
         self._current.popleft()
         self._open[session] -= 1
         if not self._open[session]:

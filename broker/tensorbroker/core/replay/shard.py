@@ -15,12 +15,12 @@ from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.table import WRONG_VERB, Table
 from tensorbroker.core.resource import Outcome, Scope, ago
 from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, integer, number
+from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, integer, number, share_of
 from tensorbroker.wire.schema import FLOAT64, INT64
 
 
 def new_table(name: str, settings: Settings, namespace: Scope, now: float) -> Table:
-    return (Shard if settings["shard"] else Table)(name, settings, namespace, now)
+    return (Shard if settings["shard"] else Table)(name, settings, namespace, now, share_of(settings))
 
 
 class Shard(Table):

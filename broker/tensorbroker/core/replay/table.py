@@ -20,15 +20,7 @@ from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.protocol.settings import (
-    Settings,
-    check_priorities,
-    integer,
-    misplaced,
-    number,
-    require_prioritized,
-    share_of,
-)
+from tensorbroker.protocol.settings import Settings, check_priorities, integer, misplaced, number, require_prioritized
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.limits import CHUNK
 from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, schema_of, split
@@ -45,9 +37,9 @@ class Table(Resource):
 
     kind = "replay"
 
-    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
+    def __init__(self, name: str, settings: Settings, namespace: Scope, now: float, share: Settings) -> None:
         super().__init__(name, settings, namespace, now)
-        self._share = share = share_of(settings)
+        self._share = share  # A shard's capacity and limits are only its share of those in `settings`.
         self.limiter = RateLimiter(share["min_size"], share["samples_per_insert"], share["slack"])
         self.storage: Storage | None = None
         self.selector: Selector = _NO_ITEMS
@@ -204,19 +196,18 @@ class Table(Resource):
         """What a learner must know of each shard before it draws."""
         self.require_running()
         (mass, highest, told), last = self.selector.weigh(), self.inserts.last
-        return Reply(
-            {
-                "size": self.size,
-                "mass": mass,
-                "inserted": self.inserted,
-                "balance": float(self.limiter.balance(self.inserted, self.sampled)),
-                "idle": None if last is None else now - last,
-                "highest": highest,
-                "told": told,
-                "limits": [self.settings[name] for name in ("min_size", "samples_per_insert", "slack")],
-                "item_bytes": self.storage.schema.item_bytes if self.storage else 0,
-            }
-        )
+        figures = {
+            "size": self.size,
+            "mass": mass,
+            "inserted": self.inserted,
+            "balance": float(self.limiter.balance(self.inserted, self.sampled)),
+            "idle": None if last is None else now - last,
+            "highest": highest,
+            "told": told,
+            "limits": [self.settings[name] for name in ("min_size", "samples_per_insert", "slack")],
+            "item_bytes": self.storage.schema.item_bytes if self.storage else 0,
+        }
+        return Reply(figures)
 
     def on_draw(self, request: Request, now: float) -> Outcome:
         raise Invalid(WRONG_VERB)
