@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -25,13 +26,13 @@ class Cluster:
         self.enter = ["nsenter", f"--target={holder.pid}", "--net", *_USER, *["--preserve-credentials"] * len(_USER)]
         self.root = root
         self.nodes = []
+        # Ray asks for a token by default, so this cluster has one of its own.
+        self._ray = "RAY_USAGE_STATS_ENABLED=0", "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(32)}"
 
     def start(self, *arguments, home):
         """A command in the namespace, whose temporary files go in a folder of that name."""
         (self.root / home).mkdir(exist_ok=True)
-        return command(
-            *arguments, program=(*self.enter, "env", f"TMPDIR={self.root / home}", "RAY_USAGE_STATS_ENABLED=0")
-        )
+        return command(*arguments, program=(*self.enter, "env", f"TMPDIR={self.root / home}", *self._ray))
 
     def train(self, *arguments):
         return self.start(PROGRAM, "train", *arguments, "--ray", HEAD, home="driver")
