@@ -26,6 +26,7 @@ from tensorbroker.client.sub_socket import SubSocket
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
+from tensorbroker.protocol import revisions
 from tensorbroker.protocol.call import NEW, Call
 from tensorbroker.protocol.client_session import ClientSession
 from tensorbroker.protocol.heartbeat import GRACE
@@ -220,7 +221,9 @@ class IoThread:
 
     def _say_hello(self) -> None:
         names = {"client": self._id, "attempt": self._dialer.attempt, "open": list(self.session.calls)}
-        self._send(headers.pack({"op": "hello", **names, **self._options.introduction()}), ())
+        self._send(
+            headers.pack({"op": "hello", "revision": revisions.REVISION, **names, **self._options.introduction()}), ()
+        )
         self._next_check = time.monotonic()
         self.status.ask(self._next_check)
 
@@ -230,6 +233,7 @@ class IoThread:
         status.heard(now)
         status.lease, status.relayed, status.online = welcome["lease"], bool(welcome.get("relay")), True
         status.limits = self.session.limits = Limits.announced(welcome["limits"])
+        self.session.lacked = revisions.lacking(welcome)
         if nonce := self.shm.begin(welcome["shm"]):
             self._send(headers.pack({"op": "prove", "nonce": nonce}), ())
         self.sub_socket.connect(self._options.address._replace(port=welcome["pub"]), welcome["epoch"])

@@ -3,6 +3,7 @@
 import functools
 from typing import TypeVar, cast
 
+from tensorbroker._errors import Invalid
 from tensorbroker.core.kinds import CREATE
 from tensorbroker.core.resource import Context, Resource, Scope
 from tensorbroker.core.wait_queues import WaitQueues
@@ -35,6 +36,8 @@ class Namespace(Scope):
         passed = _passed(request.kind, request.args.get("settings"))
         resource = self.resources.get((request.kind, request.name))
         if resource is not None:
+            if resource.revision > request.session.revision:
+                raise Invalid(f"{resource} has settings that this client is too old for; upgrade its tensorbroker")
             resource.accept(passed)
         elif settings.creates(request.kind, passed) and not (passed and request.state is RequestState.DORMANT):
             resource = self.create(request.kind, request.name, passed, now)

@@ -11,6 +11,7 @@ from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.change_log import ChangeLog, EntryKey, Stored
 from tensorbroker.core.wait_queues import WaitQueues
 from tensorbroker.core.wait_stats import WaitStats
+from tensorbroker.protocol import revisions
 from tensorbroker.protocol.request_state import RequestEvent
 from tensorbroker.protocol.server_session import Reply, Request, Session
 from tensorbroker.protocol.settings import Settings
@@ -77,7 +78,7 @@ class Resource(abc.ABC):
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         self.name, self.settings, self.namespace = name, settings, namespace
         self.context = namespace.context
-        self.created = now
+        self.created, self.revision = now, revisions.needed_by(self.kind, settings)
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)
         self.account = Account(self.context.budget, str(self))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tensorbroker._errors import BY_NAME, Error, Timeout, Unavailable
+from tensorbroker.protocol import revisions
 from tensorbroker.protocol.call import ABANDON, DONE, QUEUED, SEND, SENT, SUBMIT, WITHDRAWN, Call
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.protocol.server_session import REPLY_WINDOW
@@ -32,6 +33,7 @@ class ClientSession:
     def __init__(self, send: Callable[[bytes, Sequence[Frame]], None], segments: Segments) -> None:
         self.calls: dict[int, Call] = {}
         self.limits = Limits()
+        self.lacked: dict[str, str] = {}  # The broker or a relay is too old for these additions to the wire.
         self.online = False
         self.removals = 0  # This counts the resets and deletions that the broker has told of.
         self.unconfirmed = 0  # The broker keeps so many bytes of replies until this client confirms them.
@@ -152,6 +154,8 @@ class ClientSession:
             else:
                 header["deferred"] = True
         try:
+            if self.lacked:
+                revisions.require_support(header, self.lacked)
             self.tell(header, frames)
             call.advance(SEND)
         except Error as error:

@@ -124,6 +124,7 @@ HELLO: dict[str, Types] = {
     "pid": INT,
     "patience": NUMBER,
     "open": LIST,
+    "revision": optional(INT),
 }
 
 

@@ -76,7 +76,7 @@ class Session:
         self.id = client
         self.patience = patience  # The client may keep retrying a write for so many seconds.
         self.namespace = self.name = self.host = ""  # Its first hello sets these.
-        self.pid = 0
+        self.pid, self.revision = 0, 1
         self.key: str | None = None  # It connected with this public key.
         self.token = secrets.token_hex(8)  # This tells a returning client whether its requests are remembered.
         self.attempt = -1  # This numbers its current connection.

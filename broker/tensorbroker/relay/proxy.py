@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tensorbroker._errors import Error, Unavailable, fresh, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
+from tensorbroker.protocol import revisions
 from tensorbroker.protocol.downloads import Downloads, Message
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields, list_of
@@ -55,7 +56,7 @@ class Proxy:
         self.clients: OrderedDict[Route, Downstream] = OrderedDict()  # The one that has been silent longest is first.
         self.bytes_up, self.bytes_down = Meter(time.monotonic()), Meter(time.monotonic())
         self._uplink = uplink
-        self._config, self._pool, self._offloader, self._cache, self._send = (config, pool, offloader, cache, send)
+        self._config, self._pool, self._offloader, self._cache, self._send = config, pool, offloader, cache, send
         self._by_via: dict[bytes, Downstream] = {}
         self._numbers = itertools.count()
 
@@ -88,21 +89,19 @@ class Proxy:
             self._uplink.lease = header["lease"]
             self._cache.begin(header)
             folder = self._pool.folder and str(self._pool.folder.path)
-            head = headers.pack({**header, "pub": self._config.pub.port, "shm": folder, "relay": True})
+            head = headers.pack(
+                {**header, "pub": self._config.pub.port, "shm": folder, "relay": revisions.relayed(header)}
+            )
         elif op == "removed":
             self._cache.forget(client.hello["namespace"], header["kind"], header["name"])
-        elif (
-            op is None and (fetch := client.fetches.pop(header["id"], None)) and needs_data(header.get("stamp"), fetch)
-        ):
-            name, answer = ((client.hello["namespace"], fetch["name"]), functools.partial(self._answer, client, fetch))
+        elif not op and (fetch := client.fetches.pop(header["id"], None)) and needs_data(header.get("stamp"), fetch):
+            name, answer = (client.hello["namespace"], fetch["name"]), functools.partial(self._answer, client, fetch)
             self._cache.obtain(name, header, only_of(fetch), answer)
             return
         if not self._send(client.route, [head, *frames]) or op in ("bye", "rejoin"):
             self.drop(client)
-        if (
-            op == "rejoin" and header["error"] == "Unauthorized"
-        ):  # This relay's key was revoked, as a handshake will say.
-            self._uplink.reconnect()
+        if op == "rejoin" and header["error"] == "Unauthorized":
+            self._uplink.reconnect()  # This relay's key was revoked, as the next handshake will say.
 
     def drop(self, client: Downstream) -> None:
         if self._by_via.pop(client.via, None):

@@ -11,6 +11,7 @@ from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.resource import Context
+from tensorbroker.protocol import revisions
 from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
 from tensorbroker.protocol.request_state import RequestState
 from tensorbroker.protocol.server_session import Request, Route, Session
@@ -75,10 +76,11 @@ class Dispatcher:
             raise Invalid("this hello was overtaken by a later one")
         place = self.sessions.agreed_place(hello)
         session = self.sessions.attach(route, hello, now)
-        session.relay, session.shard = hello.get("relay"), place
+        session.relay, session.shard, session.revision = hello.get("relay"), place, hello.get("revision") or 1
         session.confirm(session.replies.keys() - still_open)
         welcome = {
             "op": "welcome",
+            "revision": revisions.REVISION,
             "epoch": self.epoch,
             "session": session.token,
             "lease": self.config.lease,

@@ -1,0 +1,46 @@
+"""What each revision of the wire added. A peer ignores the fields that it does not know, and so could not object.
+
+So a client refuses to send what its broker or relay lacks, and a broker keeps a client from a resource whose settings
+that client lacks. A peer that names no revision has the first.
+"""
+
+from tensorbroker._errors import Invalid
+from tensorbroker.protocol.settings import Settings
+from tensorbroker.wire import header as headers
+from tensorbroker.wire.header import Header
+
+REVISION = 1
+
+ADDED: dict[str, int] = {}
+"""The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
+
+A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.
+"""
+
+
+def relayed(welcome: Header) -> int:
+    """The lowest revision among this process and the relays that a welcome has passed. The first one writes True."""
+    return min(int(welcome.get("relay") or REVISION), REVISION)
+
+
+def lacking(welcome: Header) -> dict[str, str]:
+    """The additions that a client must not use, each with the peer that lacks it."""
+    peers = ("relay", relayed(welcome)), ("broker", welcome.get("revision", 1))
+    return {addition: peer for peer, revision in peers for addition, since in ADDED.items() if since > revision}
+
+
+def require_support(request: Header, lacked: dict[str, str]) -> None:
+    passed = headers.loads(request["settings"], "the settings") if request.get("settings") else {}
+    op = request["op"]
+    for used in op, *_in_use(op, request), *_in_use(op.partition(".")[0], passed):
+        if used in lacked:
+            raise Invalid(f"the {lacked[used]} is too old for {used}; upgrade tensorbroker where it runs")
+
+
+def needed_by(kind: str, settings: Settings) -> int:
+    """The revision that a client needs in order to use a resource."""
+    return max((ADDED.get(setting, 1) for setting in _in_use(kind, settings)), default=1)
+
+
+def _in_use(owner: str, fields: Header) -> list[str]:
+    return [f"{owner} {name}" for name, value in fields.items() if value is not None]

@@ -1,0 +1,132 @@
+"""What a peer of an earlier revision lacks is refused, with the advice to upgrade that peer.
+
+The tests date some of the first revision's features later, so that they need no real addition.
+"""
+
+import json
+
+import pytest
+
+import tensorbroker as tb
+from tensorbroker.protocol import revisions
+from tests.helpers import PATIENCE, contents, numbered, start_script
+from tests.release.routes import Route
+
+pytestmark = pytest.mark.system
+
+LATER = revisions.REVISION + 1
+ADDITIONS = {"store.len": LATER, "queue.put version": LATER, "replay alpha": LATER}
+
+LATER_SERVER = f"""
+    import sys
+    from tensorbroker.cli import main
+    from tensorbroker.protocol import revisions
+
+    revisions.REVISION = {LATER}
+    revisions.ADDED |= {ADDITIONS} | {{"queue max_lag": {LATER}}}
+    main(["serve", "--bind", "tcp://127.0.0.1:0", "--http", "127.0.0.1:0", "--log-level", "error", *sys.argv[1:]])
+"""
+
+WIRE_NAMES = """
+    import json
+    from tensorbroker.protocol.operations import OPERATIONS
+    from tensorbroker.protocol.settings import _KNOWN
+
+    fields = [f"{op} {field}" for op, operation in OPERATIONS.items() for field in operation.fields]
+    print(json.dumps([*OPERATIONS, *fields, *(f"{kind} {name}" for kind in _KNOWN for name in _KNOWN[kind])]))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _later_client(monkeypatch):
+    monkeypatch.setattr(revisions, "REVISION", LATER)
+    monkeypatch.setattr(revisions, "ADDED", revisions.ADDED | ADDITIONS)
+
+
+@pytest.fixture(scope="module")
+def later(network):
+    """`later(*flags)` starts a broker or a relay of the later revision, and returns its address."""
+
+    def later(*flags):
+        process = network.enter_context(start_script(LATER_SERVER, *flags, stderr=None))
+        return process.stdout.readline().split(" on ")[1].split(",")[0]
+
+    return later
+
+
+@pytest.fixture(scope="module")
+def later_broker(later):
+    return later()
+
+
+@pytest.fixture(params=["broker", "broker-behind-relay", "relay", "first-relay", "second-relay"])
+def outdated(request, network, release, later, later_broker):
+    """The result is an address, and the one peer on the way from there that is of the release."""
+
+    def released_relay(upstream):
+        return network.enter_context(release.serve("--upstream", upstream)).address
+
+    match request.param:
+        case "broker":
+            return network.server(Route("released")).address, "broker"
+        case "broker-behind-relay":
+            return later("--upstream", network.server(Route("released")).address), "broker"
+        case "relay":
+            return released_relay(later_broker), "relay"
+        case "first-relay":
+            return released_relay(later("--upstream", later_broker)), "relay"
+    return later("--upstream", released_relay(later_broker)), "relay"
+
+
+def test_a_call_an_option_and_a_setting_name_the_peer_to_upgrade(connect, outdated):
+    address, peer = outdated
+    client = connect(address)
+    queue, store = client.queue("q", capacity=4), client.store()
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for store.len; upgrade"):
+        len(store)
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for queue.put version; upgrade"):
+        queue.put("refused", version=3)
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for replay alpha; upgrade"):
+        client.replay("t", capacity=4, alpha=0.6).insert(numbered(0, 1))
+
+    queue.put("accepted")
+    assert (len(queue), queue.pop(timeout=PATIENCE)) == (1, "accepted")
+    assert client.stats(namespace=client._connector.options.namespace)["namespaces"].popitem()[1]["replay"] == {}
+
+
+def test_peers_of_the_same_revision_refuse_nothing(connect, later, later_broker):
+    client = connect(later("--upstream", later_broker))
+    client.queue("q", capacity=4).put(1, version=3)
+    table = client.replay("t", capacity=4, alpha=0.6)
+    table.insert(numbered(0, 2))
+    assert (len(client.store()), contents(table)) == (0, [0, 1])
+
+
+def test_a_released_client_is_kept_from_what_it_cannot_read(connect, release, later_broker, namespace):
+    client = connect(later_broker)
+    table = client.replay("new", capacity=4, alpha=0.6)
+    table.insert(numbered(0, 2))
+    client.queue("new", capacity=4, weights="w", max_lag=1).put("new")
+    client.queue("old", capacity=4).put("old")
+    script = """
+        import sys
+        import tensorbroker as tb
+
+        with tb.connect(sys.argv[1], namespace=sys.argv[2]) as client:
+            for call in lambda: client.replay("new").sample(1), client.queue("new").pop, client.queue("old").pop:
+                try:
+                    print(call())
+                except tb.Invalid as error:
+                    print(error)
+    """
+    advice = "has settings that this client is too old for; upgrade its tensorbroker"
+    printed = release.run_script(script, later_broker, namespace).stdout.splitlines()
+    assert printed == [f"replay 'new' {advice}", f"queue 'new' {advice}", "old"]
+    assert (contents(table), len(client.queue("new"))) == ([0, 1], 1)
+
+
+def test_all_that_a_release_lacks_has_a_revision(release, current):
+    released, today = (set(json.loads(each.run_script(WIRE_NAMES).stdout)) for each in (release, current))
+    dated = revisions.ADDED.keys() - ADDITIONS.keys()
+    assert "queue.put version" in released
+    assert {name for name in today - released if not {name, name.split()[0]} & dated} == set()
