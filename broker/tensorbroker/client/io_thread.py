@@ -220,10 +220,8 @@ class IoThread:
             raise BY_NAME.get(header["error"], Error)(header["message"])
 
     def _say_hello(self) -> None:
-        names = {"client": self._id, "attempt": self._dialer.attempt, "open": list(self.session.calls)}
-        self._send(
-            headers.pack({"op": "hello", "revision": revisions.REVISION, **names, **self._options.introduction()}), ()
-        )
+        names = {"op": "hello", "client": self._id, "attempt": self._dialer.attempt, "open": list(self.session.calls)}
+        self._send(headers.pack({**names, **self._options.introduction(), "revision": revisions.REVISION}), ())
         self._next_check = time.monotonic()
         self.status.ask(self._next_check)
 

@@ -1,11 +1,17 @@
-"""How hard the loop works. The loop reports the beginning and the end of each turn."""
+"""How hard the process and its loop work. The loop reports the beginning and the end of each turn."""
 
+import functools
+import importlib.metadata
+import os
 import time
 from typing import Any
+
+import psutil
 
 from tensorbroker.protocol.meter import Duty, Meter
 
 _WINDOW = 5.0
+_version = functools.cache(importlib.metadata.version)
 
 
 class LoopStats:
@@ -14,7 +20,7 @@ class LoopStats:
     def __init__(self, lease: float, now: float) -> None:
         self._duty = Duty(now, memory=min(_WINDOW, lease / 6))
         self._turns, self._nanoseconds, self._cpu = Meter(now), Meter(now), Meter(now)
-        self._began = self._window = self._cpu_read = now
+        self._started = self._began = self._window = self._cpu_read = now
         self._cpu_before = time.process_time_ns()
         self._longest = self._longest_before = 0.0  # These are the longest turns of this window and of the last.
 
@@ -40,6 +46,10 @@ class LoopStats:
         self._read_cpu(now)
         (busy_seconds, busy), turn_rate = self._duty.read(now), self._turns.rate(now)
         return {
+            "version": _version("tensorbroker"),
+            "pid": os.getpid(),
+            "uptime": now - self._started,
+            "rss_bytes": psutil.Process().memory_info().rss,
             "cpu_seconds": time.process_time(),
             "cpu": self._cpu.rate(now) / 1e9,
             "loop": {

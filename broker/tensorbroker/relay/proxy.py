@@ -88,10 +88,8 @@ class Proxy:
         if op == "welcome":
             self._uplink.lease = header["lease"]
             self._cache.begin(header)
-            folder = self._pool.folder and str(self._pool.folder.path)
-            head = headers.pack(
-                {**header, "pub": self._config.pub.port, "shm": folder, "relay": revisions.relayed(header)}
-            )
+            own = {"pub": self._config.pub.port, "shm": self._pool.path, "relay": revisions.relayed(header)}
+            head = headers.pack(header | own)
         elif op == "removed":
             self._cache.forget(client.hello["namespace"], header["kind"], header["name"])
         elif not op and (fetch := client.fetches.pop(header["id"], None)) and needs_data(header.get("stamp"), fetch):

@@ -2,13 +2,10 @@
 
 import contextlib
 import math
-import os
 import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
-
-import psutil
 
 from tensorbroker._errors import Unauthorized
 from tensorbroker.client.options import Options
@@ -22,13 +19,12 @@ from tensorbroker.relay.proxy import Proxy
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.event_loop import TURN, EventLoop
-from tensorbroker.server.stats import version
 from tensorbroker.wire.value import Frame
 
 
 class Relay(EventLoop):
     def _open(self, undo: contextlib.ExitStack) -> None:
-        config, self._started = self.config, time.monotonic()
+        config = self.config
         assert config.upstream is not None
         key = None if config.upstream_key is None else ClientKey.read(config.upstream_key)
         self._options = options = Options(
@@ -41,7 +37,7 @@ class Relay(EventLoop):
         self._uplink = Uplink(dialer, self._lost)
         self._proxy = Proxy(config, self._pool, self._offloader, self._cache, self._uplink, self._sockets.send)
         self._connected, self._publisher = self._proxy.clients, self._cache.publisher
-        self._loop_stats = LoopStats(config.lease, self._started)
+        self._loop_stats = LoopStats(config.lease, time.monotonic())
 
     def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
         self._proxy.from_client(route, head, frames, now)
@@ -77,19 +73,15 @@ class Relay(EventLoop):
         stats = {
             "diagnosis": [] if self._uplink.online else [Finding("upstream_unreachable", trouble)._asdict()],
             "broker": {
-                "version": version("tensorbroker"),
-                "upstream": upstream,
-                "pid": os.getpid(),
-                "uptime": now - self._started,
                 **self._loop_stats.stats(now),
-                "rss_bytes": psutil.Process().memory_info().rss,
+                "upstream": upstream,
                 "clients": len(proxy.clients),
                 "max_clients": self.config.limits.clients,
                 "bytes_in": proxy.bytes_up.total,
                 "bytes_in_rate": proxy.bytes_up.rate(now),
                 "bytes_out": proxy.bytes_down.total,
                 "bytes_out_rate": proxy.bytes_down.rate(now),
-                "shm": {"segments": len(self._pool), "bytes": self._pool.bytes, "created": self._pool.created},
+                "shm": self._pool.stats(),
             },
             "namespaces": {},
             "clients": [],

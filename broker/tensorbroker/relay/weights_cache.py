@@ -3,33 +3,32 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
+from tensorbroker._errors import Error, Finished, LimitExceeded
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
-from tensorbroker.net import transport
+from tensorbroker.net.transport import Socket
 from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.topics import Topic
-from tensorbroker.protocol.weights_version import Only, WeightsVersion
-from tensorbroker.relay.cache_entry import CacheEntry, OnVersion
-from tensorbroker.relay.watch import Watch
+from tensorbroker.protocol.topics import DATA, Topic
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, Only, WeightsVersion
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.shm.offload import HEAVY, Offloader, Work
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
+
+OnVersion = Callable[[WeightsVersion | Error], None]
+
+_LONGEST_KEYS = 4096  # Past this many characters the whole version is fetched, so that the request stays small.
 
 
 class WeightsCache:
     """An entry and a watch for each weights in use. The relay's loop owns them, and the I/O threads post to it."""
 
     def __init__(
-        self,
-        config: Config,
-        options: Options,
-        pub: transport.Socket,
-        offloader: Offloader,
-        post: Callable[[Work], None],
+        self, config: Config, options: Options, pub: Socket, offloader: Offloader, post: Callable[[Work], None]
     ) -> None:
         self.limits, self.max_memory = config.limits, config.max_memory
         self.publisher = Publisher(pub, lambda name: self._watch(name).announced, "", config.lease)
@@ -82,6 +81,7 @@ class WeightsCache:
             io.thread.join()
 
     def fetch(self, name: Name, fields: Header, then: Callable[[Call], None]) -> Callable[[], None]:
+        """Asks the broker. Returns a function that withdraws the request."""
         namespace = name[0]
         if namespace not in self._threads or self._threads[namespace].status.stopped:
             self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
@@ -94,9 +94,6 @@ class WeightsCache:
     def topics(self, name: Name) -> set[Topic]:
         return self.publisher.topics.get(name, set())
 
-    def announce(self, name: Name, version: WeightsVersion) -> None:
-        self.publisher.announce(name, version, time.monotonic())
-
     def _fetched(self, call: Call, then: Callable[[Call], None]) -> None:
         call.on_done = None
         for value in call.received:
@@ -104,8 +101,115 @@ class WeightsCache:
                 self._offloader.free_off_loop(value, value.frames)
         then(call)
 
-    def _watch(self, name: Name) -> Watch:
+    def _watch(self, name: Name) -> "Watch":
         if name not in self._watches or self._watches[name].closed:
             self._watches[name] = Watch(name, self)
         self._watches[name].ask()
         return self._watches[name]
+
+
+class _Waiter(NamedTuple):
+    stamp: list[int]
+    only: Only
+    then: OnVersion
+
+
+class CacheEntry:
+    """The version last downloaded, and the clients that wait for a newer one. It downloads one at a time, whole."""
+
+    def __init__(self, name: Name, cache: WeightsCache) -> None:
+        self.used = time.monotonic()
+        self.downloading = False
+        self._name, self._cache = name, cache
+        self._version = WeightsVersion(cache.limits)
+        self._asked: list[Only] = []  # If any keys were wanted since the last download began, this holds their union.
+        self._waiters: list[_Waiter] = []  # These wait for a download that has yet to begin.
+
+    def obtain(self, notice: Header, only: Only, then: OnVersion) -> None:
+        """Calls `then` with that version or a later one, holding at least those keys."""
+        self.used, self._asked = time.monotonic(), [union([*self._asked, only])]
+        if notice["size"] > self._cache.max_memory:
+            sizes = f"{notice['size']:,} bytes, and the relay's max_memory is {self._cache.max_memory:,}"
+            then(LimitExceeded(f"these weights take {sizes}"))
+        else:
+            self._serve([_Waiter(notice["stamp"], only, then)])
+
+    def _serve(self, waiters: list[_Waiter]) -> None:
+        for waiter in waiters:
+            if (self._version.stamp or []) >= waiter.stamp and self._version.covers(waiter.only):
+                waiter.then(self._version)
+            else:
+                self._waiters.append(waiter)
+        if self._waiters and not self.downloading:
+            self._download()
+
+    def _download(self) -> None:
+        """Fetches all the keys that any client follows, so that the version need not cross the network again."""
+        waiters, self._waiters = self._waiters, []
+        followed = [topic.only for topic in self._cache.topics(self._name)]
+        keys = union([*self._asked, *followed, *(waiter.only for waiter in waiters)])
+        self.downloading, self._asked, self._version = True, [], WeightsVersion(self._cache.limits)
+        self._cache.fetch(self._name, {"only": keys}, functools.partial(self._downloaded, keys, waiters))
+
+    def _downloaded(self, keys: Only, waiters: list[_Waiter], call: Call) -> None:
+        """Clients that waited from a download's start take its outcome, whatever that is. Later ones may want more."""
+        if call.error is None:
+            self._version = WeightsVersion(self._cache.limits, call.result["stamp"], call.received, keys=keys)
+        for waiter in waiters:
+            waiter.then(call.error or self._version)
+        later, self._waiters, self.downloading = self._waiters, [], False
+        self._serve(later)
+
+
+def union(parts: Collection[Only]) -> Only:
+    keys = {key for part in parts for key in part}
+    return tuple(sorted(keys)) if all(parts) and sum(map(len, keys)) <= _LONGEST_KEYS else ()
+
+
+class Watch:
+    """Tells the relay's subscribers of each version of some weights.
+
+    It keeps a request waiting at the broker for the next version, which unlike PUB needs no second port. A watch that
+    may have missed something is not repaired: it is closed, and a new one starts by asking for the newest.
+    """
+
+    def __init__(self, name: Name, cache: WeightsCache) -> None:
+        self.announced: WeightsVersion | None = None  # Subscribers were last told of this one.
+        self.closed = False
+        self._name, self._cache = name, cache
+        self._heard: list[int] | None = None  # This is ahead of `announced` while a version downloads to be pushed.
+        self._withdraw: Callable[[], None] | None = None  # This withdraws the request, while there is one.
+
+    def ask(self) -> None:
+        if self._withdraw is None:
+            fields = {"have": self._heard, "wait": self.announced is not None, "notice": True}
+            self._withdraw = self._cache.fetch(self._name, fields, self._answered)
+
+    def close(self) -> None:
+        self.closed = True
+        if self._withdraw is not None:
+            self._withdraw()
+
+    def _answered(self, call: Call) -> None:
+        self._withdraw = None
+        if isinstance(call.error, Finished):  # No request may wait now, but versions may come. The next tick asks.
+            return
+        self.closed |= call.error is not None
+        if self.closed:
+            return
+        news = WeightsVersion(self._cache.limits, call.result["stamp"], size=call.result["size"])
+        self._heard = news.stamp
+        pushed = [topic.only for topic in self._cache.topics(self._name) if topic.channel == DATA]
+        if pushed and self.announced is not None and news.size <= PUSH_LIMIT:
+            self._cache.obtain(self._name, call.result, union(pushed), functools.partial(self._obtained, news))
+        else:
+            self._announce(news)
+        self.ask()
+
+    def _obtained(self, news: WeightsVersion, found: WeightsVersion | Error) -> None:
+        self._announce(found if isinstance(found, WeightsVersion) and found.values else news)
+
+    def _announce(self, version: WeightsVersion) -> None:
+        if not self.closed and (self.announced is None or (self.announced.stamp or []) < (version.stamp or [])):
+            self.announced = WeightsVersion(self._cache.limits, version.stamp, size=version.size)
+            self._cache.publisher.announce(self._name, version, time.monotonic())

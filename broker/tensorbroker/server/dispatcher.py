@@ -16,10 +16,10 @@ from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
 from tensorbroker.protocol.request_state import RequestState
 from tensorbroker.protocol.server_session import Request, Route, Session
 from tensorbroker.protocol.settings import text
-from tensorbroker.server import stats
 from tensorbroker.server.admin import Admin
 from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
+from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import SHARED, Pool
 from tensorbroker.wire import header as headers
@@ -39,7 +39,7 @@ class Dispatcher:
         self.context = Context(config.limits, Budget(config.max_memory), self._allocate, time.time() - now)
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
-        self.reporter = stats.Reporter(self.engine, self.sessions, pool, now)
+        self.reporter = Reporter(self.engine, self.sessions, pool, now)
         self.epoch = secrets.token_hex(8)  # This tells one run of the broker from the next.
         self.responder = Responder(self.context, self.sessions, offloader, send, announce)
         self.draining = False  # The broker only finishes what it has begun. Clients take the rest to the next one.
@@ -84,9 +84,9 @@ class Dispatcher:
             "epoch": self.epoch,
             "session": session.token,
             "lease": self.config.lease,
-            "limits": stats.limits(self.config.limits),
+            "limits": self.reporter.limits,
             "pub": self.config.pub.port,
-            "shm": self.pool.folder and str(self.pool.folder.path),
+            "shm": self.pool.path,
         }
         self.responder.tell(session, welcome, now)
 

@@ -4,13 +4,8 @@ The stats are collected a slice in each turn of the loop, so a large broker goes
 """
 
 import dataclasses
-import functools
-import importlib.metadata
-import os
 from collections import Counter, deque
 from typing import Any
-
-import psutil
 
 from tensorbroker.core.engine import WAITING_ROOM, Engine, fault
 from tensorbroker.core.replay import compiled
@@ -20,16 +15,8 @@ from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.pool import Pool
-from tensorbroker.wire.limits import Limits
 
 _Asked = tuple[Query, StatsCallback, Session | None]
-
-version = functools.cache(importlib.metadata.version)
-
-
-@functools.cache
-def limits(chosen: Limits) -> dict[str, int]:
-    return dataclasses.asdict(chosen)
 
 
 class Reporter:
@@ -37,8 +24,8 @@ class Reporter:
 
     def __init__(self, engine: Engine, sessions: Sessions, pool: Pool, now: float) -> None:
         self.loop_stats = LoopStats(sessions.lease, now)
-        self._engine, self._sessions, self._pool, self._started = engine, sessions, pool, now
-        self._process = psutil.Process()
+        self._engine, self._sessions, self._pool = engine, sessions, pool
+        self.limits = dataclasses.asdict(engine.context.limits)
         self._collector: Collector | None = None
         self._current: deque[_Asked] = deque()
         self._next: deque[_Asked] = deque()
@@ -81,15 +68,11 @@ class Reporter:
             self._collector = None
 
     def _broker(self, now: float) -> dict[str, Any]:
-        context, pool = self._engine.context, self._pool
+        context = self._engine.context
         return {
-            "version": version("tensorbroker"),
-            "pid": os.getpid(),
-            "uptime": now - self._started,
+            **self.loop_stats.stats(now),
             "lease": self._sessions.lease,
             "compiled": compiled.kernels is not None,
-            **self.loop_stats.stats(now),
-            "rss_bytes": self._process.memory_info().rss,
             "bytes": context.budget.used,
             "max_memory": context.budget.limit,
             "waiting_bytes": self._engine.waiting_bytes,
@@ -98,7 +81,7 @@ class Reporter:
             "max_clients": context.limits.clients,
             "resources": context.resources,
             "max_resources": context.limits.resources,
-            "shm": {"segments": len(pool), "bytes": pool.bytes, "created": pool.created},
+            "shm": self._pool.stats(),
             "journal": context.change_log.stats(),
-            "limits": limits(context.limits),
+            "limits": self.limits,
         }

@@ -59,9 +59,13 @@ class Pool:
             self.folder = Folder()
         except OSError as error:
             self._warn(str(error))
+        self.path = self.folder and str(self.folder.path)
 
     def __len__(self) -> int:
         return len(self._segments)
+
+    def stats(self) -> dict[str, int]:
+        return {"segments": len(self), "bytes": self.bytes, "created": self.created}
 
     def is_proved_by(self, nonce: object) -> bool:
         """Whether a client that sent this nonce can map our segments."""

@@ -16,7 +16,7 @@ def total(replay, counter):
 
 def waiting_samples(replay):
     """A broker parks the samples that must wait. With shards, they wait in the client."""
-    return len(replay._local()[1].carrier._waiting) if replay._connector.others else stats_of(replay).get("waiting")
+    return len(replay._local().carrier._waiting) if replay._connector.others else stats_of(replay).get("waiting")
 
 
 def until_samples_wait(replay, count=1):

@@ -167,7 +167,7 @@ def test_closing_or_dropping_flushes_and_frees_every_thread_and_socket(client, a
 def test_closing_ends_the_calls_that_wait(client):
     replay = client.replay("t", capacity=9)
     waits = [in_thread(replay.sample, 1), in_thread(next, replay.batches(1))]
-    until(lambda: stats_of(replay) and len(replay._local()[1].carrier._waiting) == 5)
+    until(lambda: stats_of(replay) and len(replay._local().carrier._waiting) == 5)
     client.close()
     for wait in waits:
         with pytest.raises(tb.Error, match="closed"):

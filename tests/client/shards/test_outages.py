@@ -95,7 +95,7 @@ def test_after_the_timeout_only_flush_or_close_raises_and_nothing_went_elsewhere
     wire.stall()
     replay.insert(numbered(0, 300))
     sever(wire, replay)
-    writer = replay._local()[1]._writer
+    writer = replay._local()._writer
     until(lambda: len(replay.sample(4).ids) and writer.failure)
     replay.insert(numbered(300, 400))
     with pytest.raises(tb.Unavailable, match=wire.address):

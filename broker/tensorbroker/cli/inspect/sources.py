@@ -17,7 +17,7 @@ from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
-from tensorbroker.images import codec as framing
+from tensorbroker.images import codec as images
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.wire import codec
@@ -117,10 +117,8 @@ class Stopped(Inspected):
         return list(inspection.survey(self._engine, 0.0).result["resources"])
 
     def check(self) -> dict[str, Any]:
-        return {
-            "damage": [flaw for found in self._recovery.volumes for flaw in found.damage],
-            "torn": self._recovery.torn,
-        }
+        damage = [flaw for found in self._recovery.volumes for flaw in found.damage]
+        return {"damage": damage, "torn": self._recovery.torn}
 
     def close(self) -> None:
         self._engine.namespaces.clear()
@@ -143,7 +141,7 @@ def _flaws(path: Path, is_newest: bool) -> list[str]:
 
 def _columns(page: Header, value: Value) -> list[Field]:
     schema, settings = schema_of(page["schema"], _ANY), page["settings"]
-    form = framing.codec_for(schema, settings["frames"], settings["compress"])
+    form = images.codec_for(schema, settings["frames"], settings["compress"])
     info = {"ids": INT64, "priorities": FLOAT64} if settings["alpha"] else {"ids": INT64}
     arrays, groups = form.split(value, [*info.values(), *form.columns], page["count"], page["sections"])
     columns = form.expanded(arrays[len(info) :], groups, np.empty)

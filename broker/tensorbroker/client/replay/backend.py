@@ -1,32 +1,17 @@
 """What the handle of a table needs of the brokers that hold it. `single` has one broker, and `shards` several."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from tensorbroker.client.connection import Carrier, Connection
-from tensorbroker.images.codec import Allocate, codec_for
+from tensorbroker.client.replay.state import Description, TableState
+from tensorbroker.images.codec import Allocate
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.schema import Schema, schema_of
-
-
-class Description:
-    """A table as its broker last described it, with what follows for a writer. It never changes."""
-
-    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
-        self.settings, data = settings, settings["like"]
-        self.schema = schema_of(data, limits) if data else None
-        codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
-        self.images = codec if codec and codec.groups else None
-        # The batcher joins writes that have the same header object. These are without priorities, and with them.
-        self.inserts = [
-            {"op": "replay.insert", **address, "schema": data, "prioritized": each} for each in (False, True)
-        ]
-        self.update = {"op": "replay.update", **address}
-
+from tensorbroker.wire.schema import Schema
 
 D = TypeVar("D", bound=Description)
 
@@ -34,9 +19,14 @@ D = TypeVar("D", bound=Description)
 class Backend(abc.ABC, Generic[D]):
     """One table in one process, for all the handles that passed the same settings. Any thread may call it."""
 
-    connection: Connection
-    """To the only broker, or to the first shard."""
+    connection: Connection  # This leads to the only broker, or to the first shard.
     carrier: Carrier
+    states: Sequence[TableState]  # There is one for each broker.
+
+    def hurry_inserts(self) -> None:
+        for state in self.states:
+            if not state.inserts.is_idle:
+                state.inserts.hurry()
 
     @abc.abstractmethod
     def open(self, deadline: float | None, **fields: Any) -> Settings:
@@ -52,9 +42,6 @@ class Backend(abc.ABC, Generic[D]):
 
     @abc.abstractmethod
     def update(self, table: D, ids: Array, priorities: Array, deadline: float | None) -> None: ...
-
-    @abc.abstractmethod
-    def hurry_inserts(self) -> None: ...
 
     @abc.abstractmethod
     def flush(self, deadline: float | None) -> None: ...

@@ -41,7 +41,7 @@ class Replay(Handle):
 
         Without priorities, its items get the highest that the table has lately been given.
         """
-        (state, backend), deadline = self._local(), deadline_of(timeout)
+        backend, deadline = self._local(), deadline_of(timeout)
         backend.raise_failure()
         while True:
             table = backend.describe(deadline)
@@ -53,14 +53,14 @@ class Replay(Handle):
             if table.schema is not None:
                 break
             backend.open(deadline, schema=schema.data)  # The first batch is sound, so it may fix the table's fields.
-        if not (state.hinted or table.images):
-            state.hinted = True
+        if not (backend.states[0].hinted or table.images):
+            backend.states[0].hinted = True
             hint_at_frames(self.name, schema)
         backend.insert(table, columns, priorities is not None, deadline)
 
     def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
         """Sent in the background. Ids of evicted items are skipped and counted; of duplicates, the last wins."""
-        (_, backend), deadline = self._local(), deadline_of(timeout)
+        backend, deadline = self._local(), deadline_of(timeout)
         backend.raise_failure()
         table = backend.describe(deadline)
         require_prioritized(self.name, table.settings)
@@ -69,7 +69,7 @@ class Replay(Handle):
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
-        self._local()[1].flush(deadline_of(timeout))
+        self._local().flush(deadline_of(timeout))
 
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
@@ -77,7 +77,7 @@ class Replay(Handle):
 
     def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
         """Draws a batch with replacement, once `min_size` and the rate limiter allow."""
-        return SampleSource(*self._local(), batch_size, beta, device).take(deadline_of(timeout))[0]
+        return SampleSource(self._local(), batch_size, beta, device).take(deadline_of(timeout))[0]
 
     def batches(
         self,
@@ -91,18 +91,18 @@ class Replay(Handle):
         """Samples until `finish()`, `prefetch` batches ahead. A callable `beta` is asked once for each batch."""
         ahead = max(integer("prefetch", prefetch, least=0), 1)
         return Batches(
-            self._connector, lambda: SampleSource(*self._local(), batch_size, beta, device, ahead), prefetch, timeout
+            self._connector, lambda: SampleSource(self._local(), batch_size, beta, device, ahead), prefetch, timeout
         )
 
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""
-        return self._local()[1].count()
+        return self._local().count()
 
     def _open(self, deadline: float | None) -> Settings:
-        return self._local()[1].open(deadline)
+        return self._local().open(deadline)
 
-    def _local(self) -> tuple[TableState, Backend[Any]]:
+    def _local(self) -> Backend[Any]:
         """What this process keeps for the table, and for the settings that this handle passed."""
         state, key = self._connector.connection.resource(TableState, self.name), self._address["settings"]
-        backend = state.backends.get(key)
-        return state, backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
+        backend: Backend[Any] | None = state.backends.get(key)
+        return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))

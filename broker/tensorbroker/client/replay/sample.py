@@ -36,17 +36,12 @@ class SampleSource(Source[Sample]):
     state: TableState
 
     def __init__(
-        self,
-        state: TableState,
-        backend: Backend[Any],
-        batch_size: int,
-        beta: float | Callable[[], float],
-        device: Any,
-        ahead: int | None = None,
+        self, backend: Backend[Any], batch_size: int, beta: float | Callable[[], float], device: Any, ahead: int = 0
     ) -> None:
-        self.state, self.connection, self.carrier, self._backend = state, backend.connection, backend.carrier, backend
+        self._backend, self.state = backend, backend.states[0]
+        self.connection, self.carrier = backend.connection, backend.carrier
         self._fields = {"count": integer("the batch size", batch_size), **({"ahead": ahead} if ahead else {})}
-        self._overtakes = ahead if ahead and ahead > 1 else 0  # This lets a quick learner's updates share a message.
+        self._overtakes = ahead if ahead > 1 else 0  # This lets a quick learner's updates share a message.
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
 

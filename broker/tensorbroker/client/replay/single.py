@@ -5,8 +5,8 @@ from typing import Any
 
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.registry import settings_in
-from tensorbroker.client.replay.backend import Backend, Description
-from tensorbroker.client.replay.state import TableState
+from tensorbroker.client.replay.backend import Backend
+from tensorbroker.client.replay.state import Description, TableState
 from tensorbroker.images.codec import Allocate, codec_for
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import Settings
@@ -20,6 +20,7 @@ class SingleBroker(Backend[Description]):
         self.connection = self.carrier = connector.connection
         (self._address,) = addresses
         self._state = self.connection.resource(TableState, self._address["name"])
+        self.states = [self._state]
         self._table: Description | None = None
 
     def open(self, deadline: float | None, **fields: Any) -> Settings:
@@ -44,10 +45,6 @@ class SingleBroker(Backend[Description]):
         if not updates.has_credit():
             self.connection.wait_for(updates, updates.has_credit, deadline)
         self._state.add_updates(table, ids, priorities)
-
-    def hurry_inserts(self) -> None:
-        if not self._state.inserts.is_idle:
-            self._state.inserts.hurry()
 
     def flush(self, deadline: float | None) -> None:
         for writer in self._state.writers:

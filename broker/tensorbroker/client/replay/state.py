@@ -9,15 +9,31 @@ from tensorbroker.client.batcher import WINDOW, Batcher, Write
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
-from tensorbroker.client.replay.backend import Backend, Description
-from tensorbroker.images.codec import ImageCodec
+from tensorbroker.images.codec import ImageCodec, codec_for
 from tensorbroker.images.dedup import Deduplicator
+from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL
+from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL, Limits
+from tensorbroker.wire.schema import schema_of
 from tensorbroker.wire.value import span
 
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
+
+
+class Description:
+    """A table as its broker last described it, with what follows for a writer. It never changes."""
+
+    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
+        self.settings, data = settings, settings["like"]
+        self.schema = schema_of(data, limits) if data else None
+        codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
+        self.images = codec if codec and codec.groups else None
+        # The batcher joins writes that have the same header object. These are without priorities, and with them.
+        self.inserts = [
+            {"op": "replay.insert", **address, "schema": data, "prioritized": each} for each in (False, True)
+        ]
+        self.update = {"op": "replay.update", **address}
 
 
 class TableState(ResourceState):
@@ -30,7 +46,7 @@ class TableState(ResourceState):
         self.inserts, self.updates = Batcher(connection, self.keep), Batcher(connection, self.keep)
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
         self.writers += self.inserts, self.updates
-        self.backends: dict[bytes | None, Backend[Any]] = {}  # The keys are the settings that handles passed.
+        self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.
         self.hinted = False  # The user has had any hint at `frames=`.
         self.buffers = Buffers(keep=16)  # Samples are unpacked into these.
         self._deduplicators: dict[bool, Deduplicator] = {}  # The keys are the table's `compress`.

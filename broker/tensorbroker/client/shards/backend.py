@@ -9,7 +9,8 @@ import numpy as np
 from tensorbroker._errors import Timeout, Unavailable
 from tensorbroker.client.cluster import raise_any
 from tensorbroker.client.lifecycle import Connector
-from tensorbroker.client.replay.backend import Backend, Description
+from tensorbroker.client.replay.backend import Backend
+from tensorbroker.client.replay.state import Description
 from tensorbroker.client.shards.merge import merge
 from tensorbroker.client.shards.partitioner import Partitioner
 from tensorbroker.client.shards.parts import TableParts
@@ -39,7 +40,7 @@ class Shards(Backend[_ShardedDescription]):
     def __init__(self, connector: Connector, addresses: Sequence[Header]) -> None:
         self._cluster, self.connection = connector.cluster, connector.connection
         self._parts = TableParts(self._cluster, addresses)
-        self._writer, self.carrier = ShardedWriter(self._parts), Sampler(self._parts)
+        self._writer, self.carrier, self.states = ShardedWriter(self._parts), Sampler(self._parts), self._parts.states
         self._table: _ShardedDescription | None = None
         self._lock, self._rng = threading.Lock(), np.random.default_rng()
 
@@ -59,31 +60,24 @@ class Shards(Backend[_ShardedDescription]):
     def insert(
         self, table: _ShardedDescription, columns: list[Array], prioritized: bool, deadline: float | None
     ) -> None:
-        states = self._parts.states
         for shard in self._cluster.shards:  # All waits come first, so that a Timeout leaves no part of a batch behind.
-            self._writer.await_credit(shard, states[shard.index].inserts, deadline)
+            self._writer.await_credit(shard, self.states[shard.index].inserts, deadline)
         live = [shard.index for shard in self._cluster.await_live(deadline)]
         with self._lock:
             for index, rows in table.partitioner.deal(len(columns[0]), live):
-                states[index].add_rows(table.shares[index], [column[rows] for column in columns], prioritized)
+                self.states[index].add_rows(table.shares[index], [column[rows] for column in columns], prioritized)
 
     def update(self, table: _ShardedDescription, ids: Array, priorities: Array, deadline: float | None) -> None:
-        states = self._parts.states
-        homes = (ids >> SHARD_SHIFT).clip(0, len(states) - 1)  # A shard skips and counts ids that are not its own.
+        homes = (ids >> SHARD_SHIFT).clip(0, len(self.states) - 1)  # A shard skips and counts ids that are not its own.
         shards = [self._cluster.shards[index] for index in np.flatnonzero(np.bincount(homes))]
         for shard in shards:
-            self._writer.await_credit(shard, states[shard.index].updates, deadline)
+            self._writer.await_credit(shard, self.states[shard.index].updates, deadline)
         for shard in shards:
-            if states[shard.index].updates.has_credit() or shard.is_up():
+            if self.states[shard.index].updates.has_credit() or shard.is_up():
                 own = homes == shard.index
-                states[shard.index].add_updates(table.shares[shard.index], ids[own], priorities[own])
+                self.states[shard.index].add_updates(table.shares[shard.index], ids[own], priorities[own])
             else:
                 self._writer.fail(Unavailable(f"{shard} was down, and missed some priority updates"))
-
-    def hurry_inserts(self) -> None:
-        for state in self._parts.states:
-            if not state.inserts.is_idle:
-                state.inserts.hurry()
 
     def flush(self, deadline: float | None) -> None:
         self._writer.flush(deadline)

@@ -9,6 +9,7 @@ from tensorbroker._errors import Unavailable
 from tensorbroker.client.cluster import Cluster, Shard, raise_any
 from tensorbroker.client.registry import settings_in
 from tensorbroker.client.replay.state import TableState
+from tensorbroker.client.shards.shard_stats import ShardStats
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import header
@@ -28,6 +29,12 @@ class TableParts:
 
     def call(self, shard: Shard, verb: str, **fields: Any) -> Call:
         return Call({"op": f"replay.{verb}", **self.addresses[shard.index], **fields})
+
+    def level(self, stats: ShardStats) -> None:
+        """Tells each shard how far its balance is above the average, so that it lets its writers in."""
+        for index, excess in stats.excesses().items():
+            shard = self.cluster.shards[index]
+            shard.connection.post(self.call(shard, "draw", **stats.draw_fields(0, 0), excess=excess, timeout=0))
 
     def attach(self, deadline: float | None) -> Settings:
         """The table's settings. It asks only the first time, and after a shard has said that the table is gone."""

@@ -111,9 +111,8 @@ class Sampler:
                 self._draw(rounds.pop(0), stats)
             if rounds:
                 why = stats.explain(f"replay {quote(self._parts.name)}", len(self._cluster.shards))
-            for index, excess in stats.excesses().items() if rounds and stats.limited else ():
-                shard, fields = self._cluster.shards[index], stats.draw_fields(0, 0)
-                shard.connection.post(self._parts.call(shard, "draw", **fields, excess=excess, timeout=0))
+                if stats.limited:
+                    self._parts.level(stats)
         for round in rounds:
             round.why = why
         if rounds and len(rounds) == len(self._waiting):

@@ -66,11 +66,9 @@ class ShardedWriter(BackgroundWriter):
             calls = {shard: self._parts.call(shard, "weigh", timeout=0) for shard in self._cluster.live()}
             replies = {shard.index: call.result for shard, call in self._cluster.ask(calls).items() if not call.error}
             if replies:
-                stats = ShardStats(replies)
-                for index, excess in stats.excesses().items():
-                    shard, fields = self._cluster.shards[index], stats.draw_fields(0, 0)
-                    shard.connection.post(self._parts.call(shard, "draw", **fields, excess=excess, timeout=0))
-                    shard.connection.catch_up()
+                self._parts.level(ShardStats(replies))
+            for index in replies:
+                self._cluster.shards[index].connection.catch_up()
 
     def _await(self, shard: Shard, batcher: Batcher, condition: Callable[[], bool], deadline: float | None) -> None:
         pause, due = _FIRST_PAUSE, time.monotonic() + _FIRST_PAUSE

@@ -174,14 +174,9 @@ class Store(Handle, MutableMapping[str, Any]):
         call = self._call("get", deadline, keys=keys, wait=wait)
         if "missing" in call.result:
             raise KeyError(call.result["missing"])
-        decode, found = (
-            self._connector.connection.decode,
-            (call.received, call.result["revisions"], call.result["live"]),
-        )
-        return [
-            _Entry(decode(codec.copied(value) if live else value), revision)
-            for value, revision, live in zip(*found, strict=True)
-        ]
+        decode = self._connector.connection.decode
+        found = zip(call.received, call.result["revisions"], call.result["live"], strict=True)
+        return [_Entry(decode(codec.copied(value) if live else value), revision) for value, revision, live in found]
 
     def _entry(self, key: str, deadline: float | None, default: Any) -> _Entry:
         try:
