@@ -1,6 +1,9 @@
-"""The errors that tensorbroker raises. On the wire, each travels as its class name and its message."""
+"""The errors that tensorbroker raises, and its logger. On the wire, an error is its class name and its message."""
 
+import logging
 import reprlib
+
+log = logging.getLogger("tensorbroker")
 
 
 class Error(Exception):

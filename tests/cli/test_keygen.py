@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import tensorbroker as tb
 from tensorbroker.cli import main
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tests.helpers import posix_only
 
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import yaml
 
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tests.deploy.containers import Process
 from tests.deploy.helpers import DEPLOY, command_line, needs, run
 from tests.workers.commands import CORRIDOR, result

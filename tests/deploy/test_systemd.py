@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tests.deploy.containers import Process
 from tests.deploy.helpers import DEPLOY, needs, read, run
 from tests.helpers import PATIENCE

@@ -10,7 +10,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.monitor import http, routes
-from tensorbroker.monitor.access import Access
+from tensorbroker.monitor.routes import Access
 from tensorbroker.net.address import Address
 from tests.helpers import PATIENCE, numbered, run_script, until
 from tests.monitor.helpers import fetch

@@ -21,7 +21,7 @@ from tensorbroker.cli import main
 from tensorbroker.config.options import configure
 from tensorbroker.net import keys
 from tensorbroker.net.keys import ClientKey, KeyPair
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tests.helpers import PATIENCE, contents, in_child, in_thread, numbered, posix_only, stats_of, until, until_waiting
 from tests.peer import NONE, Peer, layout
 from tests.proxy import REPLIES, Proxy

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import tensorbroker as tb
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tensorbroker_workers import cli
 from tensorbroker_workers.coordination import Coordinator, Plan
 from tensorbroker_workers.errors import Mistake

@@ -11,9 +11,8 @@ from tensorbroker.cli.bench import bench
 from tensorbroker.cli.inspect import inspect
 from tensorbroker.cli.keygen import keygen
 from tensorbroker.cli.options import escaped
-from tensorbroker.cli.serve import serve
+from tensorbroker.cli.serve import serve, stop
 from tensorbroker.cli.stats import stats
-from tensorbroker.cli.stop import stop
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -17,7 +17,7 @@ def keygen(folder: Path, add: str | None, revoke: str | None) -> None:
     \b
     Example: tensorbroker keygen keys && tensorbroker serve --keys keys
     """
-    from tensorbroker.server.keyring import Keyring
+    from tensorbroker.server.auth import Keyring
 
     keyring = Keyring(folder)
     try:

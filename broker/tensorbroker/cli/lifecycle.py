@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tensorbroker import _posix
-from tensorbroker._errors import Error
+from tensorbroker._errors import Error, log
 from tensorbroker.cli import pidfile
-from tensorbroker.cli.logs import log, logging_to
+from tensorbroker.cli.logs import logging_to
 from tensorbroker.config.options import Config
 from tensorbroker.config.sources import Setup
 

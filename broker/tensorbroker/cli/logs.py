@@ -9,10 +9,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from tensorbroker._errors import Error
+from tensorbroker._errors import Error, log
 from tensorbroker.cli.options import escaped
-
-log = logging.getLogger("tensorbroker")
 
 
 class _Lines(logging.Formatter):

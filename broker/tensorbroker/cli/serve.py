@@ -1,4 +1,4 @@
-"""`tensorbroker serve`."""
+"""`tensorbroker serve` and `tensorbroker stop`."""
 
 import os
 from typing import Any
@@ -63,3 +63,23 @@ def _in_background(flags: dict[str, Any]) -> None:
         click.echo(options.escaped(f"Warning: {warning}"), err=True)
     click.echo(report["banner"])
     click.echo(options.escaped(f"running as pid {report['pid']}, and logging to {report['log_file']}"))
+
+
+@click.command(params=[options.serve_flag("pid_file"), options.CONFIG])
+@click.option(
+    "--timeout", metavar="TIME", type=options.TIME, default="60s", show_default=True, help="How long to wait for it."
+)
+def stop(timeout: float, **flags: Any) -> None:
+    """Stop a daemon, and wait until it has ended.
+
+    It first answers what has arrived, and writes out its data. It is no error if none is running.
+
+    \b
+    Example: tensorbroker serve --daemon && tensorbroker stop
+    """
+    from tensorbroker.cli import pidfile
+    from tensorbroker.config import sources
+
+    path = sources.pid_file_of(flags, os.environ)
+    was_running = pidfile.stop(path, timeout)
+    click.echo("stopped" if was_running else options.escaped(f"no broker is running with the pid file {path}"))

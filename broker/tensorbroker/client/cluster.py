@@ -2,19 +2,16 @@
 
 import contextlib
 import functools
-import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from tensorbroker._errors import Error, Timeout, Unavailable, fresh
+from tensorbroker._errors import Error, Timeout, Unavailable, fresh, log
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection, removal
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.heartbeat import GRACE
 from tensorbroker.protocol.settings import describe_place
-
-log = logging.getLogger("tensorbroker")
 
 TICK = 0.05
 """Seconds between looks at whether a shard that is being waited for has gone down."""

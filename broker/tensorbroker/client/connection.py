@@ -1,13 +1,12 @@
 """One process's connection to one broker: all that a handle, or a resource's state, may ask of the layers below."""
 
-import logging
 import math
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from tensorbroker._errors import Error, Finished, Timeout, Unavailable, fresh
+from tensorbroker._errors import Error, Finished, Timeout, Unavailable, fresh, log
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.borrower import Borrower
 from tensorbroker.client.device import Delivery, delivery_to, resolve
@@ -22,8 +21,6 @@ from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value, fill, snapshot
-
-log = logging.getLogger("tensorbroker")
 
 _SLICE = 0.5  # No wait is longer, because Windows delivers Ctrl-C only between waits.
 

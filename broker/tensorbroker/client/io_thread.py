@@ -5,7 +5,6 @@ session half changed, and finalizers can post from anywhere.
 """
 
 import contextlib
-import logging
 import math
 import secrets
 import threading
@@ -16,7 +15,7 @@ from typing import Any
 
 import zmq
 
-from tensorbroker._errors import BY_NAME, Error, Unavailable
+from tensorbroker._errors import BY_NAME, Error, Unavailable, log
 from tensorbroker.client.buffers import expect_large_blocks
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import Registry
@@ -35,8 +34,6 @@ from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.limits import SMALL, Limits
 from tensorbroker.wire.value import Frame
-
-log = logging.getLogger("tensorbroker")
 
 _OVERDUE = 0.05  # Seconds between looks at a call whose deadline has passed.
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.

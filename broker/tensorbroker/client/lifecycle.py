@@ -1,7 +1,6 @@
 """A client's life across processes: fork, pickle, garbage collection and exit."""
 
 import contextlib
-import logging
 import multiprocessing.util
 import os
 import sys
@@ -12,13 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorbroker import _posix
-from tensorbroker._errors import Error, Finished
+from tensorbroker._errors import Error, Finished, log
 from tensorbroker.client.cluster import Cluster
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.options import Options
 from tensorbroker.net.address import STOPPED_HERE
-
-log = logging.getLogger("tensorbroker")
 
 _HURRIED = 1.0  # Seconds of flushing for a process that is being interrupted.
 

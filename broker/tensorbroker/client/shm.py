@@ -1,16 +1,14 @@
 """Shared memory as the I/O thread sees it: proved afresh on each socket, and given up at the first failure."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from tensorbroker._errors import log
 from tensorbroker.protocol.call import Call
 from tensorbroker.shm.folder import read_nonce
 from tensorbroker.shm.mappings import Mappings
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame, Value
-
-log = logging.getLogger("tensorbroker")
 
 
 class SharedMemory:

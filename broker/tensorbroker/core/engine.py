@@ -3,12 +3,11 @@
 The engine knows no verb and no kind of resource. `protocol/operations.py` says how to treat each request.
 """
 
-import logging
 from collections import deque
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from tensorbroker._errors import Error, Finished, Timeout, quote
+from tensorbroker._errors import Error, Finished, Timeout, log, quote
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.resource import Context, Resource, Wait
@@ -278,7 +277,7 @@ class Engine:
 
 def fault(error: Exception, what: str) -> Error:
     """Logs an exception that is the broker's own fault, and returns the error for its client."""
-    logging.getLogger("tensorbroker").exception(what)
+    log.exception(what)
     return Error(f"the broker failed: {quote(error)}")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.budget import footprint
-from tensorbroker.core.change_log import EntryKey, Stored
+from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import footprint
-from tensorbroker.core.change_log import EntryKey, Stored
+from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import list_of

@@ -6,8 +6,7 @@ from typing import Any
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import footprint
-from tensorbroker.core.change_log import EntryKey, Stored
-from tensorbroker.core.effects import Announce
+from tensorbroker.core.effects import Announce, EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.request_state import RequestEvent

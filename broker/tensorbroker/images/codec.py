@@ -14,7 +14,7 @@ import cramjam
 import lz4.block
 import numpy as np
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.layout import place
 from tensorbroker.wire.schema import INT64, Column, Schema, split
@@ -26,6 +26,7 @@ _BYTE = np.dtype(np.uint8)
 _expand_into = cramjam.lz4.decompress_block_into  # The lz4 package would copy each image twice more.
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+_IMAGE = 4096  # A field of integers looks like an image from this many bytes on.
 
 
 class ImageGroup(NamedTuple):
@@ -166,3 +167,15 @@ def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> Non
         else:
             _expand_into(data[start:end], target[at : at + size], size)
         at += size
+
+
+def hint_at_frames(table: str, schema: Schema) -> None:
+    """Warns of a table that stores images whole."""
+    images = {
+        field: 3 if len(shape) > 2 and shape[-1] <= 4 else 2
+        for field, (dtype, shape, nbytes) in zip(schema.names, schema.columns, strict=True)
+        if len(shape) >= 2 and nbytes >= (_IMAGE if dtype.kind in "iub" else 4 * _IMAGE)
+    }
+    if images:
+        message = "replay %s stores image fields whole; create it with frames=%s to send and store each frame once"
+        log.warning(message, quote(table), quote(images))

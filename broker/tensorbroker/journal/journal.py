@@ -1,14 +1,12 @@
 """The change log on disk. It makes records of the core's changes, and holds replies until those are safe."""
 
-import logging
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tensorbroker._errors import LimitExceeded, Unavailable
-from tensorbroker.core.change_log import ChangeLog, Stored
-from tensorbroker.core.effects import Announce, Answer
+from tensorbroker._errors import LimitExceeded, Unavailable, log
+from tensorbroker.core.effects import Announce, Answer, ChangeLog, Stored
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
@@ -16,8 +14,6 @@ from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
 from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
 from tensorbroker.journal.writer import DiskWriter, Fsync
 from tensorbroker.protocol.server_session import Reply, Request
-
-log = logging.getLogger("tensorbroker")
 
 _MARGIN = 256 << 10  # So much disk is kept for the records that free space: acknowledgements and deletions.
 _NOTHING = Stored(None, ())

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.change_log import Changes, EntryKey, Stored
+from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record

@@ -13,8 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tensorbroker import _posix
-from tensorbroker.core.change_log import EntryKey
-from tensorbroker.core.effects import Announce, Answer
+from tensorbroker.core.effects import Announce, Answer, EntryKey
 from tensorbroker.journal.records import FILE_HEADER, Draft
 from tensorbroker.journal.writer import DiskWriter, Job, Lane, Sink, rewrite, step
 from tensorbroker.protocol.server_session import Session

@@ -1,10 +1,10 @@
 """Opens logs to write to. It cuts the torn tails that recovery found, deletes garbage, and rewrites damaged volumes."""
 
 import functools
-import logging
 from collections.abc import Callable
 from pathlib import Path
 
+from tensorbroker._errors import log
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import Index, KeyedLog
@@ -14,8 +14,6 @@ from tensorbroker.journal.table import TableLog
 from tensorbroker.journal.writer import DiskWriter
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire.header import Header
-
-log = logging.getLogger("tensorbroker")
 
 ResourceLog = KeyedLog | TableLog
 Remember = Callable[[str, int, float, Header], Session]

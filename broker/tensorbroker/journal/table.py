@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.change_log import Changes, EntryKey, Stored
+from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec

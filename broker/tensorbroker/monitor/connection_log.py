@@ -5,10 +5,8 @@ import math
 from collections import OrderedDict
 from typing import Any, NamedTuple
 
-from tensorbroker._errors import quote
+from tensorbroker._errors import log, quote
 from tensorbroker.protocol.server_session import Session
-
-log = logging.getLogger("tensorbroker")
 
 REASONS = {
     "closed": "said goodbye",

@@ -6,20 +6,18 @@ A connection carries one request. A slow one holds a descriptor until its deadli
 import asyncio
 import contextlib
 import email.parser
-import logging
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Self
 
-from tensorbroker.monitor.access import Access
-from tensorbroker.monitor.routes import Response, Routes, Sources, error
+from tensorbroker._errors import log
+from tensorbroker.monitor.routes import Access, Response, Routes, Sources, error
 from tensorbroker.net.address import Address
 
 __all__ = ["HttpServer", "Sources"]
 
-log = logging.getLogger("tensorbroker")
 
 _CONNECTIONS = 256
 _REQUEST_BYTES = 32 << 10

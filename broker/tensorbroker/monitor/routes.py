@@ -1,7 +1,11 @@
 """What each HTTP request is answered with. No I/O but reading the page's files, once."""
 
 import functools
+import hmac
+import ipaddress
 import json
+import socket
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from email.message import Message
 from http import HTTPStatus
@@ -10,12 +14,39 @@ from typing import Any, NamedTuple
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.monitor import metrics
-from tensorbroker.monitor.access import Access
 from tensorbroker.monitor.pacing import with_rests
 from tensorbroker.monitor.query import Query
+from tensorbroker.net.address import Address
 
 _PAGE = Path(__file__).parent / "page"
 _TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+
+class Access:
+    """Who may read the stats."""
+
+    def __init__(self, address: Address, token: str | None) -> None:
+        self._token, self._loopback = token, address.is_loopback
+        self._names = {"localhost", address.host.lower(), socket.gethostname().lower()}
+
+    def accepts_token(self, authorization: str) -> bool:
+        scheme, _, given = authorization.partition(" ")
+        if self._token is None:
+            return True
+        return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self._token.encode())
+
+    def accepts_host(self, header: str) -> bool:
+        """Guards against DNS rebinding: such a page's browser names the page's own domain, and has no token."""
+        if self._token is not None:
+            return True
+        try:
+            host = urllib.parse.urlsplit(f"//{header}").hostname or ""
+            if host and (host in self._names or not (self._loopback or "." in host)):
+                return True
+            ipaddress.ip_address(host)
+        except ValueError:
+            return False
+        return True
 
 
 class Sources(NamedTuple):

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
-import logging
 import socket
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorbroker._errors import Error, Unavailable, fresh, quote
+from tensorbroker._errors import Error, Unavailable, fresh, log, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
 from tensorbroker.protocol import revisions
@@ -26,8 +25,6 @@ from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import header as headers
 from tensorbroker.wire.header import Header
 from tensorbroker.wire.value import Frame
-
-log = logging.getLogger("tensorbroker")
 
 _GONE = headers.pack({"op": "gone"})
 

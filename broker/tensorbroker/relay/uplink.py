@@ -1,17 +1,14 @@
 """The one socket over which all of a relay's clients reach the broker, or the next relay."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 
 import zmq
 
-from tensorbroker._errors import Unauthorized
+from tensorbroker._errors import Unauthorized, log
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.wire.value import Frame
-
-log = logging.getLogger("tensorbroker")
 
 _RETRY = 0.25  # Seconds from a failed handshake to the next.
 

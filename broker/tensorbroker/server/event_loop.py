@@ -25,8 +25,7 @@ from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.net.waker import Waker
 from tensorbroker.protocol.server_session import Route
-from tensorbroker.server.auth import Authenticator
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Authenticator, Keyring
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.server.sockets import Sockets, binding
 from tensorbroker.shm.offload import Offloader

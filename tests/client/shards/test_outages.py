@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.server.keyring import Keyring
+from tensorbroker.server.auth import Keyring
 from tests.client.shards.helpers import collector, figures, homes
 from tests.helpers import PATIENCE, in_thread, numbered, until
 from tests.proxy import REPLIES, REQUESTS, Proxy

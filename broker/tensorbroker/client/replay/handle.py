@@ -3,18 +3,22 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from tensorbroker._errors import Invalid
 from tensorbroker.client.handle import Handle, declare
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
 from tensorbroker.client.replay.backend import Backend
-from tensorbroker.client.replay.priorities import as_ids, as_priorities
 from tensorbroker.client.replay.sample import Sample, SampleSource
 from tensorbroker.client.replay.state import TableState
-from tensorbroker.images.hint import hint_at_frames
-from tensorbroker.protocol.settings import Settings, integer, require_prioritized
+from tensorbroker.images.codec import hint_at_frames
+from tensorbroker.protocol.settings import Settings, check_priorities, integer, require_prioritized
+from tensorbroker.wire import leaves
+from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.schema import infer
+from tensorbroker.wire.schema import FLOAT64, INT64, infer
 
 MakeBackend = Callable[[Connector, Sequence[Header]], Backend[Any]]
 
@@ -106,3 +110,32 @@ class Replay(Handle):
         state, key = self._connector.connection.resource(TableState, self.name), self._address["settings"]
         backend: Backend[Any] | None = state.backends.get(key)
         return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
+
+
+def as_ids(given: Any) -> Array:
+    return _vector("ids", given, "iu", None).astype(INT64.dtype, copy=False)
+
+
+def as_priorities(given: Any, count: int) -> Array:
+    priorities = _vector("priorities", given, "fiu", count).astype(FLOAT64.dtype, copy=False)
+    if count:
+        check_priorities(priorities)
+    return priorities
+
+
+def _vector(name: str, given: Any, kinds: str, count: int | None) -> Array:
+    """A checked column, from a list, an array or a tensor on any device."""
+    if type(given) is not np.ndarray:
+        if leaves.is_tensor(given):
+            given = given.detach().cpu()
+            given = (given.double() if given.is_floating_point() else given).numpy()
+        try:
+            given = np.asarray(given)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Invalid(f"{name} must be a list, an array or a tensor of numbers: {error}") from None
+    if given.dtype.kind not in kinds and given.size:
+        raise Invalid(f"{name} must be {'numbers' if 'f' in kinds else 'integers'}, not {given.dtype}")
+    vector: Array = given[:, 0] if given.shape[1:] == (1,) else given
+    if vector.ndim != 1 or count not in (None, len(vector)):
+        raise Invalid(f"{name} has shape {given.shape}, but must have shape ({'n' if count is None else count},)")
+    return vector

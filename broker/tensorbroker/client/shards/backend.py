@@ -11,18 +11,17 @@ from tensorbroker.client.cluster import raise_any
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import Description
-from tensorbroker.client.shards.merge import merge
 from tensorbroker.client.shards.partitioner import Partitioner
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.sampler import Round, Sampler
 from tensorbroker.client.shards.writer import ShardedWriter
-from tensorbroker.images.codec import Allocate
+from tensorbroker.images.codec import Allocate, Images, codec_for
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, share_of
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.schema import Schema
+from tensorbroker.wire.limits import CHUNK, Limits
+from tensorbroker.wire.schema import FLOAT64, INT64, Schema, schema_of
 
 
 class _ShardedDescription(Description):
@@ -110,3 +109,30 @@ def _room(share: Description) -> int:
     capacity, max_bytes = share.settings["capacity"], share.settings["max_bytes"]
     fit = max_bytes // max(share.schema.item_bytes, 1) if share.schema and max_bytes else None
     return int(min(filter(None, (capacity, fit)), default=1))
+
+
+def merge(round: Round, limits: Limits, rng: np.random.Generator, allocate: Allocate) -> tuple[Schema, list[Array]]:
+    """Joins the shards' parts in a random order, so that any slice of the batch is a sample of the whole table."""
+    count, result = round.header["count"], round.parts[0].result
+    schema = schema_of(result["schema"], limits)
+    codec = codec_for(schema, result.get("frames"), True)
+    form = [INT64, FLOAT64, *codec.columns]
+    merged = [allocate((count, *column.shape), column.dtype) for column in form]
+    ids, masses, *columns = merged
+    groups: list[list[Images]] = [[] for _ in codec.groups]
+    places = rng.permutation(count)
+    for part, value in zip(round.parts, round.received, strict=True):
+        if part.result["schema"] != schema.data:  # Two writers fixed the fields, each while the other's shard was down.
+            schema.require(schema_of(part.result["schema"], limits))
+        rows, places = places[: part.header["count"]], places[part.header["count"] :]
+        arrays, images = codec.split(value, form, len(rows), part.result.get("sections"))
+        for whole, array in zip(merged, arrays, strict=True):
+            whole[rows] = array
+        for group, earlier, new in zip(codec.groups, groups, images, strict=True):
+            for field in group.fields:  # These are positions among this part's images, which follow the earlier parts'.
+                columns[field][rows] += sum(len(other.numbers) for other in earlier)
+            earlier.append(new)
+    joined = [Images(*map(np.concatenate, zip(*pieces, strict=True))) for pieces in groups]
+    weights = ((masses.min() / masses) ** round.header["beta"]).astype(np.float32)
+    probabilities = (masses / sum(round.masses.values())).astype(np.float32)
+    return schema, [ids, weights, probabilities, *codec.expanded(columns, joined, allocate)]

@@ -6,13 +6,10 @@ GIL from the loop. Setting $TENSORBROKER_COMPILED to 0 leaves them out.
 
 import importlib
 import importlib.util
-import logging
 import os
 from typing import Any
 
-from tensorbroker._errors import quote
-
-log = logging.getLogger("tensorbroker")
+from tensorbroker._errors import log, quote
 
 kernels: Any = None
 """The module `kernels`, once it is loaded."""

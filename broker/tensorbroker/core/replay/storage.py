@@ -1,10 +1,9 @@
 """A table's data, once its fields are known. It knows nothing of requests, or of how items are picked."""
 
-import logging
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker._errors import Invalid, LimitExceeded, log
 from tensorbroker.core.budget import Account
 from tensorbroker.core.replay.ring import Ring
 from tensorbroker.images.codec import ImageCodec, Images
@@ -12,8 +11,6 @@ from tensorbroker.images.store import ImageStore
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.value import Value, flat_bytes, span
-
-log = logging.getLogger("tensorbroker")
 
 
 class Rows(NamedTuple):
