@@ -22,8 +22,8 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row
+from tensorbroker._limits import Limits
 from tensorbroker.protocol.settings import MOST_SHARDS
-from tensorbroker.wire.limits import Limits
 
 _ACTORS = 100, 1000, 10_000, 30_000, 100_000
 _ACTOR_RATE, _BATCH_RATE = 100, 400

@@ -14,6 +14,7 @@ import numpy as np
 
 import tensorbroker as tb
 from tensorbroker import cli
+from tensorbroker._limits import Limits
 from tensorbroker.config.options import SETTABLE
 from tensorbroker.monitor import metrics, routes
 from tensorbroker.monitor.diagnosis import CODES
@@ -21,7 +22,6 @@ from tensorbroker.monitor.diagnosis.context import Finding
 from tensorbroker.monitor.query import Query
 from tensorbroker.protocol import settings
 from tensorbroker.protocol.operations import KINDS
-from tensorbroker.wire.limits import Limits
 from tests.helpers import until
 from tests.monitor.helpers import fetch
 

@@ -4,12 +4,12 @@ import itertools
 
 import numpy as np
 
+from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire import header, multipart, schema
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value, fill, span
 
 ITEM = schema.infer(0, Limits(), batched=False).data  # one int64

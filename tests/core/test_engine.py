@@ -3,8 +3,8 @@
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.core.replay.table import Table
-from tensorbroker.wire.limits import Limits
 from tests.core.harness import Rig, outcome
 
 

@@ -6,11 +6,11 @@ import msgpack
 import numpy as np
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits, aligned
 from tensorbroker.images.codec import ImageCodec, compress_image
 from tensorbroker.wire.dtypes import STORAGE
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.leaves import KINDS
-from tensorbroker.wire.limits import Limits, aligned
 from tensorbroker.wire.schema import Schema
 from tests.fuzz.tape import ODD, Packed, pack
 

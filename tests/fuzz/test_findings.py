@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.protocol import settings
 from tensorbroker.wire import codec
-from tensorbroker.wire.limits import Limits
 from tests.fuzz import volumes
 from tests.fuzz.actor import Actor
 from tests.fuzz.tape import Packed, pack

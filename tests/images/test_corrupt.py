@@ -4,8 +4,8 @@ import lz4.block
 import numpy as np
 import pytest
 
+from tensorbroker._limits import Limits
 from tensorbroker.wire import schema
-from tensorbroker.wire.limits import Limits
 from tests.peer import Peer
 
 SIZE = 256

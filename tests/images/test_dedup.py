@@ -1,9 +1,9 @@
 import numpy as np
 
+from tensorbroker._limits import Limits
 from tensorbroker.images.codec import codec_for
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.wire import schema
-from tensorbroker.wire.limits import Limits
 
 
 def test_numbers_and_floors_go_on_from_the_first():

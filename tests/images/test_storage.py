@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions
 from tensorbroker.images import codec as framing
@@ -12,7 +13,6 @@ from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.settings import completed
 from tensorbroker.wire import schema
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value, padding
 
 

@@ -7,6 +7,7 @@ import time
 
 import numpy as np
 
+from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
@@ -17,7 +18,6 @@ from tensorbroker.journal.recovery import Recovery
 from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.codec import Flat, decode
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value, fill, span
 from tests.helpers import PATIENCE, numbered
 

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from tensorbroker.wire.limits import CHUNK
+from tensorbroker._limits import CHUNK
 from tests.helpers import PATIENCE, in_thread, numbered, stats_of, until
 from tests.peer import Peer, layout
 

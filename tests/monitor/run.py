@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 
+from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
@@ -12,7 +13,6 @@ from tensorbroker.monitor.query import Query
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.wire import header, multipart
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
 from tests.core.harness import ITEM
 from tests.peer import NONE

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import CHUNK, Limits
 from tensorbroker.protocol.call import Call
 from tensorbroker.protocol.client_session import ClientSession
 from tensorbroker.wire import codec, header
-from tensorbroker.wire.limits import CHUNK, Limits
 
 READ, WRITE = "replay.sample", "weights.publish"
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.server.auth import Keyring
-from tensorbroker.wire.limits import Limits
 from tests.helpers import PATIENCE, contents, in_thread, numbered, posix_only, start_script, until
 from tests.peer import Peer
 from tests.proxy import REPLIES, REQUESTS

@@ -10,10 +10,10 @@ import pytest
 from click.testing import CliRunner
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.cli import main
 from tensorbroker.config.options import available_memory, configure, parse_size
 from tensorbroker.server import broker
-from tensorbroker.wire.limits import Limits
 from tests.helpers import numbered, until
 from tests.peer import NONE, Peer, layout
 

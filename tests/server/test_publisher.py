@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import zmq
 
+from tensorbroker._limits import Limits
 from tensorbroker.protocol.topics import DATA, NOTICE, Topic
 from tensorbroker.protocol.weights_version import WeightsVersion
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.wire import header
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
 from tests.helpers import PATIENCE
 from tests.peer import Peer

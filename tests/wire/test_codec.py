@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import tensorbroker as tb
+from tensorbroker._limits import CHUNK, Limits
 from tensorbroker.net import transport
 from tensorbroker.wire import codec
-from tensorbroker.wire.limits import CHUNK, Limits
 from tensorbroker.wire.value import Value
 
 LIMITS = Limits()

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from tensorbroker._limits import CHUNK, SMALL, Limits
 from tensorbroker.wire import codec, multipart
-from tensorbroker.wire.limits import CHUNK, SMALL, Limits
 
 LIMITS = Limits()
 NOISE = np.random.default_rng(0).integers(0, 256, 2 * CHUNK + 200, np.uint8)

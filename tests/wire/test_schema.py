@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.wire import codec, schema
-from tensorbroker.wire.limits import Limits
 
 
 def infer(tree, batched=False):

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from tensorbroker._limits import Limits
 from tensorbroker.wire import codec, multipart
 from tensorbroker.wire.codec import select
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
 
 

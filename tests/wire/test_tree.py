@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tensorbroker as tb
+from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.wire import tree
-from tensorbroker.wire.limits import DEEPEST, Limits
 
 Point = collections.namedtuple("Point", "x y")
 SCALARS = [None, True, 3, -(1 << 70), 0.5, "text", b"bytes"]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import Limits
 from tensorbroker.wire import codec, header, layout
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.value import Value
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished, fresh
 from tensorbroker.client.condition import Condition
-from tensorbroker.protocol.call import Call
+from tensorbroker.protocol import Call
 
 
 class BackgroundWriter:

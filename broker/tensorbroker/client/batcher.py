@@ -17,10 +17,9 @@ from tensorbroker._errors import Error, Finished, Unavailable
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.connection import Connection
 from tensorbroker.images.dedup import Encoded, sections
-from tensorbroker.protocol.call import Call
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.value import Value, padding
+from tensorbroker.protocol import Call
+from tensorbroker.wire import CHUNK, Header, Value
+from tensorbroker.wire.value import padding
 
 WINDOW = 8 << 20
 """Unacknowledged bytes at which the next write waits."""

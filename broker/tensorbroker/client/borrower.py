@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from tensorbroker._errors import Timeout, Unavailable
 from tensorbroker.client.io_thread import IoThread
-from tensorbroker.protocol.call import Call
+from tensorbroker.protocol import Call
 from tensorbroker.shm.mappings import Mappings
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Value
 
 _STREAM = 0.05  # The most seconds between the values of a stream. A segment that nobody takes for as long goes back.
 _LARGEST_AHEAD = 32 << 20  # Beside the copy of anything larger, a round trip is nothing.

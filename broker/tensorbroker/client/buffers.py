@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 
 @functools.cache

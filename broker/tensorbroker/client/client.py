@@ -18,9 +18,9 @@ from tensorbroker.client.store.handle import Store
 from tensorbroker.client.weights.handle import Weights
 from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol.settings import MOST_SHARDS, integer, text
-from tensorbroker.wire import schema
-from tensorbroker.wire.limits import Limits
+from tensorbroker.protocol import integer, text
+from tensorbroker.protocol.settings import MOST_SHARDS
+from tensorbroker.wire import Limits, schema
 
 
 class Client:

@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from tensorbroker._errors import Error, Timeout, Unavailable, fresh, log
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection, removal
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.heartbeat import GRACE
+from tensorbroker.protocol import GRACE, Call
 from tensorbroker.protocol.settings import describe_place
 
 TICK = 0.05

@@ -13,14 +13,10 @@ from tensorbroker.client.device import Delivery, delivery_to, resolve
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import S
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.heartbeat import GRACE
+from tensorbroker.protocol import GRACE, Call
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import codec
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.value import Value, fill, snapshot
+from tensorbroker.wire import Array, Header, Limits, Value, codec
+from tensorbroker.wire.value import fill, snapshot
 
 _SLICE = 0.5  # No wait is longer, because Windows delivers Ctrl-C only between waits.
 

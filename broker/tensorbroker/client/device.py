@@ -10,10 +10,8 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.wire import leaves
-from tensorbroker.wire.codec import Revive, as_sent
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.layout import Leaf
+from tensorbroker.wire import Array, Leaf, Revive, leaves
+from tensorbroker.wire.codec import as_sent
 
 T = TypeVar("T")
 

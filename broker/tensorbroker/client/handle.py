@@ -7,12 +7,9 @@ from tensorbroker._errors import quote
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.registry import ResourceState, settings_in
-from tensorbroker.protocol import settings
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings
+from tensorbroker.protocol import Call, Settings, settings
+from tensorbroker.wire import Header, Value
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Value
 
 
 class Handle:

@@ -25,15 +25,12 @@ from tensorbroker.client.sub_socket import SubSocket
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol import revisions
-from tensorbroker.protocol.call import NEW, Call
+from tensorbroker.protocol import GRACE, Call, revisions
+from tensorbroker.protocol.call import NEW
 from tensorbroker.protocol.client_session import ClientSession
-from tensorbroker.protocol.heartbeat import GRACE
 from tensorbroker.protocol.server_session import REPLY_WINDOW
+from tensorbroker.wire import SMALL, Frame, Header, Limits
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import SMALL, Limits
-from tensorbroker.wire.value import Frame
 
 _OVERDUE = 0.05  # Seconds between looks at a call whose deadline has passed.
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, a_type
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 from tensorbroker.wire.tree import Path, as_branch, flatten, map_leaves, walk
 
 _Leaves = dict[Path, Array]

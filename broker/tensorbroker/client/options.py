@@ -13,7 +13,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.net.address import Address
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol.settings import Place
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Header
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from tensorbroker.client.background import BackgroundWriter
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire import header
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import Call, Settings
+from tensorbroker.wire import Header, header
 
 S = TypeVar("S", bound="ResourceState")
 

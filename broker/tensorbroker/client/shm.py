@@ -4,11 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorbroker._errors import log
-from tensorbroker.protocol.call import Call
+from tensorbroker.protocol import Call
 from tensorbroker.shm.folder import read_nonce
 from tensorbroker.shm.mappings import Mappings
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Frame, Value
+from tensorbroker.wire import Frame, Header, Value
 
 
 class SharedMemory:

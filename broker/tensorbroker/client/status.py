@@ -6,7 +6,7 @@ from tensorbroker._errors import Error
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.options import Options
 from tensorbroker.protocol.heartbeat import Heartbeat
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire import Limits
 
 
 class Status(Heartbeat):

@@ -12,13 +12,9 @@ from tensorbroker._errors import Invalid
 from tensorbroker.client.options import Options
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
-from tensorbroker.protocol.topics import Topic
-from tensorbroker.protocol.weights_version import Only
+from tensorbroker.protocol import Only, Topic
+from tensorbroker.wire import Frame, Header, Limits, Reassembler, Value
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.multipart import Reassembler
-from tensorbroker.wire.value import Frame, Value
 
 _LATE, _DRIFT = 0.25, 0.001  # These are seconds.
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker._limits import Limits
 from tensorbroker.config import parsing
 from tensorbroker.config.parsing import Choice, parse_address, parse_bool, parse_path, parse_seconds, parse_size
 from tensorbroker.net.address import DEFAULT, Address
-from tensorbroker.wire.limits import Limits
 
 if TYPE_CHECKING:
     from tensorbroker.journal.writer import Fsync

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.net.address import Address
-from tensorbroker.wire.limits import DEEPEST, Limits
 
 _QUANTITY = re.compile(r"([0-9][0-9_]*(?:\.[0-9]*)?(?:e\+?[0-9]{1,2})?|\.[0-9]+)\s*([a-z]*)")
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}

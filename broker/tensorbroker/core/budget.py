@@ -1,7 +1,7 @@
 """The memory limit, which every resource draws on."""
 
 from tensorbroker._errors import LimitExceeded
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Value
 
 _OVERHEAD = 400  # Python's objects around one stored value take about so many bytes.
 

@@ -7,11 +7,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.weights_version import WeightsVersion
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import Meter, Reply, Request, WeightsVersion
+from tensorbroker.wire import Array, Value
 
 AnyResource = TypeVar("AnyResource")  # Resources import this module, so it cannot name their class.
 EntryKey = str | int

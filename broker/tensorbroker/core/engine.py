@@ -13,9 +13,8 @@ from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.resource import Context, Resource, Wait
 from tensorbroker.core.wait_queues import Deadlines, WaitQueues
 from tensorbroker.core.wait_stats import AbsentWaits, WaitStats
-from tensorbroker.protocol.request_state import WAITING, RequestEvent, RequestState
-from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.wire.limits import CHUNK
+from tensorbroker.protocol import WAITING, Reply, Request, RequestEvent, RequestState, Session
+from tensorbroker.wire import CHUNK
 
 WAITING_ROOM = 64 << 20
 """The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""

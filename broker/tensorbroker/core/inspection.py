@@ -5,9 +5,8 @@ from typing import Any
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Resource
-from tensorbroker.protocol.server_session import Reply
-from tensorbroker.protocol.settings import integer
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import Reply, integer
+from tensorbroker.wire import Header
 
 
 def survey(engine: Engine, now: float) -> Reply:

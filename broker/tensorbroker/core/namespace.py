@@ -7,9 +7,7 @@ from tensorbroker._errors import Invalid
 from tensorbroker.core.kinds import CREATE
 from tensorbroker.core.resource import Context, Resource, Scope
 from tensorbroker.core.wait_queues import WaitQueues
-from tensorbroker.protocol import settings
-from tensorbroker.protocol.request_state import RequestState
-from tensorbroker.protocol.server_session import Request
+from tensorbroker.protocol import Request, RequestState, settings
 from tensorbroker.wire import header
 
 Kind = TypeVar("Kind", bound=Resource)

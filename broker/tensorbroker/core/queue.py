@@ -9,12 +9,8 @@ from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.operations import list_of
-from tensorbroker.protocol.request_state import RequestEvent
-from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.protocol.settings import Settings, integer
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of
+from tensorbroker.wire import Value
 
 Consumer = tuple[Session, int | None]
 

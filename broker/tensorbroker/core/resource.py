@@ -11,12 +11,8 @@ from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
 from tensorbroker.core.wait_queues import WaitQueues
 from tensorbroker.core.wait_stats import WaitStats
-from tensorbroker.protocol import revisions
-from tensorbroker.protocol.request_state import RequestEvent
-from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.limits import CHUNK, Limits
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
+from tensorbroker.wire import CHUNK, Limits, Value
 
 _PAGE = 1000  # A page of `peek` has at most so many entries.
 

@@ -8,14 +8,11 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, declared
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.operations import list_of
-from tensorbroker.protocol.request_state import RequestEvent
-from tensorbroker.protocol.server_session import ABSENT, Reply, Request
-from tensorbroker.protocol.settings import Settings
+from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Settings, list_of
+from tensorbroker.protocol.server_session import ABSENT
+from tensorbroker.wire import Value
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.value import Value
 
 _LONGEST_NUMBER = 64  # A number that the broker adds itself has at most so many bytes of layout.
 

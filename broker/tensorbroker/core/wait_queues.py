@@ -6,8 +6,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
-from tensorbroker.protocol.request_state import WAITING
-from tensorbroker.protocol.server_session import Request, Session
+from tensorbroker.protocol import WAITING, Request, Session
 
 _SPARE = 1024  # The heap may hold so many entries beyond twice the live ones.
 

@@ -8,12 +8,9 @@ from tensorbroker._errors import Invalid
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.effects import Announce, EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.request_state import RequestEvent
-from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.protocol.settings import Settings, integer
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, WeightsVersion, is_new, needs_data, only_of
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, WeightsVersion, integer
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, is_new, needs_data, only_of
+from tensorbroker.wire import Value
 
 _MOST_MARKS = 256
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.images.codec import ImageGroup, Images
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 _LENGTH_BITS = 27
 _LARGEST_PAGE = 1 << 20

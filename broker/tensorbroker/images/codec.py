@@ -15,10 +15,9 @@ import lz4.block
 import numpy as np
 
 from tensorbroker._errors import Invalid, log, quote
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import INT64, Array, Column, Schema, Value
 from tensorbroker.wire.layout import place
-from tensorbroker.wire.schema import INT64, Column, Schema, split
-from tensorbroker.wire.value import Value
+from tensorbroker.wire.schema import split
 
 MAX_IMAGE = 64 << 20
 _BLOCK = 32

@@ -15,9 +15,7 @@ from xxhash import xxh3_64_intdigest as fingerprint
 
 from tensorbroker.images.codec import ImageCodec, ImageGroup, compress_image, decompress_image
 from tensorbroker.images.shifts import FEWEST_IMAGES, ShiftFinder
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.schema import INT64
-from tensorbroker.wire.value import flat_bytes
+from tensorbroker.wire import INT64, Array, flat_bytes
 
 # Images are remembered in two generations. A generation ends when it has spanned enough inserts and images for the
 # stacks of interleaved environments to overlap, or when it has grown too large.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 FEWEST_IMAGES = 12  # With fewer images, NumPy's overhead outweighs the hashing that it saves.
 _PROBES = 4  # A shift is guessed from this many images, and this many copies of each.

@@ -11,7 +11,7 @@ import numpy as np
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.images.arena import Arena, Placement, take_runs
 from tensorbroker.images.codec import ImageCodec, Images
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 _REMEMBERED = 1 << 15  # A writer may refer to at most so many earlier images of each group.
 _NONE = np.zeros((3, 0), np.int64)

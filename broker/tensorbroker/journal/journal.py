@@ -13,7 +13,7 @@ from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
 from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
 from tensorbroker.journal.writer import DiskWriter, Fsync
-from tensorbroker.protocol.server_session import Reply, Request
+from tensorbroker.protocol import Reply, Request
 
 _MARGIN = 256 << 10  # So much disk is kept for the records that free space: acknowledgements and deletions.
 _NOTHING = Stored(None, ())

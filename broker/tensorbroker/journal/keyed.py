@@ -12,9 +12,8 @@ from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Record
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Header, Limits
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.limits import Limits
 
 _OVERHEAD = 160  # A record adds at most so many bytes to one entry, its key aside.
 _COPY_STEP = 2048  # One turn of the loop copies at most so many entries forward.

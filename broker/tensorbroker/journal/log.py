@@ -16,9 +16,8 @@ from tensorbroker import _posix
 from tensorbroker.core.effects import Announce, Answer, EntryKey
 from tensorbroker.journal.records import FILE_HEADER, Draft
 from tensorbroker.journal.writer import DiskWriter, Job, Lane, Sink, rewrite, step
-from tensorbroker.protocol.server_session import Session
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import Session
+from tensorbroker.wire import Header, Value
 
 SMALLEST_FILE, LARGEST_FILE = 1 << 20, 16 << 20
 MOST_RECORDS = 16_384  # One file holds at most so many records.

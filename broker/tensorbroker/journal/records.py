@@ -10,10 +10,10 @@ import numpy as np
 import xxhash
 
 from tensorbroker._errors import Error, Invalid
+from tensorbroker._limits import aligned
+from tensorbroker.wire import SMALL, Frame, Header, Value
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import SMALL, aligned
-from tensorbroker.wire.value import Frame, Value, cut, padding
+from tensorbroker.wire.value import cut, padding
 
 FORMAT = 1
 FILE_HEADER = b"tensorbroker" + struct.pack("<I", FORMAT)

@@ -14,9 +14,8 @@ from tensorbroker.journal.keyed import KeyedRecovery
 from tensorbroker.journal.log import File, Files
 from tensorbroker.journal.records import Flaw, Record, scan
 from tensorbroker.journal.table import TableRecovery
-from tensorbroker.protocol import settings
-from tensorbroker.protocol.operations import KINDS
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import KINDS, settings
+from tensorbroker.wire import Header
 
 FINISHED, REMOVED = "finished:", "removed:"  # The keys in the broker's own volume start with these.
 

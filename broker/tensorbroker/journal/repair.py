@@ -12,8 +12,8 @@ from tensorbroker.journal.log import Volume
 from tensorbroker.journal.recovery import CONTENTS, REMOVED, Contents, Recovery
 from tensorbroker.journal.table import TableLog
 from tensorbroker.journal.writer import DiskWriter
-from tensorbroker.protocol.server_session import Session
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import Session
+from tensorbroker.wire import Header
 
 ResourceLog = KeyedLog | TableLog
 Remember = Callable[[str, int, float, Header], Session]

@@ -16,12 +16,10 @@ from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Draft, Record
-from tensorbroker.protocol.settings import check_priorities, integer
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK, Limits
-from tensorbroker.wire.schema import FLOAT64, INT64, split
-from tensorbroker.wire.value import Value
+from tensorbroker.protocol import integer
+from tensorbroker.protocol.settings import check_priorities
+from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Value
+from tensorbroker.wire.schema import split
 
 _WASTEFUL = 1.25  # A file is rewritten if it is this much larger than its items are in memory.
 _SWEEP_STEP = 1 << 19  # One turn of the loop writes at most so many masses.

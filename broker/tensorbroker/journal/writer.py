@@ -17,8 +17,7 @@ from typing import Literal
 
 from tensorbroker import _posix
 from tensorbroker.journal.records import FILE_HEADER, Draft
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import CHUNK, Frame
 
 Fsync = Literal["never", "second", "always"]
 

@@ -13,8 +13,7 @@ from tensorbroker.monitor.diagnosis import Diagnosis
 from tensorbroker.monitor.diagnosis.context import RuleContext
 from tensorbroker.monitor.query import Query
 from tensorbroker.monitor.resource_stats import Figures, lag_of
-from tensorbroker.protocol.operations import KINDS
-from tensorbroker.protocol.server_session import Request, Session
+from tensorbroker.protocol import KINDS, Request, Session
 
 _SLICE = 64  # The collector takes so many steps in one turn of the loop.
 _MOST_MISSING = 20

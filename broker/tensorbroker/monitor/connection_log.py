@@ -6,7 +6,7 @@ from collections import OrderedDict
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import log, quote
-from tensorbroker.protocol.server_session import Session
+from tensorbroker.protocol import Session
 
 REASONS = {
     "closed": "said goodbye",

@@ -8,7 +8,8 @@ from typing import Any
 
 import psutil
 
-from tensorbroker.protocol.meter import Duty, Meter
+from tensorbroker.protocol import Meter
+from tensorbroker.protocol.meter import Duty
 
 _WINDOW = 5.0
 _version = functools.cache(importlib.metadata.version)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 
 from tensorbroker.monitor.diagnosis import CODES
 from tensorbroker.monitor.pacing import with_rests
-from tensorbroker.protocol.operations import KINDS
+from tensorbroker.protocol import KINDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

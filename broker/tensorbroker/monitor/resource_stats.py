@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tensorbroker.core.resource import Resource
 from tensorbroker.core.weights import Weights
 from tensorbroker.monitor.connection_log import Departure
-from tensorbroker.protocol.server_session import Session
+from tensorbroker.protocol import Session
 
 Figures = dict[str, Any]
 

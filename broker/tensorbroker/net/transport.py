@@ -6,8 +6,7 @@ from typing import Any
 import zmq
 import zmq.backend
 
-from tensorbroker.wire.limits import SMALL
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import SMALL, Frame
 
 Socket = zmq.Socket[bytes]
 

@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 
 from tensorbroker._errors import Error
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.multipart import Reassembler
-from tensorbroker.wire.value import Frame, Value
+from tensorbroker.wire import Frame, Header, Reassembler, Value
 
 
 class CallState(enum.StrEnum):

@@ -10,11 +10,8 @@ from tensorbroker.protocol import revisions
 from tensorbroker.protocol.call import ABANDON, DONE, QUEUED, SEND, SENT, SUBMIT, WITHDRAWN, Call
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.protocol.server_session import REPLY_WINDOW
+from tensorbroker.wire import Frame, Header, Limits, Value, multipart
 from tensorbroker.wire import header as headers
-from tensorbroker.wire import multipart
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.value import Frame, Value
 
 
 class Segments(Protocol):

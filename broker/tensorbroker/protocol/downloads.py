@@ -4,9 +4,7 @@ replies, such as the acknowledgements of its inserts, never wait behind gigabyte
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from tensorbroker.wire import multipart
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Frame, Value
+from tensorbroker.wire import Frame, Header, Value, multipart
 
 CHUNKS_IN_FLIGHT = 4
 

@@ -12,7 +12,7 @@ from types import NoneType
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Header
 
 Types = tuple[type, ...]
 

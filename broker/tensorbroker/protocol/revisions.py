@@ -6,8 +6,8 @@ that client lacks. A peer that names no revision has the first.
 
 from tensorbroker._errors import Invalid
 from tensorbroker.protocol.settings import Settings
+from tensorbroker.wire import Header
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
 
 REVISION = 1
 

@@ -11,10 +11,7 @@ from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import KINDS, OPERATIONS, Operation
 from tensorbroker.protocol.request_state import TRANSITIONS, RequestEvent, RequestState
 from tensorbroker.protocol.settings import text
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.multipart import Reassembler
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Header, Limits, Reassembler, Value
 
 Route = bytes | tuple[bytes, bytes]
 """A connection's routing id. Behind a relay it is the relay's id, and the frame that names the client there."""

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.wire import header
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array, header
 
 Settings = dict[str, Any]
 Check = Callable[[str, Any], Any]

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from tensorbroker.protocol.operations import list_of
+from tensorbroker.wire import Header, Limits, Value
 from tensorbroker.wire.codec import select
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
-from tensorbroker.wire.value import Value
 
 PUSH_LIMIT = 256 << 20
 """Larger versions are always fetched: PUB would pin several of them for each slow subscriber."""

@@ -11,20 +11,17 @@ from dataclasses import dataclass, field
 from tensorbroker._errors import Error, Unavailable, fresh, log, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
-from tensorbroker.protocol import revisions
+from tensorbroker.protocol import Meter, Reply, Route, WeightsVersion, list_of, revisions
 from tensorbroker.protocol.downloads import Downloads, Message
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields, list_of
-from tensorbroker.protocol.server_session import Reply, Route
-from tensorbroker.protocol.weights_version import WeightsVersion, needs_data, only_of
+from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields
+from tensorbroker.protocol.weights_version import needs_data, only_of
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.responder import Send, refusal
 from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Loans, Pool
+from tensorbroker.wire import Frame, Header
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Frame
 
 _GONE = headers.pack({"op": "gone"})
 

@@ -14,12 +14,12 @@ from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol.server_session import Route
+from tensorbroker.protocol import Route
 from tensorbroker.relay.proxy import Proxy
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.event_loop import TURN, EventLoop
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import Frame
 
 
 class Relay(EventLoop):

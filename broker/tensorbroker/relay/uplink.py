@@ -8,7 +8,7 @@ import zmq
 from tensorbroker._errors import Unauthorized, log
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import Frame
 
 _RETRY = 0.25  # Seconds from a failed handshake to the next.
 

@@ -11,13 +11,12 @@ from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import Socket
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.topics import DATA, Topic
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, Only, WeightsVersion
+from tensorbroker.protocol import Call, Only, Topic, WeightsVersion
+from tensorbroker.protocol.topics import DATA
+from tensorbroker.protocol.weights_version import PUSH_LIMIT
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.shm.offload import HEAVY, Offloader, Work
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire import Header, Limits
 
 OnVersion = Callable[[WeightsVersion | Error], None]
 

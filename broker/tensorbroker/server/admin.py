@@ -4,13 +4,12 @@ from tensorbroker._errors import Error, LimitExceeded
 from tensorbroker.core import inspection
 from tensorbroker.core.engine import Engine
 from tensorbroker.monitor.query import Query
-from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.settings import integer
+from tensorbroker.protocol import Reply, Request, integer
 from tensorbroker.server.responder import Responder
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.pool import Pool
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Header
 
 
 class Admin:

@@ -17,12 +17,11 @@ from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.monitor.query import Query, StatsCallback
-from tensorbroker.protocol.server_session import Route
-from tensorbroker.protocol.weights_version import WeightsVersion
+from tensorbroker.protocol import Route, WeightsVersion
 from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import Frame
 
 _DRAIN = 10.0  # A broker that is stopping drains for at most so many seconds.
 _LULL = 1  # A draining broker gives up after so many silent seconds. A chunk takes that long at 34 Mbit/s.

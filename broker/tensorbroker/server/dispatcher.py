@@ -11,22 +11,16 @@ from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.resource import Context
-from tensorbroker.protocol import revisions
-from tensorbroker.protocol.operations import HELLO, INT, check_fields, list_of
-from tensorbroker.protocol.request_state import RequestState
-from tensorbroker.protocol.server_session import Request, Route, Session
-from tensorbroker.protocol.settings import text
+from tensorbroker.protocol import Request, RequestState, Route, Session, list_of, revisions, text
+from tensorbroker.protocol.operations import HELLO, INT, check_fields
 from tensorbroker.server.admin import Admin
 from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import SHARED, Pool
+from tensorbroker.wire import CHUNK, Frame, Header, Value, multipart
 from tensorbroker.wire import header as headers
-from tensorbroker.wire import multipart
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.value import Frame, Value
 
 
 class Dispatcher:

@@ -24,13 +24,13 @@ from tensorbroker.monitor.http import HttpServer, Sources
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol.server_session import Route
+from tensorbroker.protocol import Route
 from tensorbroker.server.auth import Authenticator, Keyring
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.server.sockets import Sockets, binding
 from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Pool
-from tensorbroker.wire.value import Frame
+from tensorbroker.wire import Frame
 
 TURN = 0.002
 """Seconds of reading one socket before the loop looks at anything else."""

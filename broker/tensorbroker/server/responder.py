@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from tensorbroker._errors import Error
 from tensorbroker.core.effects import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Context
+from tensorbroker.protocol import Reply, Request, Route, Session
 from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
-from tensorbroker.protocol.server_session import Reply, Request, Route, Session
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.offload import Offloader
+from tensorbroker.wire import Frame, Header
 from tensorbroker.wire import header as headers
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Frame
 
 Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""

@@ -11,11 +11,10 @@ from collections import OrderedDict
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.monitor.connection_log import ConnectionLog
-from tensorbroker.protocol.request_state import WAITING
-from tensorbroker.protocol.server_session import Reply, Route, Session
+from tensorbroker.protocol import WAITING, Reply, Route, Session
 from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.shm.pool import Loans, Pool
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Header
 
 
 class Sessions:

@@ -15,10 +15,8 @@ from tensorbroker.config.options import Config
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
 from tensorbroker.net.transport import VIA
-from tensorbroker.protocol.server_session import Route
-from tensorbroker.wire import header
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.value import Frame
+from tensorbroker.protocol import Route
+from tensorbroker.wire import CHUNK, Frame, header
 
 _PUB_HIGH_WATER_MARK = 4  # A stalled subscriber pins at most so many versions.
 _PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does.

@@ -12,7 +12,7 @@ from tensorbroker.core.replay import compiled
 from tensorbroker.monitor.collector import Collector
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
-from tensorbroker.protocol.server_session import Session
+from tensorbroker.protocol import Session
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.pool import Pool
 

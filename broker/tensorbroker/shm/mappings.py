@@ -14,9 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorbroker import _posix
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Array, Header, Value
 
 _KEPT = 64
 _KEPT_PRIVATE, _LARGEST_PRIVATE = 16, 64 << 20  # Private mappings may pin pages that a user wrote to.

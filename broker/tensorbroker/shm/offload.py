@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorbroker.shm.pool import SHARED, Pool
-from tensorbroker.wire.value import Frame, Value
+from tensorbroker.wire import Frame, Value
 
 HEAVY = 64 << 20
 """Freeing a value of this size takes several milliseconds."""

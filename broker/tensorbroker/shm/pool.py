@@ -19,8 +19,7 @@ import numpy as np
 from tensorbroker import _posix
 from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.shm.folder import Folder
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Array, Value
 
 SHARED = 256 << 10
 """Smaller values cross the socket faster than a segment can be lent and mapped."""

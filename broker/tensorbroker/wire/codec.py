@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid
+from tensorbroker._limits import Limits
 from tensorbroker.wire import casting, header, leaves
 from tensorbroker.wire.dtypes import STORAGE, Array
 from tensorbroker.wire.layout import Layout, Leaf, parse
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.tree import Path, name_of, outline, renumber, to_tagged, walk, zip_leaves
 from tensorbroker.wire.value import Value, flat_bytes, snapshot
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker._limits import SMALL, Limits, aligned
 from tensorbroker.wire import header
 from tensorbroker.wire.dtypes import STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
-from tensorbroker.wire.limits import SMALL, Limits, aligned
 from tensorbroker.wire.tree import check_tagged, from_tagged
 
 MAX_DIMENSIONS = 32

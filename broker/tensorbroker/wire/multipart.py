@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker._limits import CHUNK, SMALL, Limits, aligned
 from tensorbroker.wire.layout import parse, place
-from tensorbroker.wire.limits import CHUNK, SMALL, Limits, aligned
 from tensorbroker.wire.value import Frame, Value, cut, packed
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._errors import Invalid, a_type
+from tensorbroker._limits import Limits
 from tensorbroker.wire import header, leaves
 from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
-from tensorbroker.wire.limits import Limits
 from tensorbroker.wire.tree import Path, flatten, map_leaves, name_of
 from tensorbroker.wire.value import ArraySpec, Value
 

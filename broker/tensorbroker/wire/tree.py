@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded, quote
+from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.wire.leaves import array_types, is_array
-from tensorbroker.wire.limits import DEEPEST, Limits
 
 Path = tuple[Any, ...]
 BranchOf = Callable[[Any], Any]

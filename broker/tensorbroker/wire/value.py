@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import zmq
 
+from tensorbroker._limits import ALIGN, CHUNK, SMALL, aligned
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.layout import place
-from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL, aligned
 
 Frame = Any
 """A flat buffer of bytes with a length: bytes, a bytearray, a uint8 array or a zmq.Frame."""

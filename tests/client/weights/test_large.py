@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import tensorbroker as tb
+from tensorbroker._limits import CHUNK
 from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
-from tensorbroker.wire.limits import CHUNK
 from tests.helpers import PATIENCE, in_thread, run_script, stats_of, until
 from tests.peer import NONE, Peer, layout
 from tests.proxy import REPLIES, REQUESTS

@@ -13,7 +13,7 @@ import numpy as np
 
 from tensorbroker._errors import Error
 from tensorbroker.cli.inspect.sources import Field, Inspected, Resource
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 
 def write(path: Path, source: Inspected, resources: Sequence[Resource]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorbroker._errors import Error, Invalid
+from tensorbroker._limits import DEEPEST
 from tensorbroker.client.client import connect
 from tensorbroker.config.options import available_memory
 from tensorbroker.core import inspection
@@ -20,14 +21,9 @@ from tensorbroker.core.resource import Context
 from tensorbroker.images import codec as images
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.wire import codec
-from tensorbroker.wire.dtypes import EXOTIC, Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.layout import Leaf
-from tensorbroker.wire.limits import DEEPEST, Limits
-from tensorbroker.wire.schema import FLOAT64, INT64, schema_of
+from tensorbroker.wire import FLOAT64, INT64, Array, Header, Leaf, Limits, Value, codec, schema_of
+from tensorbroker.wire.dtypes import EXOTIC
 from tensorbroker.wire.tree import flatten
-from tensorbroker.wire.value import Value
 
 Resource = dict[str, Any]
 

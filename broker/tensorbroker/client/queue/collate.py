@@ -7,13 +7,10 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.wire import leaves
-from tensorbroker.wire.codec import Revive, as_sent, decode
-from tensorbroker.wire.dtypes import NAMES, Array
-from tensorbroker.wire.layout import Leaf
-from tensorbroker.wire.limits import Limits
+from tensorbroker.wire import Array, Leaf, Limits, Revive, Value, leaves
+from tensorbroker.wire.codec import as_sent, decode
+from tensorbroker.wire.dtypes import NAMES
 from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
-from tensorbroker.wire.value import Value
 
 
 class _Unstacked:

@@ -15,10 +15,9 @@ from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
 from tensorbroker.client.queue.source import Collate, ItemSource, QueueState
-from tensorbroker.protocol.settings import Settings, integer
+from tensorbroker.protocol import Settings, integer
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import codec
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Value, codec
 
 _consumers = itertools.count(1)
 

@@ -12,10 +12,8 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
 from tensorbroker.client.queue.collate import revive_arrays, stack
 from tensorbroker.client.registry import ResourceState, settings_in
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings, integer
-from tensorbroker.wire import codec
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import Call, Settings, integer
+from tensorbroker.wire import Header, codec
 
 Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
 

@@ -7,11 +7,8 @@ from typing import Any, Generic, TypeVar
 from tensorbroker.client.connection import Carrier, Connection
 from tensorbroker.client.replay.state import Description, TableState
 from tensorbroker.images.codec import Allocate
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.schema import Schema
+from tensorbroker.protocol import Call, Settings
+from tensorbroker.wire import Array, Header, Schema
 
 D = TypeVar("D", bound=Description)
 

@@ -14,11 +14,10 @@ from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.sample import Sample, SampleSource
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.images.codec import hint_at_frames
-from tensorbroker.protocol.settings import Settings, check_priorities, integer, require_prioritized
-from tensorbroker.wire import leaves
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.schema import FLOAT64, INT64, infer
+from tensorbroker.protocol import Settings, integer
+from tensorbroker.protocol.settings import check_priorities, require_prioritized
+from tensorbroker.wire import FLOAT64, INT64, Array, Header, leaves
+from tensorbroker.wire.schema import infer
 
 MakeBackend = Callable[[Connector, Sequence[Header]], Backend[Any]]
 

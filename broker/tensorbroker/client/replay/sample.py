@@ -8,11 +8,8 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import TableState
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import integer, number
-from tensorbroker.wire import leaves
-from tensorbroker.wire.codec import Revive
-from tensorbroker.wire.layout import Leaf
+from tensorbroker.protocol import Call, integer, number
+from tensorbroker.wire import Leaf, Revive, leaves
 
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 

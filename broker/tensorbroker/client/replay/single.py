@@ -8,11 +8,9 @@ from tensorbroker.client.registry import settings_in
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import Description, TableState
 from tensorbroker.images.codec import Allocate, codec_for
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.schema import SAMPLE_INFO, Schema, schema_of
+from tensorbroker.protocol import Call, Settings
+from tensorbroker.wire import Array, Header, Schema, schema_of
+from tensorbroker.wire.schema import SAMPLE_INFO
 
 
 class SingleBroker(Backend[Description]):

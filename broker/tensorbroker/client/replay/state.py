@@ -11,12 +11,8 @@ from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
 from tensorbroker.images.codec import ImageCodec, codec_for
 from tensorbroker.images.dedup import Deduplicator
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import ALIGN, CHUNK, SMALL, Limits
-from tensorbroker.wire.schema import schema_of
-from tensorbroker.wire.value import span
+from tensorbroker.protocol import Settings
+from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, Limits, schema_of, span
 
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
 

@@ -16,12 +16,9 @@ from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.sampler import Round, Sampler
 from tensorbroker.client.shards.writer import ShardedWriter
 from tensorbroker.images.codec import Allocate, Images, codec_for
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, share_of
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.limits import CHUNK, Limits
-from tensorbroker.wire.schema import FLOAT64, INT64, Schema, schema_of
+from tensorbroker.protocol import Call, Settings
+from tensorbroker.protocol.settings import SHARD_SHIFT, share_of
+from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Schema, schema_of
 
 
 class _ShardedDescription(Description):

@@ -10,10 +10,8 @@ from tensorbroker.client.cluster import Cluster, Shard, raise_any
 from tensorbroker.client.registry import settings_in
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.client.shards.shard_stats import ShardStats
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire import header
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import Call, Settings
+from tensorbroker.wire import Header, header
 
 _LOOK_AROUND = 2.0  # Seconds without the table on the first shard. A deletion reaches the others well within them.
 

@@ -13,9 +13,9 @@ from tensorbroker._errors import Error, Timeout, fresh, quote
 from tensorbroker.client.cluster import TICK, ScatterGather, Shard, raise_any
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.shard_stats import ShardStats
-from tensorbroker.protocol.call import NEW, SUBMIT, Call
-from tensorbroker.protocol.heartbeat import GRACE
-from tensorbroker.wire.header import Header
+from tensorbroker.protocol import GRACE, Call
+from tensorbroker.protocol.call import NEW, SUBMIT
+from tensorbroker.wire import Header
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # Seconds between weighings, which is else an eighth of the wait so far.
 _INFO_BYTES = 16  # An item's id and mass take this much.

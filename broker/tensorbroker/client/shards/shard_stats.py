@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.header import Header
+from tensorbroker.wire import Array, Header
 
 
 class Portion(NamedTuple):

@@ -11,11 +11,10 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
-from tensorbroker.protocol.call import Call
+from tensorbroker.protocol import Call
 from tensorbroker.protocol.server_session import ABSENT
-from tensorbroker.wire import codec, leaves
+from tensorbroker.wire import Value, codec, leaves
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.value import Value
 
 _RAISE: Any = object()
 

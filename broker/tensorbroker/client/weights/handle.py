@@ -9,10 +9,8 @@ from tensorbroker.client.options import deadline_of
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.state_dict import as_tree
 from tensorbroker.client.weights.subscriber import Subscriber
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.settings import integer
-from tensorbroker.wire import casting
-from tensorbroker.wire.limits import CHUNK
+from tensorbroker.protocol import Call, integer
+from tensorbroker.wire import CHUNK, casting
 
 
 class Weights(Handle):

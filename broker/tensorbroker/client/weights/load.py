@@ -9,12 +9,10 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.weights.state_dict import is_module, plain_key, plain_state
-from tensorbroker.wire import casting, codec, leaves
+from tensorbroker.wire import CHUNK, Leaf, Limits, Value, casting, codec, flat_bytes, leaves
 from tensorbroker.wire.dtypes import STORAGE, describe
-from tensorbroker.wire.layout import Leaf, parse
-from tensorbroker.wire.limits import CHUNK, Limits
+from tensorbroker.wire.layout import parse
 from tensorbroker.wire.tree import Path, Slot, as_branch, find_arrays, flatten, name_of, walk
-from tensorbroker.wire.value import Value, flat_bytes
 
 _FLOATS = {describe(name) for name in STORAGE if casting.is_float(name)}
 

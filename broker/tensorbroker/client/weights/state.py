@@ -9,8 +9,7 @@ from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
 from tensorbroker.client.weights.subscription import Subscription
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.weights_version import Only
+from tensorbroker.protocol import Call, Only
 
 
 class Uploader(BackgroundWriter):

@@ -8,12 +8,10 @@ from typing import NamedTuple
 
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.topics import DATA, ECHO, NOTICE, Topic
-from tensorbroker.protocol.weights_version import Only
+from tensorbroker.protocol import Call, Only, Topic
+from tensorbroker.protocol.topics import DATA, ECHO, NOTICE
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire.header import Header
-from tensorbroker.wire.value import Value
+from tensorbroker.wire import Header, Value
 
 SMALL_MODEL = 8 << 20
 

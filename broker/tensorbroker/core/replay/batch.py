@@ -5,10 +5,10 @@ from typing import Any
 from tensorbroker.core.replay.storage import Storage
 from tensorbroker.core.resource import Resource
 from tensorbroker.images.codec import section_sizes
-from tensorbroker.protocol.server_session import Reply, Session
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.schema import Column, measure, split
-from tensorbroker.wire.value import fill, span
+from tensorbroker.protocol import Reply, Session
+from tensorbroker.wire import Array, Column, span
+from tensorbroker.wire.schema import measure, split
+from tensorbroker.wire.value import fill
 
 
 class Batch:

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT

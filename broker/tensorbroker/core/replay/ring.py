@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorbroker.core.replay import compiled
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.schema import Column
+from tensorbroker.wire import Array, Column
 
 _NARROW = 256  # A field of up to so many bytes lies in the record.
 

@@ -14,9 +14,9 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.table import WRONG_VERB, Table
 from tensorbroker.core.resource import Outcome, Scope, ago
-from tensorbroker.protocol.server_session import Reply, Request
-from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, integer, number, share_of
-from tensorbroker.wire.schema import FLOAT64, INT64
+from tensorbroker.protocol import Reply, Request, Settings, integer, number
+from tensorbroker.protocol.settings import SHARD_SHIFT, share_of
+from tensorbroker.wire import FLOAT64, INT64
 
 
 def new_table(name: str, settings: Settings, namespace: Scope, now: float) -> Table:

@@ -8,9 +8,8 @@ from tensorbroker.core.budget import Account
 from tensorbroker.core.replay.ring import Ring
 from tensorbroker.images.codec import ImageCodec, Images
 from tensorbroker.images.store import ImageStore
-from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.value import Value, flat_bytes, span
+from tensorbroker.protocol import Settings
+from tensorbroker.wire import Array, Value, flat_bytes, span
 
 
 class Rows(NamedTuple):

@@ -17,13 +17,10 @@ from tensorbroker.core.replay.timeline import Timeline
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.images import codec
 from tensorbroker.images.store import UnknownImage
-from tensorbroker.protocol.meter import Meter
-from tensorbroker.protocol.request_state import RequestEvent
-from tensorbroker.protocol.server_session import Reply, Request, Session
-from tensorbroker.protocol.settings import Settings, check_priorities, integer, misplaced, number, require_prioritized
-from tensorbroker.wire.dtypes import Array
-from tensorbroker.wire.limits import CHUNK
-from tensorbroker.wire.schema import FLOAT64, INT64, SAMPLE_INFO, schema_of, split
+from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, number
+from tensorbroker.protocol.settings import check_priorities, misplaced, require_prioritized
+from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, schema_of
+from tensorbroker.wire.schema import SAMPLE_INFO, split
 
 WRONG_VERB = "a shard is sampled with replay.draw, and any other table with replay.sample"
 

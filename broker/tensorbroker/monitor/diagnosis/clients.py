@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from tensorbroker.monitor.connection_log import REASONS, Departure
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, name_clients, several
 from tensorbroker.monitor.resource_stats import Figures
-from tensorbroker.protocol.operations import KINDS
-from tensorbroker.protocol.server_session import Session
+from tensorbroker.protocol import KINDS, Session
 
 _LOSS_LEASES = 10  # A lost client is reported for so many leases.
 _LONG_PAUSE = 4  # A pause is unusual once it is so many times the actor's longest before.

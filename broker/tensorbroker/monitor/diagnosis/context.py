@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.monitor.connection_log import Departure, who
 from tensorbroker.monitor.resource_stats import Figures
-from tensorbroker.protocol.server_session import Session
+from tensorbroker.protocol import Session
 
 
 class Finding(NamedTuple):

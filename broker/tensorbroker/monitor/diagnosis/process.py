@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensorbroker._errors import quote
 from tensorbroker.monitor.diagnosis.context import Finding, several, size
 from tensorbroker.monitor.resource_stats import Figures
-from tensorbroker.protocol.operations import KINDS
+from tensorbroker.protocol import KINDS
 
 _NEARLY = 0.9
 

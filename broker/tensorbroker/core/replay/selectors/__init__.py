@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 
 class Selector:

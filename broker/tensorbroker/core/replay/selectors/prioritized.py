@@ -11,8 +11,8 @@ from tensorbroker.core.replay.ring import spans
 from tensorbroker.core.replay.selectors import Selector
 from tensorbroker.core.replay.selectors.sum_tree import SumTree, sum_tree
 from tensorbroker.core.replay.selectors.uniform import Uniform
-from tensorbroker.protocol.settings import integer, number
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.protocol import integer, number
+from tensorbroker.wire import Array
 
 _LEAST, _MOST = 1e-280, 1e280  # Within these bounds a positive mass stays positive, and no sum overflows.
 

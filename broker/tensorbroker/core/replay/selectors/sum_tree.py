@@ -10,7 +10,7 @@ import itertools
 import numpy as np
 
 from tensorbroker.core.replay import compiled
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 _SHIFT = 4
 _FAN = 1 << _SHIFT

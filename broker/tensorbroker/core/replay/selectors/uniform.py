@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorbroker.core.replay.selectors import Selector
-from tensorbroker.wire.dtypes import Array
+from tensorbroker.wire import Array
 
 
 class Uniform(Selector):
