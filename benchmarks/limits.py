@@ -17,8 +17,7 @@ import numpy as np
 import zmq
 
 from benchmarks import throughput
-from benchmarks.harness import peers
-from benchmarks.harness import workloads as w
+from benchmarks.harness import peers, workloads as w
 from benchmarks.harness.figures import Effort, Row, per_second
 from benchmarks.harness.timing import Loop, background
 

@@ -11,15 +11,8 @@ import typing as _typing
 from tensorbroker._errors import Error, Finished, Invalid, LimitExceeded, Timeout, Unauthorized, Unavailable
 
 if _typing.TYPE_CHECKING:
-    from tensorbroker.client.client import Client, connect
-    from tensorbroker.client.nstep import NStep
-    from tensorbroker.client.prefetch import Batches
-    from tensorbroker.client.queue.handle import Queue
-    from tensorbroker.client.replay.handle import Replay
-    from tensorbroker.client.replay.sample import Sample
-    from tensorbroker.client.store.handle import Store
-    from tensorbroker.client.weights.handle import Weights
-    from tensorbroker.client.weights.subscriber import Subscriber, Version
+    from tensorbroker.client import Batches, Client, NStep, Queue, Replay, Sample, Store, Subscriber, Version, Weights
+    from tensorbroker.client.client import connect
     from tensorbroker.server.spawn import Broker, serve
 
 __all__ = [
@@ -45,28 +38,13 @@ __all__ = [
     "serve",
 ]
 
-_HOMES = {
-    "Client": "client.client",
-    "connect": "client.client",
-    "NStep": "client.nstep",
-    "Batches": "client.prefetch",
-    "Queue": "client.queue.handle",
-    "Replay": "client.replay.handle",
-    "Sample": "client.replay.sample",
-    "Store": "client.store.handle",
-    "Subscriber": "client.weights.subscriber",
-    "Version": "client.weights.subscriber",
-    "Weights": "client.weights.handle",
-    "Broker": "server.spawn",
-    "serve": "server.spawn",
-}
-
 if not _typing.TYPE_CHECKING:  # A type checker would otherwise accept any name.
 
     def __getattr__(name):
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        home = "server.spawn" if name in ("Broker", "serve") else "client"
+        globals()[name] = value = getattr(_importlib.import_module(f"{__name__}.{home}"), name)
         return value
 
 

@@ -7,8 +7,7 @@ import tensorbroker as tb
 from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions
-from tensorbroker.images import codec as framing
-from tensorbroker.images import dedup
+from tensorbroker.images import codec as framing, dedup
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.settings import completed

@@ -27,61 +27,42 @@ def _finite(_: click.Context, __: click.Parameter, value: float | None) -> float
     return value
 
 
+def _flag(spelling: str, metavar: str | None, help: str, **more: Any) -> click.Option:
+    return click.Option(spelling.split(), metavar=metavar, help=help, **more)
+
+
+_count = partial(_flag, type=click.IntRange(1), show_default=True)
+_seed = partial(_flag, type=click.IntRange(0, 2**32 - 1), default=lambda: random.SystemRandom().getrandbits(31))
+
 _COMMON = [
-    click.Option(["--env"], required=True, metavar="ID", help="A Gymnasium environment with discrete actions."),
-    click.Option(
-        ["--seed"],
-        type=click.IntRange(0, 2**32 - 1),
-        default=lambda: random.SystemRandom().getrandbits(31),
-        metavar="S",
-        help="Seeds the networks and the environments. By default, a random one.",
-    ),
+    _flag("--env", "ID", "A Gymnasium environment with discrete actions.", required=True),
+    _seed("--seed", "S", "Seeds the networks and the environments. By default, a random one."),
 ]
 _LAUNCHING = [
-    click.Option(
-        ["--actors"], type=click.IntRange(1), default=2, show_default=True, metavar="N", help="Actor processes."
-    ),
-    click.Option(
-        ["--shards"], type=click.IntRange(1), default=1, show_default=True, metavar="N", help="Brokers for the table."
-    ),
-    click.Option(["--ray"], metavar="ADDRESS", help="Run on this Ray cluster: HOST:PORT, or auto."),
+    _count("--actors", "N", "Actor processes.", default=2),
+    _count("--shards", "N", "Brokers for the table.", default=1),
+    _flag("--ray", "ADDRESS", "Run on this Ray cluster: HOST:PORT, or auto."),
 ]
 _CONNECTION = [
-    click.Option(
-        ["--connect"],
-        metavar="ADDRESS",
-        help="The broker, or shards with commas between; else $TENSORBROKER_ADDRESS, or 127.0.0.1:5555.",
+    _flag(
+        "--connect",
+        "ADDRESS",
+        "The broker, or shards with commas between; else $TENSORBROKER_ADDRESS, or 127.0.0.1:5555.",
     ),
-    click.Option(["--namespace"], metavar="NAME", help="One for each run; else $TENSORBROKER_NAMESPACE."),
-    click.Option(["--key"], metavar="FILE", help="The client.key of a broker with keys; else $TENSORBROKER_KEY."),
+    _flag("--namespace", "NAME", "One for each run; else $TENSORBROKER_NAMESPACE."),
+    _flag("--key", "FILE", "The client.key of a broker with keys; else $TENSORBROKER_KEY."),
 ]
-_NAME = click.Option(["--name"], metavar="NAME", help="This actor, in the broker's stats. By default, actor-SEED.")
+_NAME = _flag("--name", "NAME", "This actor, in the broker's stats. By default, actor-SEED.")
 _LEARNING = [
-    click.Option(
-        ["--seconds"],
-        type=click.FloatRange(0, min_open=True),
-        callback=_finite,
-        metavar="T",
-        help="Stop after so long.",
+    _flag("--seconds", "T", "Stop after so long.", type=click.FloatRange(0, min_open=True), callback=_finite),
+    _flag(
+        "--target", "R", "Stop at this return. By default, the environment's threshold.", type=float, callback=_finite
     ),
-    click.Option(
-        ["--target"],
-        type=float,
-        callback=_finite,
-        metavar="R",
-        help="Stop at this return. By default, the environment's threshold.",
-    ),
-    click.Option(
-        ["--out"], type=click.Path(path_type=Path), metavar="DIR", help="For the results. By default, new under runs/."
-    ),
-    click.Option(["--resume"], is_flag=True, help="Continue the run in --out, with the settings that it had."),
-    click.Option(["--device"], default="cpu", show_default=True, metavar="NAME", help="The learner's torch device."),
-    click.Option(
-        ["--preset"], metavar="NAME", help="The settings: control, minatar or atari. By default, as the environment."
-    ),
-    click.Option(
-        ["--set", "changes"], multiple=True, metavar="NAME=VALUE", help="Change one of the algorithm's settings."
-    ),
+    _flag("--out", "DIR", "For the results. By default, new under runs/.", type=click.Path(path_type=Path)),
+    _flag("--resume", None, "Continue the run in --out, with the settings that it had.", is_flag=True),
+    _flag("--device", "NAME", "The learner's torch device.", default="cpu", show_default=True),
+    _flag("--preset", "NAME", "The settings: control, minatar or atari. By default, as the environment."),
+    _flag("--set changes", "NAME=VALUE", "Change one of the algorithm's settings.", multiple=True),
 ]
 
 

@@ -5,3 +5,13 @@
 3. `connection`, the one interface to a broker, and `cluster`, which joins the connections to several.
 4. `io_thread`, which owns the sockets and the session.
 """
+
+from tensorbroker.client.client import Client, connect
+from tensorbroker.client.nstep import NStep
+from tensorbroker.client.prefetch import Batches
+from tensorbroker.client.queue.handle import Queue
+from tensorbroker.client.replay.handle import Replay
+from tensorbroker.client.replay.sample import Sample
+from tensorbroker.client.store.handle import Store
+from tensorbroker.client.weights.handle import Weights
+from tensorbroker.client.weights.subscriber import Subscriber, Version

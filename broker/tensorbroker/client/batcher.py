@@ -18,8 +18,7 @@ from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.connection import Connection
 from tensorbroker.images.dedup import Encoded, sections
 from tensorbroker.protocol import Call
-from tensorbroker.wire import CHUNK, Header, Value
-from tensorbroker.wire.value import padding
+from tensorbroker.wire import CHUNK, Header, Value, padding
 
 WINDOW = 8 << 20
 """Unacknowledged bytes at which the next write waits."""

@@ -18,8 +18,7 @@ from tensorbroker.client.store.handle import Store
 from tensorbroker.client.weights.handle import Weights
 from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol import integer, text
-from tensorbroker.protocol.settings import MOST_SHARDS
+from tensorbroker.protocol import MOST_SHARDS, integer, text
 from tensorbroker.wire import Limits, schema
 
 
@@ -53,17 +52,8 @@ class Client:
         `frames` names the image fields, each with how many trailing dimensions make one frame: every distinct frame
         is then sent and stored once, LZ4-compressed unless `compress=False`.
         """
-        passed = {
-            "capacity": capacity,
-            "max_bytes": max_bytes,
-            "like": None if like is None else schema.infer(like, Limits(), batched=False).data,
-            "alpha": alpha,
-            "min_size": min_size,
-            "samples_per_insert": samples_per_insert,
-            "slack": slack,
-            "frames": frames,
-            "compress": compress,
-        }
+        like = None if like is None else schema.infer(like, Limits(), batched=False).data
+        passed = _settings_among(locals())
         return Replay(self._connector, name, passed, Shards if self._connector.others else SingleBroker)
 
     def queue(
@@ -81,15 +71,7 @@ class Client:
 
         By default a full queue blocks its producers, and an item is dropped after 5 deliveries.
         """
-        passed = {
-            "capacity": capacity,
-            "max_bytes": max_bytes,
-            "on_full": on_full,
-            "weights": weights,
-            "max_lag": max_lag,
-            "max_deliveries": max_deliveries,
-        }
-        return Queue(self._connector, name, passed)
+        return Queue(self._connector, name, _settings_among(locals()))
 
     def store(self, name: str = "default") -> Store:
         """A mapping of strings to trees."""
@@ -185,6 +167,10 @@ def connect(
     connector = Connector(first, list(map(Connector, others)))
     _ = connector.brokers  # This starts to connect.
     return Client(connector)
+
+
+def _settings_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in ("self", "name")}
 
 
 def _addresses(given: object) -> list[Address]:

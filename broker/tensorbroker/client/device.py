@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.wire import Array, Leaf, Revive, leaves
-from tensorbroker.wire.codec import as_sent
+from tensorbroker.wire import Array, Leaf, Revive, as_sent, leaves
 
 T = TypeVar("T")
 

@@ -8,8 +8,7 @@ from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.registry import ResourceState, settings_in
 from tensorbroker.protocol import Call, Settings, settings
-from tensorbroker.wire import Header, Value
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Header, Value, header as headers
 
 
 class Handle:

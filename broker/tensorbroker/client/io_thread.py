@@ -25,12 +25,8 @@ from tensorbroker.client.sub_socket import SubSocket
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol import GRACE, Call, revisions
-from tensorbroker.protocol.call import NEW
-from tensorbroker.protocol.client_session import ClientSession
-from tensorbroker.protocol.server_session import REPLY_WINDOW
-from tensorbroker.wire import SMALL, Frame, Header, Limits
-from tensorbroker.wire import header as headers
+from tensorbroker.protocol import GRACE, NEW, REPLY_WINDOW, Call, ClientSession, revisions
+from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _OVERDUE = 0.05  # Seconds between looks at a call whose deadline has passed.
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.

@@ -16,8 +16,7 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of, seconds
 from tensorbroker.client.registry import ResourceState
-from tensorbroker.protocol import Call, integer
-from tensorbroker.protocol.call import NEW
+from tensorbroker.protocol import NEW, Call, integer
 
 T = TypeVar("T")
 

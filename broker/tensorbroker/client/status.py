@@ -5,7 +5,7 @@ import time
 from tensorbroker._errors import Error
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.options import Options
-from tensorbroker.protocol.heartbeat import Heartbeat
+from tensorbroker.protocol import Heartbeat
 from tensorbroker.wire import Limits
 
 

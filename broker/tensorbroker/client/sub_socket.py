@@ -13,8 +13,7 @@ from tensorbroker.client.options import Options
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
 from tensorbroker.protocol import Only, Topic
-from tensorbroker.wire import Frame, Header, Limits, Reassembler, Value
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Frame, Header, Limits, Reassembler, Value, header as headers
 
 _LATE, _DRIFT = 0.25, 0.001  # These are seconds.
 

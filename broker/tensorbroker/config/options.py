@@ -43,6 +43,12 @@ class Option(NamedTuple):
 
 
 _address = partial(Option, parse_address, metavar="ADDRESS")
+_http = partial(Option, parsing.parse_http, metavar="ADDRESS")
+_size = partial(Option, parse_size, metavar="SIZE")
+_time = partial(Option, parse_seconds, metavar="TIME")
+_limits = partial(Option, parsing.parse_limits, metavar="NAME=AMOUNT", default={})
+_fsync = partial(Option, Choice(("never", "second", "always"), any_case=False), default="never")
+_format = partial(Option, Choice(("text", "json")), default="text")
 _file = partial(Option, parse_path, metavar="FILE")
 _folder = partial(Option, parse_path, metavar="DIR")
 _switch = partial(Option, parse_bool, default=False)
@@ -54,32 +60,14 @@ class Config:
 
     bind: Annotated[Address, _address("Where clients connect.  [default: {}]", default=DEFAULT)]
     pub: Annotated[Address, _address("Where weights are published.  [default: a free port beside --bind]")]
-    http: Annotated[
-        Address,
-        Option(
-            parsing.parse_http, "Where the live page and the stats are.  [default: {}]", "ADDRESS", "127.0.0.1:5557"
-        ),
-    ]
+    http: Annotated[Address, _http("Where the live page and the stats are.  [default: {}]", default="127.0.0.1:5557")]
     http_token: Annotated[str | None, Option(parsing.parse_token)] = dataclasses.field(repr=False)
     http_token_file: Annotated[Path | None, _file("Holds a token that HTTP requests need.")]
-    max_memory: Annotated[
-        int, Option(parse_size, "The most data to hold, such as 8GB.  [default: 3/4 of memory]", "SIZE")
-    ]
-    lease: Annotated[
-        float, Option(parse_seconds, "Silence after which a client is lost.  [default: {}]", "TIME", "30s")
-    ]
-    limits: Annotated[
-        Limits, Option(parsing.parse_limits, "Change a limit, such as value_bytes=1GB.", "NAME=AMOUNT", {})
-    ]
+    max_memory: Annotated[int, _size("The most data to hold, such as 8GB.  [default: 3/4 of memory]")]
+    lease: Annotated[float, _time("Silence after which a client is lost.  [default: {}]", default="30s")]
+    limits: Annotated[Limits, _limits("Change a limit, such as value_bytes=1GB.")]
     data_dir: Annotated[Path | None, _folder("Keep everything here, so that it survives a crash.")]
-    fsync: Annotated[
-        "Fsync",
-        Option(
-            Choice(("never", "second", "always"), any_case=False),
-            "How often the data is forced to disk, against a power loss.  [default: {}]",
-            default="never",
-        ),
-    ]
+    fsync: Annotated["Fsync", _fsync("How often the data is forced to disk, against a power loss.  [default: {}]")]
     salvage: Annotated[bool, _switch("Start from all that can be read of a damaged --data-dir.")]
     keys: Annotated[Path | None, _folder("Encrypt, and admit only clients that `keygen` allowed.")]
     insecure: Annotated[bool, _switch("Allow addresses that other hosts can reach, with no keys or token.")]
@@ -87,9 +75,7 @@ class Config:
     upstream_key: Annotated[Path | None, _file("That broker's client.key.  [default: $TENSORBROKER_KEY]")]
     pid_file: Annotated[Path | None, _file("[default for a daemon: ~/.local/state/tensorbroker/HOST.pid]")]
     log_file: Annotated[Path | None, _file("[default: standard error; a daemon's is beside its pid file]")]
-    log_format: Annotated[
-        str, Option(Choice(("text", "json")), "One line for each record.  [default: {}]", default="text")
-    ]
+    log_format: Annotated[str, _format("One line for each record.  [default: {}]")]
     log_level: Annotated[str, Option(Choice(("debug", "info", "warning", "error")), "[default: {}]", default="info")]
     declared: tuple[Declared, ...] = ()
 

@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker._limits import DEEPEST, Limits
@@ -21,16 +20,8 @@ _BYTES = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", 1)
     for suffix, base in {"": 1000, "b": 1000, "i": 1024, "ib": 1024}.items()
 }
-_SECONDS = {
-    word: seconds
-    for seconds, words in {
-        0.001: "ms",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hour hours",
-    }.items()
-    for word in words.split()
-} | {"": 1}
+_TIME_UNITS = {0.001: "ms", 1: "s sec secs second seconds", 60: "m min mins minute minutes", 3600: "h hour hours"}
+_SECONDS = {"": 1} | {word: seconds for seconds, words in _TIME_UNITS.items() for word in words.split()}
 _TOKEN = re.compile(r"[!-~]{1,1024}")
 _LEAST_LIMITS = {"header_bytes": 4096, "name_length": 128, "parked_requests": 128}
 _LARGEST_FILE = 16 << 20
@@ -90,7 +81,8 @@ def parse_token(name: str, given: object) -> str:
     return given.strip()
 
 
-class Choice(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Choice:
     """Parses one of a few words."""
 
     words: tuple[str, ...]

@@ -33,12 +33,10 @@ class Budget:
                 f"{what} needs {size:,} bytes, but {max(self.free, 0):,} are left of max_memory {self.limit:,}"
             )
 
-    def take(self, size: int) -> None:
+    def charge(self, size: int) -> None:
+        """Takes bytes, or with a negative size gives them back."""
         self.used += size
-
-    def give(self, size: int) -> None:
-        self.used -= size
-        self.freed = True
+        self.freed |= size < 0
 
 
 class Account:
@@ -48,9 +46,5 @@ class Account:
         self.budget, self.owner, self.bytes = budget, owner, 0
 
     def charge(self, size: int) -> None:
-        """Takes bytes from the budget, or with a negative size gives them back."""
         self.bytes += size
-        if size < 0:
-            self.budget.give(-size)
-        else:
-            self.budget.used += size
+        self.budget.charge(size)

@@ -175,7 +175,7 @@ class Engine:
             self._unpark(request)
             if request.size > CHUNK and not request.reserved:
                 self.context.budget.require(request.size, f"a value for {resource}")
-                self.context.budget.take(request.size)
+                self.context.budget.charge(request.size)
                 request.reserved = request.size
             request.advance(outcome)
             self.context.change_log.effects.append(Upload(request, again=outcome is RequestEvent.ASK_AGAIN))
@@ -268,7 +268,7 @@ class Engine:
         request.advance(RequestEvent.CLOSE)
         self._unpark(request)
         if request.reserved:
-            self.context.budget.give(request.reserved)
+            self.context.budget.charge(-request.reserved)
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
         request.values, request.reassembler = (), None

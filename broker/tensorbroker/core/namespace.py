@@ -1,16 +1,21 @@
 """One experiment's resources, by kind and name."""
 
 import functools
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.kinds import CREATE
+from tensorbroker.core.queue import Queue
+from tensorbroker.core.replay.shard import new_table
 from tensorbroker.core.resource import Context, Resource, Scope
+from tensorbroker.core.store import Store
 from tensorbroker.core.wait_queues import WaitQueues
+from tensorbroker.core.weights import Weights
 from tensorbroker.protocol import Request, RequestState, settings
 from tensorbroker.wire import header
 
 Kind = TypeVar("Kind", bound=Resource)
+_CREATE: dict[str, Callable[..., Resource]] = {"replay": new_table, "queue": Queue, "store": Store, "weights": Weights}
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,7 +49,7 @@ class Namespace(Scope):
     def create(self, kind: str, name: str, passed: settings.Settings, now: float) -> Resource:
         chosen = settings.completed(kind, passed)
         self.context.limits.check("resources", self.context.resources + 1, "tables, queues, stores and weights")
-        resource = self.resources[kind, name] = CREATE[kind](name, chosen, self, now)
+        resource = self.resources[kind, name] = _CREATE[kind](name, chosen, self, now)
         self.context.resources += 1
         if chosen:  # A resource with no settings has nothing to keep until it is written to.
             self.context.change_log.defined(resource)

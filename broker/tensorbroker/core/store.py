@@ -8,8 +8,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.budget import footprint
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, declared
-from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Settings, list_of
-from tensorbroker.protocol.server_session import ABSENT
+from tensorbroker.protocol import ABSENT, Meter, Reply, Request, RequestEvent, Settings, list_of
 from tensorbroker.wire import Value
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse

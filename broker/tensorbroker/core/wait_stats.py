@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-from tensorbroker.protocol import Session
-from tensorbroker.protocol.meter import Duty
+from tensorbroker.protocol import Duty, Session
 
 _RETRY = 1.0  # A wait that timed out goes on if it is taken up again within so many seconds.
 

@@ -10,9 +10,7 @@ import numpy as np
 import xxhash
 
 from tensorbroker._errors import Error, Invalid
-from tensorbroker._limits import aligned
-from tensorbroker.wire import SMALL, Frame, Header, Value
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import SMALL, Frame, Header, Value, aligned, header as headers
 from tensorbroker.wire.value import cut, padding
 
 FORMAT = 1

@@ -16,8 +16,7 @@ from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
 from tensorbroker.journal.records import Draft, Record
-from tensorbroker.protocol import integer
-from tensorbroker.protocol.settings import check_priorities
+from tensorbroker.protocol import check_priorities, integer
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Value
 from tensorbroker.wire.schema import split
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import psutil
 
-from tensorbroker.protocol import Meter
-from tensorbroker.protocol.meter import Duty
+from tensorbroker.protocol import Duty, Meter
 
 _WINDOW = 5.0
 _version = functools.cache(importlib.metadata.version)

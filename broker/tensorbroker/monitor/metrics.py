@@ -137,8 +137,7 @@ class _Families(NamedTuple):
     scopes: dict[str, list[tuple[Labels, Any]]]
 
     def collect(self) -> Iterator[object]:
-        from prometheus_client.core import Metric as Family
-        from prometheus_client.core import Sample
+        from prometheus_client.core import Metric as Family, Sample
 
         for name, scope, path, text in with_rests(_METRICS):
             if not self.scopes[scope]:

@@ -4,12 +4,25 @@ A request has an id that its client never reuses. The broker keeps each reply un
 request that is sent again, over a new connection, gets the same reply and is not applied again.
 """
 
-from tensorbroker.protocol.call import Call
-from tensorbroker.protocol.heartbeat import GRACE
-from tensorbroker.protocol.meter import Meter
+from tensorbroker.protocol.call import NEW, SUBMIT, Call
+from tensorbroker.protocol.client_session import ClientSession
+from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
+from tensorbroker.protocol.heartbeat import GRACE, Heartbeat
+from tensorbroker.protocol.meter import Duty, Meter
 from tensorbroker.protocol.operations import KINDS, list_of
 from tensorbroker.protocol.request_state import WAITING, RequestEvent, RequestState
-from tensorbroker.protocol.server_session import Reply, Request, Route, Session
-from tensorbroker.protocol.settings import Settings, integer, number, text
-from tensorbroker.protocol.topics import Topic
-from tensorbroker.protocol.weights_version import Only, WeightsVersion
+from tensorbroker.protocol.server_session import ABSENT, REPLY_WINDOW, Reply, Request, Route, Session
+from tensorbroker.protocol.settings import (
+    MOST_SHARDS,
+    SHARD_SHIFT,
+    Place,
+    Settings,
+    check_priorities,
+    describe_place,
+    integer,
+    number,
+    share_of,
+    text,
+)
+from tensorbroker.protocol.topics import BEACONS_PER_LEASE, Topic
+from tensorbroker.protocol.weights_version import PUSH_LIMIT, Only, WeightsVersion, is_new, needs_data, only_of

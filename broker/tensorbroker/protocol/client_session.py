@@ -10,8 +10,7 @@ from tensorbroker.protocol import revisions
 from tensorbroker.protocol.call import ABANDON, DONE, QUEUED, SEND, SENT, SUBMIT, WITHDRAWN, Call
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.protocol.server_session import REPLY_WINDOW
-from tensorbroker.wire import Frame, Header, Limits, Value, multipart
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Frame, Header, Limits, Value, header as headers, multipart
 
 
 class Segments(Protocol):

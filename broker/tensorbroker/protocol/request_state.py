@@ -20,20 +20,16 @@ class RequestEvent(StrEnum):
     CLOSE = auto()
 
 
-_State, _Event = RequestState, RequestEvent
+PENDING, DORMANT, UPLOADING, RESENDING, CLOSED = RequestState
+PULL, ASK_AGAIN, ARRIVE, ORPHAN, WAKE, CLOSE = RequestEvent
 
 TRANSITIONS = {
-    _State.PENDING: {
-        _Event.PULL: _State.UPLOADING,
-        _Event.ASK_AGAIN: _State.RESENDING,
-        _Event.ORPHAN: _State.DORMANT,
-        _Event.CLOSE: _State.CLOSED,
-    },
-    _State.DORMANT: {_Event.ORPHAN: _State.DORMANT, _Event.WAKE: _State.PENDING, _Event.CLOSE: _State.CLOSED},
-    _State.UPLOADING: {_Event.ARRIVE: _State.PENDING, _Event.CLOSE: _State.CLOSED},
-    _State.RESENDING: {_Event.ARRIVE: _State.PENDING, _Event.CLOSE: _State.CLOSED},
-    _State.CLOSED: {},
+    PENDING: {PULL: UPLOADING, ASK_AGAIN: RESENDING, ORPHAN: DORMANT, CLOSE: CLOSED},
+    DORMANT: {ORPHAN: DORMANT, WAKE: PENDING, CLOSE: CLOSED},
+    UPLOADING: {ARRIVE: PENDING, CLOSE: CLOSED},
+    RESENDING: {ARRIVE: PENDING, CLOSE: CLOSED},
+    CLOSED: {},
 }
 
-WAITING = frozenset({_State.PENDING, _State.DORMANT})
+WAITING = frozenset({PENDING, DORMANT})
 """The states in which a request waits for the broker, and can time out. In the other open ones, the broker waits."""

@@ -6,8 +6,7 @@ that client lacks. A peer that names no revision has the first.
 
 from tensorbroker._errors import Invalid
 from tensorbroker.protocol.settings import Settings
-from tensorbroker.wire import Header
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Header, header as headers
 
 REVISION = 1
 

@@ -11,17 +11,15 @@ from dataclasses import dataclass, field
 from tensorbroker._errors import Error, Unavailable, fresh, log, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
-from tensorbroker.protocol import Meter, Reply, Route, WeightsVersion, list_of, revisions
+from tensorbroker.protocol import Meter, Reply, Route, WeightsVersion, list_of, needs_data, only_of, revisions
 from tensorbroker.protocol.downloads import Downloads, Message
 from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields
-from tensorbroker.protocol.weights_version import needs_data, only_of
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.responder import Send, refusal
 from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Loans, Pool
-from tensorbroker.wire import Frame, Header
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Frame, Header, header as headers
 
 _GONE = headers.pack({"op": "gone"})
 
@@ -47,25 +45,25 @@ class Proxy:
     def __init__(
         self, config: Config, pool: Pool, offloader: Offloader, cache: WeightsCache, uplink: Uplink, send: Send
     ) -> None:
-        self.clients: OrderedDict[Route, Downstream] = OrderedDict()  # The one that has been silent longest is first.
+        self.connected: OrderedDict[Route, Downstream] = OrderedDict()  # The longest silent comes first.
         self.bytes_up, self.bytes_down = Meter(time.monotonic()), Meter(time.monotonic())
         self._uplink = uplink
         self._config, self._pool, self._offloader, self._cache, self._send = config, pool, offloader, cache, send
         self._by_via: dict[bytes, Downstream] = {}
         self._numbers = itertools.count()
 
-    def from_client(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
+    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
         header: Header = {}
         try:
             self._cache.limits.check("header_bytes", len(head), "bytes in one header")
             header = headers.unpack(head)
             if header.get("op") == "hello":
                 self._admit(route, header, now)
-            elif (client := self.clients.get(route)) is None:
+            elif (client := self.connected.get(route)) is None:
                 self.turn_away(route, Unavailable("this connection must say hello first"))
             else:
                 client.heard = now
-                self.clients.move_to_end(route)
+                self.connected.move_to_end(route)
                 self._pass_up(client, header, head, frames, now)
         except Error as error:
             self._send(route, [refusal(header, error)])
@@ -95,35 +93,37 @@ class Proxy:
         if op == "rejoin" and header["error"] == "Unauthorized":
             self._uplink.reconnect()  # This relay's key was revoked, as the next handshake will say.
 
+    def closed(self, route: Route, now: float) -> None:
+        if route in self.connected:
+            self.drop(self.connected[route])
+
     def drop(self, client: Downstream) -> None:
         if self._by_via.pop(client.via, None):
-            del self.clients[client.route]
+            del self.connected[client.route]
             client.loans.abandon()
             client.downloads.clear()
             self._uplink.send([client.via, _GONE], client.heard)
 
     def turn_away(self, route: Route, error: Error) -> None:
         """The client connects again, and sends its open requests once more."""
-        if route in self.clients:
-            self.drop(self.clients[route])
+        self.closed(route, time.monotonic())
         self._send(route, [refusal({}, error, rejoin=True)])
 
     def turn_all_away(self) -> None:
-        for route in list(self.clients):
+        for route in list(self.connected):
             self.turn_away(route, Unavailable("the relay has lost its broker"))
 
     def expire(self, now: float) -> None:
-        while self.clients and (client := next(iter(self.clients.values()))).heard + self._uplink.lease < now:
+        while self.connected and (client := next(iter(self.connected.values()))).heard + self._uplink.lease < now:
             self.drop(client)
 
     def _admit(self, route: Route, hello: Header, now: float) -> None:
-        if route in self.clients:
-            self.drop(self.clients[route])
+        self.closed(route, now)
         if self._uplink.refusal is not None:
             raise fresh(self._uplink.refusal)
-        self._config.limits.check("clients", len(self.clients) + 1, "clients of one relay")
+        self._config.limits.check("clients", len(self.connected) + 1, "clients of one relay")
         client = Downstream(route, VIA + next(self._numbers).to_bytes(6), hello, Loans(self._pool), now)
-        self.clients[route] = self._by_via[client.via] = client
+        self.connected[route] = self._by_via[client.via] = client
         self._forward(client, headers.pack({"relay": socket.gethostname() or "unknown", **hello}), (), now, asks=True)
 
     def _pass_up(self, client: Downstream, header: Header, head: bytes, frames: Sequence[Frame], now: float) -> None:

@@ -4,22 +4,19 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from tensorbroker._errors import Unauthorized
 from tensorbroker.client.options import Options
 from tensorbroker.monitor.diagnosis.context import Finding
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol import Route
 from tensorbroker.relay.proxy import Proxy
 from tensorbroker.relay.uplink import Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.event_loop import TURN, EventLoop
-from tensorbroker.wire import Frame
 
 
 class Relay(EventLoop):
@@ -36,17 +33,8 @@ class Relay(EventLoop):
         undo.callback(dialer.close)
         self._uplink = Uplink(dialer, self._lost)
         self._proxy = Proxy(config, self._pool, self._offloader, self._cache, self._uplink, self._sockets.send)
-        self._connected, self._publisher = self._proxy.clients, self._cache.publisher
+        self._handler, self._publisher = self._proxy, self._cache.publisher
         self._loop_stats = LoopStats(config.lease, time.monotonic())
-
-    def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
-        self._proxy.from_client(route, head, frames, now)
-
-    def _closed(self, route: Route, now: float) -> None:
-        self._proxy.drop(self._proxy.clients[route])
-
-    def _turn_away(self, route: Route, error: Unauthorized) -> None:
-        self._proxy.turn_away(route, error)
 
     def _tick(self, now: float) -> None:
         self._proxy.expire(now)
@@ -75,7 +63,7 @@ class Relay(EventLoop):
             "broker": {
                 **self._loop_stats.stats(now),
                 "upstream": upstream,
-                "clients": len(proxy.clients),
+                "clients": len(proxy.connected),
                 "max_clients": self.config.limits.clients,
                 "bytes_in": proxy.bytes_up.total,
                 "bytes_in_rate": proxy.bytes_up.rate(now),

@@ -11,9 +11,8 @@ from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import Socket
-from tensorbroker.protocol import Call, Only, Topic, WeightsVersion
+from tensorbroker.protocol import PUSH_LIMIT, Call, Only, Topic, WeightsVersion
 from tensorbroker.protocol.topics import DATA
-from tensorbroker.protocol.weights_version import PUSH_LIMIT
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.shm.offload import HEAVY, Offloader, Work
 from tensorbroker.wire import Header, Limits

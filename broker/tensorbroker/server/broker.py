@@ -4,11 +4,11 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorbroker._errors import Invalid, Unauthorized, quote
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.config.options import Config, Declared
 from tensorbroker.core.effects import Announce
 from tensorbroker.core.replay import compiled
@@ -17,11 +17,10 @@ from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.monitor.query import Query, StatsCallback
-from tensorbroker.protocol import Route, WeightsVersion
+from tensorbroker.protocol import WeightsVersion
 from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
-from tensorbroker.wire import Frame
 
 _DRAIN = 10.0  # A broker that is stopping drains for at most so many seconds.
 _LULL = 1  # A draining broker gives up after so many silent seconds. A chunk takes that long at 34 Mbit/s.
@@ -38,7 +37,7 @@ class Server(EventLoop):
         compiled.load()
         config, now = self.config, time.monotonic()
         self._dispatcher = Dispatcher(config, self._pool, self._offloader, self._sockets.send, self._announce, now)
-        self._connected, self._loop_stats = self._dispatcher.sessions.connected, self._dispatcher.reporter.loop_stats
+        self._handler, self._loop_stats = self._dispatcher, self._dispatcher.reporter.loop_stats
         self._publisher = Publisher(self._sockets.pub, self._newest, self._dispatcher.epoch, config.lease)
         self._journal = config.data_dir and self._recover(config.data_dir, undo)
         for declared in config.declared:
@@ -68,17 +67,6 @@ class Server(EventLoop):
         undo.callback(lambda: dispatcher.responder.end_turn(time.monotonic()))  # This sends the last held replies.
         undo.callback(journal.close)
         return journal
-
-    def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
-        self._dispatcher.receive(route, head, frames, now)
-
-    def _closed(self, route: Route, now: float) -> None:
-        self._dispatcher.sessions.detach(self._dispatcher.sessions.connected[route], now)
-
-    def _turn_away(self, route: Route, error: Unauthorized) -> None:
-        if session := self._dispatcher.sessions.connected.get(route):
-            self._dispatcher.sessions.dismiss(session, time.monotonic(), "revoked")
-        self._dispatcher.responder.refuse(route, {}, error, rejoin=True)
 
     def _tick(self, now: float) -> None:
         self._dispatcher.sessions.expire(now)

@@ -19,8 +19,7 @@ from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import SHARED, Pool
-from tensorbroker.wire import CHUNK, Frame, Header, Value, multipart
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import CHUNK, Frame, Header, Value, header as headers, multipart
 
 
 class Dispatcher:
@@ -33,6 +32,7 @@ class Dispatcher:
         self.context = Context(config.limits, Budget(config.max_memory), self._allocate, time.time() - now)
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
+        self.connected = self.sessions.connected
         self.reporter = Reporter(self.engine, self.sessions, pool, now)
         self.epoch = secrets.token_hex(8)  # This tells one run of the broker from the next.
         self.responder = Responder(self.context, self.sessions, offloader, send, announce)
@@ -59,6 +59,14 @@ class Dispatcher:
         except Exception as error:
             self.responder.refuse(route, header, fault(error, "a message could not be handled"))
         self.responder.flush(now)
+
+    def closed(self, route: Route, now: float) -> None:
+        self.sessions.detach(self.connected[route], now)
+
+    def turn_away(self, route: Route, error: Error) -> None:
+        if session := self.connected.get(route):
+            self.sessions.dismiss(session, time.monotonic(), "revoked")
+        self.responder.refuse(route, {}, error, rejoin=True)
 
     def _hello(self, route: Route, hello: Header, now: float) -> None:
         check_fields(hello, HELLO)

@@ -43,10 +43,24 @@ class Peer(Protocol):
     heard: float
 
 
+class Handler(Protocol):
+    """What serves the loop's clients: a broker's dispatcher, or a relay's proxy."""
+
+    @property
+    def connected(self) -> Mapping[Route, Peer]: ...
+
+    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None: ...
+
+    def closed(self, route: Route, now: float) -> None:
+        """A connected client's socket has closed."""
+
+    def turn_away(self, route: Route, error: Error) -> None: ...
+
+
 class EventLoop(abc.ABC):
     """The sockets, the shared memory and the inbox. Making a loop binds its ports, and `run` serves until `stop`."""
 
-    _connected: Mapping[Route, Peer]
+    _handler: Handler
     _publisher: Publisher
     _loop_stats: LoopStats
 
@@ -86,17 +100,7 @@ class EventLoop(abc.ABC):
 
     @abc.abstractmethod
     def _open(self, undo: contextlib.ExitStack) -> None:
-        """Makes what is behind the sockets, with `_connected`, `_publisher` and `_loop_stats`."""
-
-    @abc.abstractmethod
-    def _receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None: ...
-
-    @abc.abstractmethod
-    def _closed(self, route: Route, now: float) -> None:
-        """A connected client's socket has closed."""
-
-    @abc.abstractmethod
-    def _turn_away(self, route: Route, error: Unauthorized) -> None: ...
+        """Makes what is behind the sockets, with `_handler`, `_publisher` and `_loop_stats`."""
 
     @abc.abstractmethod
     def _tick(self, now: float) -> None:
@@ -144,8 +148,8 @@ class EventLoop(abc.ABC):
             self._loop_stats.begin(now := time.monotonic())
             if sockets.monitor in ready:
                 sockets.read_monitor(now)
-            for route in sockets.closed(self._connected, now):
-                self._closed(route, now)
+            for route in sockets.closed(self._handler.connected, now):
+                self._handler.closed(route, now)
             if sockets.router in ready:
                 self._read_requests()
             if sockets.pub in ready:
@@ -162,7 +166,7 @@ class EventLoop(abc.ABC):
 
     def _keep_time(self, now: float, late: float) -> None:
         if late > self._publisher.lease / 4:  # The loop itself was paused, so the clients were not silent.
-            for peer in self._connected.values():
+            for peer in self._handler.connected.values():
                 peer.heard = now
         self._tick(now)
         self._publisher.beacon(now)
@@ -170,18 +174,18 @@ class EventLoop(abc.ABC):
         self._offloader.sweep()
 
     def _read_requests(self) -> None:
-        connected = self._connected
+        connected = self._handler.connected
         now = started = time.monotonic()
         while now - started < TURN and (message := self._sockets.receive()):
             (route, head, frames), now = message, time.monotonic()
             if route in connected:
-                self._receive(route, head.bytes, frames, now)
+                self._handler.receive(route, head.bytes, frames, now)
                 continue
             key = str(head.get("User-Id")) if self._auth else None
             if self._auth and key not in self._auth.allowed:
-                self._turn_away(route, _revoked())
+                self._handler.turn_away(route, _revoked())
                 continue
-            self._receive(route, head.bytes, frames, now)
+            self._handler.receive(route, head.bytes, frames, now)
             if route in connected:
                 connected[route].key = key
                 self._sockets.watch(route, head)
@@ -189,8 +193,8 @@ class EventLoop(abc.ABC):
     def _expel(self) -> None:
         """Ends the sessions and the subscriptions of the clients whose key was revoked."""
         assert self._auth
-        for route in [route for route, peer in self._connected.items() if peer.key not in self._auth.allowed]:
-            self._turn_away(route, _revoked())
+        for route in [route for route, peer in self._handler.connected.items() if peer.key not in self._auth.allowed]:
+            self._handler.turn_away(route, _revoked())
         self._sockets.drop_subscribers()
 
     def _post(self, work: Callable[[], None]) -> None:

@@ -10,9 +10,8 @@ from collections.abc import Callable
 
 from tensorbroker._errors import Invalid
 from tensorbroker.net import transport
-from tensorbroker.protocol import Topic, WeightsVersion
+from tensorbroker.protocol import PUSH_LIMIT, Topic, WeightsVersion
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE
-from tensorbroker.protocol.weights_version import PUSH_LIMIT
 from tensorbroker.wire import header, multipart
 
 Name = tuple[str, str]

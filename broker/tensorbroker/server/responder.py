@@ -6,12 +6,10 @@ from collections.abc import Callable, Sequence
 from tensorbroker._errors import Error
 from tensorbroker.core.effects import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Context
-from tensorbroker.protocol import Reply, Request, Route, Session
-from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
+from tensorbroker.protocol import CHUNKS_IN_FLIGHT, Reply, Request, Route, Session
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.offload import Offloader
-from tensorbroker.wire import Frame, Header
-from tensorbroker.wire import header as headers
+from tensorbroker.wire import Frame, Header, header as headers
 
 Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""

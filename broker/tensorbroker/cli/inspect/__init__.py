@@ -3,6 +3,7 @@
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -28,16 +29,7 @@ from tensorbroker.cli import options
 @options.timeout
 @options.as_json
 def inspect(
-    folder: Path | None,
-    namespace: str | None,
-    name: str | None,
-    items: int,
-    check: bool,
-    export: Path | None,
-    address: str | None,
-    key: str | None,
-    timeout: float,
-    as_json: bool,
+    folder: Path | None, namespace: str | None, name: str | None, items: int, export: Path | None, **flags: Any
 ) -> None:
     """Look at a running broker, or at a stopped one's DIR.
 
@@ -48,9 +40,10 @@ def inspect(
     """
     from tensorbroker.cli.inspect import archive, report, sources
 
-    if folder is not None and address is not None:
+    check, as_json = flags.pop("check"), flags.pop("as_json")  # The flags that are left are the connection's.
+    if folder is not None and flags["address"] is not None:
         raise click.UsageError("give DIR or --connect, not both")
-    source = sources.Running(address, key, timeout) if folder is None else sources.Stopped(folder)
+    source = sources.Running(**flags) if folder is None else sources.Stopped(folder)
     with contextlib.closing(source):
         resources = [
             resource

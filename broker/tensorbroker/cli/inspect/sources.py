@@ -1,17 +1,15 @@
 """What there is to inspect: a running broker, or a stopped one's folder, read into memory as a broker would."""
 
-import abc
 import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tensorbroker._errors import Error, Invalid
-from tensorbroker._limits import DEEPEST
 from tensorbroker.client.client import connect
 from tensorbroker.config.options import available_memory
 from tensorbroker.core import inspection
@@ -21,8 +19,7 @@ from tensorbroker.core.resource import Context
 from tensorbroker.images import codec as images
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.wire import FLOAT64, INT64, Array, Header, Leaf, Limits, Value, codec, schema_of
-from tensorbroker.wire.dtypes import EXOTIC
+from tensorbroker.wire import DEEPEST, EXOTIC, FLOAT64, INT64, Array, Header, Leaf, Limits, Value, codec, schema_of
 from tensorbroker.wire.tree import flatten
 
 Resource = dict[str, Any]
@@ -45,17 +42,13 @@ class _StoredLeaf:
         self.data = codec.as_numpy(leaf, array) if leaf.kind in ("str", "bytes") else array
 
 
-class Inspected(abc.ABC):
-    @abc.abstractmethod
+class Inspected(Protocol):
     def survey(self) -> list[Resource]: ...
 
-    @abc.abstractmethod
     def check(self) -> dict[str, Any]: ...
 
-    @abc.abstractmethod
     def close(self) -> None: ...
 
-    @abc.abstractmethod
     def _peek(self, args: Header) -> tuple[Header, Sequence[Value]]: ...
 
     def pages(self, resource: Resource, count: int) -> Iterator[list[Field]]:

@@ -7,9 +7,8 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.wire import Array, Leaf, Limits, Revive, Value, leaves
+from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves
 from tensorbroker.wire.codec import as_sent, decode
-from tensorbroker.wire.dtypes import NAMES
 from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
 
 

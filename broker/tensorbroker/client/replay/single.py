@@ -9,8 +9,7 @@ from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import Description, TableState
 from tensorbroker.images.codec import Allocate, codec_for
 from tensorbroker.protocol import Call, Settings
-from tensorbroker.wire import Array, Header, Schema, schema_of
-from tensorbroker.wire.schema import SAMPLE_INFO
+from tensorbroker.wire import SAMPLE_INFO, Array, Header, Schema, schema_of
 
 
 class SingleBroker(Backend[Description]):

@@ -16,8 +16,7 @@ from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.sampler import Round, Sampler
 from tensorbroker.client.shards.writer import ShardedWriter
 from tensorbroker.images.codec import Allocate, Images, codec_for
-from tensorbroker.protocol import Call, Settings
-from tensorbroker.protocol.settings import SHARD_SHIFT, share_of
+from tensorbroker.protocol import SHARD_SHIFT, Call, Settings, share_of
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Schema, schema_of
 
 

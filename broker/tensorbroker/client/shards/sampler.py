@@ -13,8 +13,7 @@ from tensorbroker._errors import Error, Timeout, fresh, quote
 from tensorbroker.client.cluster import TICK, ScatterGather, Shard, raise_any
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.shard_stats import ShardStats
-from tensorbroker.protocol import GRACE, Call
-from tensorbroker.protocol.call import NEW, SUBMIT
+from tensorbroker.protocol import GRACE, NEW, SUBMIT, Call
 from tensorbroker.wire import Header
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # Seconds between weighings, which is else an eighth of the wait so far.

@@ -11,8 +11,7 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
-from tensorbroker.protocol import Call
-from tensorbroker.protocol.server_session import ABSENT
+from tensorbroker.protocol import ABSENT, Call
 from tensorbroker.wire import Value, codec, leaves
 from tensorbroker.wire.layout import parse
 

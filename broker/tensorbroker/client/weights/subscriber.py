@@ -20,9 +20,7 @@ from tensorbroker.client.options import deadline_of
 from tensorbroker.client.weights import load
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.subscription import IDLE, NOTHING, PUSHES, Received, Stamp, Subscription, stamp_of
-from tensorbroker.protocol import GRACE, Call, integer
-from tensorbroker.protocol.topics import BEACONS_PER_LEASE
-from tensorbroker.protocol.weights_version import is_new
+from tensorbroker.protocol import BEACONS_PER_LEASE, GRACE, Call, integer, is_new
 from tensorbroker.wire import codec
 
 _ECHO_WAIT = 2.0  # Seconds for which `push=True` waits to be sure that it will miss no push.

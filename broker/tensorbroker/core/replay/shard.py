@@ -14,8 +14,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.table import WRONG_VERB, Table
 from tensorbroker.core.resource import Outcome, Scope, ago
-from tensorbroker.protocol import Reply, Request, Settings, integer, number
-from tensorbroker.protocol.settings import SHARD_SHIFT, share_of
+from tensorbroker.protocol import SHARD_SHIFT, Reply, Request, Settings, integer, number, share_of
 from tensorbroker.wire import FLOAT64, INT64
 
 
