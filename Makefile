@@ -14,6 +14,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
+	$(BIN)/python -m tests.cycles
 	printf '%s\n' $(PLATFORMS) | xargs -t -P 3 -I % $(BIN)/mypy --platform % --cache-dir .mypy_cache/%
 
 demo: .venv/.demo

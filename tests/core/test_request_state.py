@@ -2,7 +2,7 @@
 
 import pytest
 
-from tensorbroker.protocol.request_state import TRANSITIONS, RequestEvent, RequestState
+from tensorbroker.protocol.server_session import TRANSITIONS, RequestEvent, RequestState
 from tests.core.harness import Rig
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.monitor import http, routes
-from tensorbroker.monitor.routes import Access
+from tensorbroker.monitor.routes import Access, Sources
 from tensorbroker.net.address import Address
 from tests.helpers import PATIENCE, numbered, run_script, until
 from tests.monitor.helpers import fetch
@@ -21,8 +21,8 @@ BEARER = {"Authorization": f"Bearer {TOKEN}"}
 
 @contextlib.contextmanager
 def serving(token=None, stats=lambda query: query._asdict(), problems=()):
-    sources = http.Sources(stats, lambda: b"up 1\n", lambda: list(problems))
-    with http.HttpServer(Address("127.0.0.1", 0), sources, token) as server:
+    sources = Sources(stats, lambda: b"up 1\n", lambda: list(problems))
+    with contextlib.closing(http.HttpServer(Address("127.0.0.1", 0), sources, token)) as server:
         server.start()
         yield server.address.url("http")
 

@@ -48,14 +48,8 @@ connect = click.option(
 key = click.option(
     "--key", metavar="FILE", type=_FILE, help="The client.key of a broker with keys.  [default: $TENSORBROKER_KEY]"
 )
-timeout = click.option(
-    "--timeout",
-    metavar="TIME",
-    type=TIME,
-    default="5s",
-    show_default=True,
-    help="How long the broker may be unreachable.",
-)
+any_timeout = functools.partial(click.option, "--timeout", metavar="TIME", type=TIME, show_default=True)
+timeout = any_timeout(default="5s", help="How long the broker may be unreachable.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
 
 

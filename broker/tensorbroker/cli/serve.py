@@ -24,29 +24,23 @@ def serve(daemon: bool, **flags: Any) -> None:
       tensorbroker serve --max-memory 8GB
       tensorbroker serve --config broker.toml --daemon
     """
-    from tensorbroker.config.sources import split_limits
+    from tensorbroker.cli.lifecycle import Lifecycle
+    from tensorbroker.config.sources import gather, split_limits
 
     flags["limits"] = split_limits(flags["limits"]) or None
     if daemon:
         _in_background(flags)
-    else:
-        _in_foreground(flags)
-
-
-def banner(config: Config) -> str:
-    role = f"relaying {config.upstream.url()}" if config.upstream else "serving"
-    return f"{role} on {config.bind.url()}, with a live page at {config.http.reachable().url('http')}/"
-
-
-def _in_foreground(flags: dict[str, Any]) -> None:
-    from tensorbroker.cli.lifecycle import Lifecycle
-    from tensorbroker.config.sources import gather
-
+        return
     setup = gather(flags, os.environ)
     # A log collector merges both streams, and expects only JSON.
     quiet = setup.config.log_format == "json" and not setup.config.log_file
     lifecycle = Lifecycle(setup, systemd=os.environ.get("NOTIFY_SOCKET"))
     lifecycle.run(lambda config: None if quiet else click.echo(banner(config)))
+
+
+def banner(config: Config) -> str:
+    role = f"relaying {config.upstream.url()}" if config.upstream else "serving"
+    return f"{role} on {config.bind.url()}, with a live page at {config.http.reachable().url('http')}/"
 
 
 def _in_background(flags: dict[str, Any]) -> None:
@@ -66,9 +60,7 @@ def _in_background(flags: dict[str, Any]) -> None:
 
 
 @click.command(params=[options.serve_flag("pid_file"), options.CONFIG])
-@click.option(
-    "--timeout", metavar="TIME", type=options.TIME, default="60s", show_default=True, help="How long to wait for it."
-)
+@options.any_timeout(default="60s", help="How long to wait for it.")
 def stop(timeout: float, **flags: Any) -> None:
     """Stop a daemon, and wait until it has ended.
 

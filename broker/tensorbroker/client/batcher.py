@@ -20,9 +20,7 @@ from tensorbroker.images.dedup import Encoded, sections
 from tensorbroker.protocol import Call
 from tensorbroker.wire import CHUNK, Header, Value, padding
 
-WINDOW = 8 << 20
-"""Unacknowledged bytes at which the next write waits."""
-
+WINDOW = 8 << 20  # Unacknowledged bytes at which the next write waits.
 _IN_FLIGHT = 2
 _MOST_IN_FLIGHT = 64  # This many may go when a call behind them forces the writes out.
 _ENTRY_OVERHEAD = 512

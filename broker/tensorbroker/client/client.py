@@ -11,14 +11,15 @@ from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import Options, deadline_of, seconds
 from tensorbroker.client.queue.handle import Queue
+from tensorbroker.client.replay.backend import SingleBroker
 from tensorbroker.client.replay.handle import Replay
-from tensorbroker.client.replay.single import SingleBroker
 from tensorbroker.client.shards.backend import Shards
 from tensorbroker.client.store.handle import Store
 from tensorbroker.client.weights.handle import Weights
 from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol import MOST_SHARDS, integer, text
+from tensorbroker.protocol import integer, text
+from tensorbroker.protocol.settings import MOST_SHARDS
 from tensorbroker.wire import Limits, schema
 
 
@@ -92,9 +93,8 @@ class Client:
         namespace = None if namespace is None else text("namespace", namespace)
         connection, deadline = self._connector.connection, deadline_of(timeout)
         connection.catch_up()
-        return dict(
-            connection.call({"op": "broker.stats", "namespace": namespace, **page}, (), deadline).result["stats"]
-        )
+        call = connection.call({"op": "broker.stats", "namespace": namespace, **page}, (), deadline)
+        return dict(call.result["stats"])
 
     def finish(self, *, timeout: float | None = None) -> None:
         """Ends the namespace's run: producers get `Finished`, queues drain, and iterators stop."""

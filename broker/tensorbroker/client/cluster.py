@@ -9,11 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from tensorbroker._errors import Error, Timeout, Unavailable, fresh, log
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection, removal
-from tensorbroker.protocol import GRACE, Call, describe_place
+from tensorbroker.protocol import GRACE, Call
+from tensorbroker.protocol.settings import describe_place
 
-TICK = 0.05
-"""Seconds between looks at whether a shard that is being waited for has gone down."""
-
+TICK = 0.05  # Seconds between looks at whether a shard that is being waited for has gone down.
 _SILENCE = 3.0  # Seconds without an answer, after which a shard whose socket is open counts as down.
 
 

@@ -28,7 +28,8 @@ class Handle:
 
     def delete(self, *, timeout: float | None = None) -> None:
         """Removes it from the broker. A later call on a handle that can create it does so, empty."""
-        self._connector.connection.remove(self._kind, self.name, deadline_of(timeout))
+        holders = self._connector.brokers if self._kind == "replay" else self._connector.connection
+        holders.remove(self._kind, self.name, deadline_of(timeout))
 
     def __bool__(self) -> bool:
         return True

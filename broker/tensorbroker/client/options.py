@@ -12,7 +12,7 @@ from pathlib import Path
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.net.address import Address
 from tensorbroker.net.keys import ClientKey
-from tensorbroker.protocol import Place
+from tensorbroker.protocol.settings import Place
 from tensorbroker.wire import Header
 
 

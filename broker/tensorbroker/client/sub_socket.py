@@ -52,11 +52,9 @@ class SubSocket:
         if self._address is None:
             return
         if self.socket is None:
-            options = {"rcvhwm": 8, "sndhwm": 0, "reconnect_ivl_max": 5000}
             security = self._options.key.socket_options() if self._options.key else {}
-            self.socket = transport.open_socket(
-                self._context, zmq.SUB, ipv6=self._address.is_ipv6, **options | security
-            )
+            options = {"rcvhwm": 8, "sndhwm": 0, "reconnect_ivl_max": 5000, **security}
+            self.socket = transport.open_socket(self._context, zmq.SUB, ipv6=self._address.is_ipv6, **options)
             self.socket.connect(self._address.url())
             self._poller.register(self.socket, zmq.POLLIN)
         namespace, name, only = self._options.namespace, listener.name, listener.only

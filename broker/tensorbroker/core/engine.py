@@ -11,8 +11,7 @@ from tensorbroker._errors import Error, Finished, Timeout, log, quote
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.resource import Context, Resource, Wait
-from tensorbroker.core.wait_queues import Deadlines, WaitQueues
-from tensorbroker.core.wait_stats import AbsentWaits, WaitStats
+from tensorbroker.core.wait_queues import AbsentWaits, Deadlines, WaitQueues, WaitStats
 from tensorbroker.protocol import WAITING, Reply, Request, RequestEvent, RequestState, Session
 from tensorbroker.wire import CHUNK
 

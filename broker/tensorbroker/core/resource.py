@@ -9,8 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from tensorbroker._errors import Finished, Invalid, quote
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
-from tensorbroker.core.wait_queues import WaitQueues
-from tensorbroker.core.wait_stats import WaitStats
+from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
 from tensorbroker.wire import CHUNK, Limits, Value
 

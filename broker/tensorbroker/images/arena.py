@@ -91,7 +91,7 @@ class Arena:
     def growth_for(self, images: Images) -> int:
         """The bytes that `restore` would add."""
         if (images.numbers < 0).any():
-            raise Invalid("a frame lies before the start of its reel")
+            raise Invalid("a frame lies before the start of its arena")
         end = int((images.numbers.astype(float) + np.diff(images.starts())).max(initial=0))
         if end > len(self.blocks):
             raise LimitExceeded(f"frames reach to {end * self.group.block:,} bytes, of {self.blocks.nbytes:,} allowed")

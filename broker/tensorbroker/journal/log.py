@@ -23,8 +23,7 @@ SMALLEST_FILE, LARGEST_FILE = 1 << 20, 16 << 20
 MOST_RECORDS = 16_384  # One file holds at most so many records.
 
 Waiter = Answer | Announce | Callable[[], None]
-Receipts = dict[tuple[Session, int], Header]
-"""The results of writes, by client and request."""
+Receipts = dict[tuple[Session, int], Header]  # The results of writes, by client and request.
 
 
 @dataclass(eq=False)

@@ -43,12 +43,7 @@ class Collector:
             "namespaces": {name: held for name, held in self._namespaces.items() if wanted in (None, name)},
             "clients": [self._client(session, now) for session in clients[query.page]],
             "departed": [resource_stats.departure(gone, now) for gone in departed[query.page]],
-            "paging": {
-                "offset": query.offset,
-                "limit": query.limit,
-                "clients": len(clients),
-                "departed": len(departed),
-            },
+            "paging": query.paging(len(clients), len(departed)),
         }
 
     def _take(self) -> Iterator[None]:

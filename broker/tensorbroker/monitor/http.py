@@ -10,14 +10,10 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
-from typing import Self
 
 from tensorbroker._errors import log
 from tensorbroker.monitor.routes import Access, Response, Routes, Sources, error
 from tensorbroker.net.address import Address
-
-__all__ = ["HttpServer", "Sources"]
-
 
 _CONNECTIONS = 256
 _REQUEST_BYTES = 32 << 10
@@ -49,12 +45,6 @@ class HttpServer:
         self._closing = asyncio.Event()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._run, name="tensorbroker-http", daemon=True)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def start(self) -> None:
         self._thread.start()
@@ -102,9 +92,8 @@ class HttpServer:
             line, _, rest = head.decode("latin-1").partition("\r\n")
             method, target, _ = line.split(" ")
         except (ValueError, asyncio.LimitOverrunError):
-            return _encode(
-                error(HTTPStatus.BAD_REQUEST, f"expected an HTTP request of at most {_REQUEST_BYTES:,} bytes")
-            )
+            why = f"expected an HTTP request of at most {_REQUEST_BYTES:,} bytes"
+            return _encode(error(HTTPStatus.BAD_REQUEST, why))
         self._open[task] = True
         try:
             found = self._routes.route(method, target, email.parser.HeaderParser().parsestr(rest))
@@ -116,11 +105,7 @@ class HttpServer:
 
 
 def _encode(response: Response, *, body: bool = True) -> bytes:
-    headers = {
-        "Content-Type": response.content_type,
-        "Content-Length": len(response.body),
-        **_HEADERS,
-        **response.headers,
-    }
+    content = {"Content-Type": response.content_type, "Content-Length": len(response.body)}
+    headers = {**content, **_HEADERS, **response.headers}
     lines = [f"HTTP/1.1 {response.status.value} {response.status.phrase}", *(f"{k}: {v}" for k, v in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + (response.body if body else b"")

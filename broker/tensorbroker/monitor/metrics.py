@@ -1,16 +1,19 @@
 """The stats in Prometheus's text format. docs/stats.md lists the metrics."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from tensorbroker.monitor.diagnosis import CODES
-from tensorbroker.monitor.pacing import with_rests
 from tensorbroker.protocol import KINDS
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Labels = dict[str, str]
+T = TypeVar("T")
+
+_SPELL = 0.002
 
 
 class Metric(NamedTuple):
@@ -129,8 +132,7 @@ def render(stats: Mapping[str, Any], *, healthy: bool) -> bytes:
     """Figures that the stats lack are left out."""
     import prometheus_client  # A broker starts sooner without this import, and may never be scraped.
 
-    scopes = _scopes(stats, healthy)
-    return prometheus_client.generate_latest(cast(Any, _Families(scopes)))
+    return prometheus_client.generate_latest(cast(Any, _Families(_scopes(stats, healthy))))
 
 
 class _Families(NamedTuple):
@@ -178,3 +180,13 @@ def _follow(things: Iterable[tuple[Labels, Any]], path: list[str]) -> Iterator[t
     else:
         inner = ((labels, thing.get(path[0])) for labels, thing in present)
     return _follow(inner, path[1:])
+
+
+def with_rests(items: Iterable[T]) -> Iterator[T]:
+    """Rests as long as it works, so that an HTTP thread, which holds the GIL for 5 ms, does not starve the loop."""
+    rested = time.perf_counter()
+    for item in items:
+        yield item
+        if time.perf_counter() - rested > _SPELL:
+            time.sleep(_SPELL)
+            rested = time.perf_counter()

@@ -37,6 +37,9 @@ class Query(NamedTuple):
             fields[name] = int(value) if name != "namespace" and value.isdecimal() and len(value) < 20 else value
         return cls.of(fields)
 
+    def paging(self, clients: int, departed: int) -> dict[str, int]:
+        return {"offset": self.offset, "limit": self.limit, "clients": clients, "departed": departed}
+
     @property
     def page(self) -> slice:
         return slice(self.offset, self.offset + self.limit)

@@ -78,12 +78,8 @@ def client(session: Session, lags: dict[str, Lag], now: float) -> Figures:
         "waiting": len(session.open),
         "weights": {name: lag._asdict() for name, lag in lags.items()},
     }
-    for key, meter in (
-        ("items_in", session.items_in),
-        ("items_out", session.items_out),
-        ("bytes_in", session.bytes_in),
-        ("bytes_out", session.bytes_out),
-    ):
+    for key in "items_in", "items_out", "bytes_in", "bytes_out":
+        meter = getattr(session, key)
         figures[key], figures[f"{key}_rate"] = meter.total, meter.rate(now)
     return figures
 

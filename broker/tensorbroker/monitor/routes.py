@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.monitor import metrics
-from tensorbroker.monitor.pacing import with_rests
+from tensorbroker.monitor.metrics import with_rests
 from tensorbroker.monitor.query import Query
 from tensorbroker.net.address import Address
 

@@ -43,12 +43,8 @@ class ClientKey(NamedTuple):
         return cls(KeyPair(public, secret), broker)
 
     def socket_options(self) -> dict[str, bytes]:
-        keys = {
-            "curve_publickey": self.pair.public,
-            "curve_secretkey": self.pair.secret,
-            "curve_serverkey": self.broker,
-        }
-        return {option: key.encode() for option, key in keys.items()}
+        keys = {"public": self.pair.public, "secret": self.pair.secret, "server": self.broker}
+        return {f"curve_{role}key": key.encode() for role, key in keys.items()}
 
 
 def read(path: Path, *names: str) -> list[str]:

@@ -10,19 +10,17 @@ from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
 from tensorbroker.protocol.heartbeat import GRACE, Heartbeat
 from tensorbroker.protocol.meter import Duty, Meter
 from tensorbroker.protocol.operations import KINDS, list_of
-from tensorbroker.protocol.request_state import WAITING, RequestEvent, RequestState
-from tensorbroker.protocol.server_session import ABSENT, REPLY_WINDOW, Reply, Request, Route, Session
-from tensorbroker.protocol.settings import (
-    MOST_SHARDS,
-    SHARD_SHIFT,
-    Place,
-    Settings,
-    check_priorities,
-    describe_place,
-    integer,
-    number,
-    share_of,
-    text,
+from tensorbroker.protocol.server_session import (
+    ABSENT,
+    REPLY_WINDOW,
+    WAITING,
+    Reply,
+    Request,
+    RequestEvent,
+    RequestState,
+    Route,
+    Session,
 )
+from tensorbroker.protocol.settings import SHARD_SHIFT, Settings, check_priorities, integer, number, share_of, text
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, Topic
 from tensorbroker.protocol.weights_version import PUSH_LIMIT, Only, WeightsVersion, is_new, needs_data, only_of

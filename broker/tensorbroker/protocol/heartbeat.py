@@ -2,8 +2,7 @@
 
 import math
 
-GRACE = 1.0
-"""Seconds that a call past its deadline still waits for the broker to say how it ended."""
+GRACE = 1.0  # Seconds that a call past its deadline still waits for the broker to say how it ended.
 
 
 class Heartbeat:

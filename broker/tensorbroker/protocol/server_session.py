@@ -1,15 +1,18 @@
-"""The broker's end of one client: its open requests, their order, and the replies that it has yet to confirm."""
+"""The broker's end of one client: its open requests, their order, and the replies that it has yet to confirm.
+
+Every change of a request's state is a row of `TRANSITIONS`.
+"""
 
 import secrets
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.protocol.downloads import Downloads
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import KINDS, OPERATIONS, Operation
-from tensorbroker.protocol.request_state import TRANSITIONS, RequestEvent, RequestState
 from tensorbroker.protocol.settings import text
 from tensorbroker.wire import Header, Limits, Reassembler, Value
 
@@ -19,8 +22,39 @@ Route = bytes | tuple[bytes, bytes]
 REPLY_WINDOW = 64 << 20
 """A client with this many bytes of unconfirmed replies gets no more data until it confirms some."""
 
-ABSENT = 0
-"""The revision of a store's key that is not set."""
+ABSENT = 0  # The revision of a store's key that is not set.
+
+
+class RequestState(StrEnum):
+    PENDING = auto()  # It is running, parked, or behind its client's earlier writes.
+    DORMANT = auto()  # It is pending too, but its resource was removed, and it must not create that again by itself.
+    UPLOADING = auto()  # The broker has asked for its values.
+    RESENDING = auto()  # The broker has asked for the whole request again.
+    CLOSED = auto()  # It was answered, or dropped with its connection.
+
+
+class RequestEvent(StrEnum):
+    PULL = auto()  # Its resource could serve it, but its values have not been sent.
+    ASK_AGAIN = auto()  # It refers to an image that its table does not hold.
+    ARRIVE = auto()  # All that the broker asked for has arrived.
+    ORPHAN = auto()  # Its resource was removed while it was parked there.
+    WAKE = auto()  # A later request has named the removed resource.
+    CLOSE = auto()
+
+
+PENDING, DORMANT, UPLOADING, RESENDING, CLOSED = RequestState
+PULL, ASK_AGAIN, ARRIVE, ORPHAN, WAKE, CLOSE = RequestEvent
+
+TRANSITIONS = {
+    PENDING: {PULL: UPLOADING, ASK_AGAIN: RESENDING, ORPHAN: DORMANT, CLOSE: CLOSED},
+    DORMANT: {ORPHAN: DORMANT, WAKE: PENDING, CLOSE: CLOSED},
+    UPLOADING: {ARRIVE: PENDING, CLOSE: CLOSED},
+    RESENDING: {ARRIVE: PENDING, CLOSE: CLOSED},
+    CLOSED: {},
+}
+
+WAITING = frozenset({PENDING, DORMANT})
+"""The states in which a request waits for the broker, and can time out. In the other open ones, the broker waits."""
 
 
 @dataclass(slots=True, eq=False)

@@ -14,11 +14,9 @@ from tensorbroker.wire import Array, header
 Settings = dict[str, Any]
 Check = Callable[[str, Any], Any]
 
-Place = tuple[int, int]
-"""A broker's index in a client's list of shards, and the length of that list."""
+Place = tuple[int, int]  # A broker's index in a client's list of shards, and the length of that list.
 
-SHARD_SHIFT = 57
-"""An item's id holds the index of its shard from this bit up."""
+SHARD_SHIFT = 57  # An item's id holds the index of its shard from this bit up.
 
 MOST_SHARDS = 1 << (63 - SHARD_SHIFT)
 

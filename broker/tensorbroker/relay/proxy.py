@@ -161,9 +161,8 @@ class Proxy:
         if not values:
             self._deliver(client, [(header, ())])
         elif moved or not (client.local and self._offloader.move(values[0], time.monotonic(), resume)):
-            self._deliver(
-                client, client.downloads.start(header, values, lambda it: client.local and client.loans.lend(it))
-            )
+            messages = client.downloads.start(header, values, lambda value: client.local and client.loans.lend(value))
+            self._deliver(client, messages)
 
     def _deliver(self, client: Downstream, messages: list[Message]) -> None:
         if not all(self._send(client.route, [headers.pack(header), *frames]) for header, frames in messages):

@@ -74,6 +74,6 @@ class Relay(EventLoop):
             "namespaces": {},
             "clients": [],
             "departed": [],
-            "paging": {"offset": query.offset, "limit": query.limit, "clients": 0, "departed": 0},
+            "paging": query.paging(0, 0),
         }
         answer(stats, now)

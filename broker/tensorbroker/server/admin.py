@@ -8,16 +8,12 @@ from tensorbroker.protocol import Reply, Request, integer
 from tensorbroker.server.responder import Responder
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
-from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import Header
 
 
 class Admin:
-    def __init__(
-        self, engine: Engine, sessions: Sessions, pool: Pool, reporter: Reporter, responder: Responder
-    ) -> None:
-        self._engine, self._sessions, self._pool = engine, sessions, pool
-        self._reporter, self._responder = reporter, responder
+    def __init__(self, engine: Engine, sessions: Sessions, reporter: Reporter, responder: Responder) -> None:
+        self._engine, self._sessions, self._reporter, self._responder = engine, sessions, reporter, responder
 
     def serve(self, request: Request, now: float) -> None:
         getattr(self, "on_" + request.verb)(request, now)
@@ -46,10 +42,8 @@ class Admin:
 
     def on_lease(self, request: Request, now: float) -> None:
         session, size = request.session, integer("the field 'size'", request.args["size"])
-        loan = self._pool.borrow(size, session.id, now) if session.local else None
-        if loan is not None:
-            self._sessions.loans[session].lend(loan)
-        self._tell(request, {"segment": loan and loan.segment}, now)
+        segment = self._sessions.loans[session].borrow(size, session.id, now) if session.local else None
+        self._tell(request, {"segment": segment}, now)
 
     def _tell(self, request: Request, result: Header, now: float) -> None:
         """Sends a reply without keeping it, since asking again does no harm."""

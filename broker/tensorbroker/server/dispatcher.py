@@ -37,7 +37,7 @@ class Dispatcher:
         self.epoch = secrets.token_hex(8)  # This tells one run of the broker from the next.
         self.responder = Responder(self.context, self.sessions, offloader, send, announce)
         self.draining = False  # The broker only finishes what it has begun. Clients take the rest to the next one.
-        self._admin = Admin(self.engine, self.sessions, pool, self.reporter, self.responder)
+        self._admin = Admin(self.engine, self.sessions, self.reporter, self.responder)
         self._offloader = offloader
 
     def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
@@ -156,10 +156,8 @@ class Dispatcher:
             reassembler = multipart.Reassembler(header.get("values") or (), self.config.limits, attach)
             reassembler.add(frames)
             if not reassembler.complete and (frames or not header.get("deferred")):
-                got = sum(map(len, frames))
-                raise Invalid(
-                    f"the values declare {reassembler.expected:,} bytes, but {len(frames)} frames hold {got:,}"
-                )
+                expected, got = reassembler.expected, sum(map(len, frames))
+                raise Invalid(f"the values declare {expected:,} bytes, but {len(frames)} frames hold {got:,}")
             request.reassembler, request.size = reassembler, reassembler.expected
             request.values = reassembler.finish(bytes) if reassembler.complete else None
         return request

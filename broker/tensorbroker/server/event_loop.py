@@ -20,9 +20,10 @@ from tensorbroker import _posix
 from tensorbroker._errors import Error, Unauthorized, Unavailable
 from tensorbroker.config.options import Config
 from tensorbroker.monitor import metrics
-from tensorbroker.monitor.http import HttpServer, Sources
+from tensorbroker.monitor.http import HttpServer
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
+from tensorbroker.monitor.routes import Sources
 from tensorbroker.net.waker import Waker
 from tensorbroker.protocol import Route
 from tensorbroker.server.auth import Authenticator, Keyring
@@ -32,9 +33,7 @@ from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import Frame
 
-TURN = 0.002
-"""Seconds of reading one socket before the loop looks at anything else."""
-
+TURN = 0.002  # Seconds of reading one socket before the loop looks at anything else.
 _PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuck.
 
 
@@ -133,7 +132,7 @@ class EventLoop(abc.ABC):
         undo.callback(self._sockets.close)
         with binding(config.http, "http"):
             sources = Sources(self._await_stats, self._metrics, self._problems)
-            self._http = undo.enter_context(HttpServer(config.http, sources, config.http_token))
+            self._http = undo.enter_context(contextlib.closing(HttpServer(config.http, sources, config.http_token)))
         bind, pub = self._sockets.router_address, self._sockets.pub_address
         return dataclasses.replace(config, bind=bind, pub=pub, http=self._http.address)
 

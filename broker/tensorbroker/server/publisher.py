@@ -14,8 +14,7 @@ from tensorbroker.protocol import PUSH_LIMIT, Topic, WeightsVersion
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE
 from tensorbroker.wire import header, multipart
 
-Name = tuple[str, str]
-"""The name of a namespace, and of some weights in it."""
+Name = tuple[str, str]  # The name of a namespace, and of some weights in it.
 
 
 class Publisher:

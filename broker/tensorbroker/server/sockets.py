@@ -18,7 +18,7 @@ from tensorbroker.net.transport import VIA
 from tensorbroker.protocol import Route
 from tensorbroker.wire import CHUNK, Frame, header
 
-_PUB_HIGH_WATER_MARK = 4  # A stalled subscriber pins at most so many versions.
+_PINNED = 4  # A stalled subscriber pins at most so many versions.
 _PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does.
 _PROBE = header.pack({"op": "pong"})
 _LONGEST_VIA = 16
@@ -33,9 +33,7 @@ class Sockets:
         self.router = transport.open_socket(
             context, zmq.ROUTER, ipv6=config.bind.is_ipv6, router_mandatory=1, sndhwm=1 << 16, linger=200, **options
         )
-        self.pub = transport.open_socket(
-            context, zmq.XPUB, ipv6=config.pub.is_ipv6, sndhwm=_PUB_HIGH_WATER_MARK, **options
-        )
+        self.pub = transport.open_socket(context, zmq.XPUB, ipv6=config.pub.is_ipv6, sndhwm=_PINNED, **options)
         self.router_address, self.pub_address = _bind(self.router, config.bind), _bind(self.pub, config.pub)
         self.monitor = self.router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._routes: dict[int, Route] = {}  # The monitor names a closed socket only by its descriptor.

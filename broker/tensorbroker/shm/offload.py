@@ -8,8 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tensorbroker.shm.pool import SHARED, Pool
 from tensorbroker.wire import Frame, Value
 
-HEAVY = 64 << 20
-"""Freeing a value of this size takes several milliseconds."""
+HEAVY = 64 << 20  # Freeing a value of this size takes several milliseconds.
 
 Work = Callable[[], None]
 

@@ -21,9 +21,7 @@ from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.shm.folder import Folder
 from tensorbroker.wire import Array, Value
 
-SHARED = 256 << 10
-"""Smaller values cross the socket faster than a segment can be lent and mapped."""
-
+SHARED = 256 << 10  # Smaller values cross the socket faster than a segment can be lent and mapped.
 _MAX_SEGMENTS = 16_384  # This is well below the kernel's limit on mappings.
 _IDLE_SECONDS = 10.0
 
@@ -58,11 +56,8 @@ class Pool:
             self._warn(str(error))
         self.path = self.folder and str(self.folder.path)
 
-    def __len__(self) -> int:
-        return len(self._segments)
-
     def stats(self) -> dict[str, int]:
-        return {"segments": len(self), "bytes": self.bytes, "created": self.created}
+        return {"segments": len(self._segments), "bytes": self.bytes, "created": self.created}
 
     def is_proved_by(self, nonce: object) -> bool:
         """Whether a client that sent this nonce can map our segments."""
@@ -136,8 +131,8 @@ class Pool:
         return segment
 
     def _shortage(self, folder: Folder, capacity: int) -> str | None:
-        if self.bytes + capacity > self.limit or len(self) >= _MAX_SEGMENTS:
-            return f"{len(self):,} segments already hold {self.bytes:,} bytes"
+        if self.bytes + capacity > self.limit or len(self._segments) >= _MAX_SEGMENTS:
+            return f"{len(self._segments):,} segments already hold {self.bytes:,} bytes"
         return f"{folder.path.parent} has no room for {capacity:,} bytes" if capacity > folder.free_bytes() else None
 
     def _collect(self, now: float) -> None:
@@ -184,6 +179,11 @@ class Loans:
         assert value.segment is not None
         self._held.setdefault(value.segment, []).append(value.frames[0])
         return True
+
+    def borrow(self, size: int, writer: str, now: float) -> str | None:
+        """Lends a segment for the client to fill, if there is room for one."""
+        loan = self._pool.borrow(size, writer, now)
+        return loan.segment if loan and self.lend(loan) else None
 
     def attach(self, name: str, size: int) -> Array:
         """The bytes of a segment that the client has filled. Names are only looked up here, never opened."""

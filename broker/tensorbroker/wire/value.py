@@ -16,11 +16,9 @@ from tensorbroker._limits import ALIGN, CHUNK, SMALL, aligned
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.layout import place
 
-Frame = Any
-"""A flat buffer of bytes with a length: bytes, a bytearray, a uint8 array or a zmq.Frame."""
+Frame = Any  # A flat buffer of bytes with a length: bytes, a bytearray, a uint8 array or a zmq.Frame.
 
-ArraySpec = tuple[int, np.dtype[Any], tuple[int, ...], int]
-"""An array's offset, dtype, shape and bytes."""
+ArraySpec = tuple[int, np.dtype[Any], tuple[int, ...], int]  # An array's offset, dtype, shape and bytes.
 
 _DTYPE, _ITEMSIZE = operator.itemgetter(1), operator.attrgetter("itemsize")
 _PADDING = [bytes(-size % ALIGN) for size in range(ALIGN)]

@@ -7,18 +7,17 @@ import signal
 import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from typing import Any, Self
+from typing import Any
 
 import tensorbroker as tb
 from tensorbroker._posix import raise_descriptor_limit
 from tensorbroker.cli.bench.roles import Measurements
 
-Role = Callable[[], Callable[[], Measurements]]
-"""Connects, and returns the work to do."""
+Role = Callable[[], Callable[[], Measurements]]  # Connects, and returns the work to do.
 
 
 class Processes:
-    """The children and the pipes to them, which the command's main thread owns. Leaving the block kills them."""
+    """The children and the pipes to them, which the command's main thread owns. `close` kills them."""
 
     def __init__(self) -> None:
         self.measured = Measurements()  # These come from the children that have finished.
@@ -54,10 +53,7 @@ class Processes:
             self._working.remove(pipe)
         return not self._working
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for process in self._processes:
             process.kill()
         for process in self._processes:

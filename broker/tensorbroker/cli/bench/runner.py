@@ -20,7 +20,7 @@ _PARTING_SECONDS = 2.0
 def run_load(plan: LoadPlan, connect: Connect, namespace: str) -> dict[str, Any]:
     source = data.transitions(plan.data, 0, 1)
     like = {name: column[0, ...] for name, column in source.take(1).items()}
-    with connect(name="bench") as client, _emptied(client, namespace), Processes() as processes:
+    with connect(name="bench") as client, _emptied(client, namespace), contextlib.closing(Processes()) as processes:
         len(client.replay(TABLE, capacity=plan.capacity, like=like, alpha=0.6, **source.settings))
         for process in range(plan.processes):
             processes.add(functools.partial(SimulatedActors, plan, connect, process))

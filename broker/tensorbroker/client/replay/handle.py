@@ -52,7 +52,7 @@ class Replay(Handle):
             count, columns = schema.take(batch)
             if priorities is not None:
                 require_prioritized(self.name, table.settings)
-                columns.append(as_priorities(priorities, count))
+                columns.append(_priorities(priorities, count))
             if table.schema is not None:
                 break
             backend.open(deadline, schema=schema.data)  # The first batch is sound, so it may fix the table's fields.
@@ -67,16 +67,12 @@ class Replay(Handle):
         backend.raise_failure()
         table = backend.describe(deadline)
         require_prioritized(self.name, table.settings)
-        ids = as_ids(ids)
-        backend.update(table, ids, as_priorities(priorities, len(ids)), deadline)
+        ids = _vector("ids", ids, "iu", None).astype(INT64.dtype, copy=False)
+        backend.update(table, ids, _priorities(priorities, len(ids)), deadline)
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
         self._local().flush(deadline_of(timeout))
-
-    def delete(self, *, timeout: float | None = None) -> None:
-        """Removes it from the broker. A later call on a handle that can create it does so, empty."""
-        self._connector.brokers.remove(self._kind, self.name, deadline_of(timeout))
 
     def sample(self, batch_size: int, *, beta: float = 0.4, device: Any = None, timeout: float | None = None) -> Sample:
         """Draws a batch with replacement, once `min_size` and the rate limiter allow."""
@@ -111,11 +107,7 @@ class Replay(Handle):
         return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
 
 
-def as_ids(given: Any) -> Array:
-    return _vector("ids", given, "iu", None).astype(INT64.dtype, copy=False)
-
-
-def as_priorities(given: Any, count: int) -> Array:
+def _priorities(given: Any, count: int) -> Array:
     priorities = _vector("priorities", given, "fiu", count).astype(FLOAT64.dtype, copy=False)
     if count:
         check_priorities(priorities)

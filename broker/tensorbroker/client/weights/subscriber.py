@@ -79,7 +79,7 @@ class Subscriber:
                     continue
                 _, watchers = self._loaded.pop(key, (None, None))  # An interrupt leaves the target to be loaded again.
                 load.load(target, found.tree, local.connection.status.limits, self._only)
-                forget = functools.partial(_forget, self._loaded, key)
+                forget = functools.partial(self._loaded.pop, key)  # A dead reference calls this with itself.
                 self._loaded[key] = found.stamp, watchers or [weakref.ref(anchor, forget) for anchor in anchors]
                 self.version = version
                 return version
@@ -140,15 +140,10 @@ class Subscriber:
 
     def _fetch(self, local: _Local, have: Stamp, least: int, wait: bool, deadline: float | None) -> Received | None:
         subscription, pushed = local.subscription, local.subscription.state is PUSHES
-        asked = {
-            "op": "weights.fetch",
-            "name": self._name,
-            "only": subscription.only,
-            "have": have,
-            "min_version": least,
-        }
+        asked = {"op": "weights.fetch", "name": self._name, "only": subscription.only, "have": have, "wait": wait}
         while True:
-            call = Call({**asked, "held": subscription.held_stamp, "wait": wait, "pushed": pushed}, deadline=deadline)
+            fields = {"min_version": least, "held": subscription.held_stamp, "pushed": pushed}
+            call = Call(asked | fields, deadline=deadline)
             call.on_download = call.on_done = subscription.fetched
             call.private = False
             stamp = stamp_of(local.connection.run(call).result)
@@ -165,7 +160,3 @@ class Subscriber:
 def _await_push(subscription: Subscription, stamp: Stamp, seconds: float) -> None:
     """A pushed version's data comes with its notice, so once PUB has told of it there is no push left to wait for."""
     subscription.changed.wait_until(lambda: subscription.announced >= stamp, seconds)
-
-
-def _forget(loaded: dict[tuple[int, ...], Any], key: tuple[int, ...], _: object) -> None:
-    loaded.pop(key, None)

@@ -15,8 +15,7 @@ from tensorbroker.wire import Header, Value
 
 SMALL_MODEL = 8 << 20
 
-Stamp = tuple[int, int]
-"""A lineage and a version."""
+Stamp = tuple[int, int]  # A lineage and a version.
 
 NOTHING: Stamp = (0, 0)
 

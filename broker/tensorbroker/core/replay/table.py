@@ -9,9 +9,8 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.rate_limiter import RateLimiter
-from tensorbroker.core.replay.selectors import Selector
+from tensorbroker.core.replay.selectors import Selector, Uniform
 from tensorbroker.core.replay.selectors.prioritized import Prioritized
-from tensorbroker.core.replay.selectors.uniform import Uniform
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions, value_of
 from tensorbroker.core.replay.timeline import Timeline
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared

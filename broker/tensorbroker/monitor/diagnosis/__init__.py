@@ -5,7 +5,7 @@ In any run one side waits for the other, so waiting alone is never a finding: a 
 
 from collections.abc import Iterable, Iterator
 
-from tensorbroker.monitor.diagnosis import clients, flow, process, weights
+from tensorbroker.monitor.diagnosis import clients, flow, process
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext
 from tensorbroker.monitor.diagnosis.names import NameSearch
 from tensorbroker.monitor.resource_stats import Figures
@@ -66,7 +66,7 @@ class Diagnosis:
             for finding in rule(context, name, figures):
                 yield self._names.explained(context, finding, kind, name, figures)
         else:
-            rule = weights.stale if kind == "weights" else self._names.unset
+            rule = flow.weights if kind == "weights" else self._names.unset
             yield from self._names.unwritten(context, kind, name, figures)
             yield from rule(context, name, figures)
 

@@ -51,11 +51,8 @@ def several(count: int, noun: str) -> str:
 
 
 def last(side: Figures, event: str) -> str:
-    return (
-        f"there has been no {event} yet"
-        if side["idle"] is None
-        else f"the last {event} was {duration(side['idle'])} ago"
-    )
+    idle = side["idle"]
+    return f"there has been no {event} yet" if idle is None else f"the last {event} was {duration(idle)} ago"
 
 
 def name_clients(clients: Sequence[Session] | Sequence[Departure]) -> str:

@@ -56,3 +56,14 @@ class Selector:
         return {}
 
     def restore(self, state: dict[str, Any]) -> None: ...
+
+
+class Uniform(Selector):
+    """Every item is equally likely."""
+
+    def draw(self, count: int, beta: float, first: int, end: int) -> tuple[Array, Array, Array]:
+        slots = self._rng.integers(first, end, count) % self._slots
+        return slots, np.ones(count, np.float32), np.full(count, 1 / (end - first), np.float32)
+
+    def pick(self, count: int, first: int, end: int) -> tuple[Array, Array]:
+        return self._rng.integers(first, end, count) % self._slots, np.ones(count)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.core.replay.ring import spans
-from tensorbroker.core.replay.selectors import Selector
+from tensorbroker.core.replay.selectors import Selector, Uniform
 from tensorbroker.core.replay.selectors.sum_tree import SumTree, sum_tree
-from tensorbroker.core.replay.selectors.uniform import Uniform
 from tensorbroker.protocol import integer, number
 from tensorbroker.wire import Array
 
