@@ -93,6 +93,5 @@ def table_cells(page):
 
 
 def test_no_table_cell_is_a_paragraph():
-    pages = [page for page in PAGES if page.name != "architecture.md"]
-    cells = [(name_of(page), cell) for page in pages for cell in table_cells(page)]
+    cells = [(name_of(page), cell) for page in PAGES for cell in table_cells(page)]
     assert [f"{name}: {cell}" for name, cell in cells if len(cell) > MAX_CELL_CHARACTERS] == []
