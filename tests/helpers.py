@@ -14,8 +14,10 @@ import traceback
 from concurrent.futures import Future
 
 import numpy as np
+import psutil
 import pytest
 
+import tensorbroker as tb
 from tensorbroker.protocol.settings import SHARD_SHIFT
 
 PATIENCE = 60
@@ -28,6 +30,21 @@ posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork or signal
 def client_on_each_transport(connect, shm):
     """`client = client_on_each_transport` makes a module's tests run with shared memory, and without."""
     return connect(shm=shm)
+
+
+class Restartable:
+    """A broker that can be killed, and started again at its address."""
+
+    def __init__(self, address, **options):
+        self.address, self.options, self.broker = address, options, None
+
+    def start(self):
+        self.broker = tb.serve(bind=self.address, **self.options)
+
+    def kill(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            psutil.Process(self.broker.pid).kill()
+        self.broker.close()
 
 
 def until(condition, timeout=PATIENCE):

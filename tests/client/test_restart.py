@@ -1,32 +1,16 @@
 """A broker is killed, and another takes its address: the data is gone, and the clients carry on."""
 
-import contextlib
-
 import numpy as np
-import psutil
 import pytest
 
 import tensorbroker as tb
-from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until, until_waiting
-
-
-class Restartable:
-    def __init__(self, address):
-        self.address = address
-        self.start()
-
-    def start(self):
-        self.broker = tb.serve(bind=self.address)
-
-    def kill(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(self.broker.pid).kill()
-        self.broker.close()
+from tests.helpers import PATIENCE, Restartable, contents, in_thread, numbered, stats_of, until, until_waiting
 
 
 @pytest.fixture
 def site(vacant_address):
     site = Restartable(vacant_address)
+    site.start()
     yield site
     site.broker.close()
 

@@ -19,7 +19,19 @@ def _buffer(session, size, now):
     return Value(b"", size, [np.zeros(size, np.uint8)])
 
 
-class Rig:
+class NoPool:
+    """Stands for the pool of a broker that has no shared memory."""
+
+    path = None
+
+    def stats(self):
+        return {"segments": 0, "bytes": 0, "created": 0}
+
+    def is_proved_by(self, nonce):
+        return False
+
+
+class Harness:
     """Drives one table, "t", whose items are their own numbers."""
 
     def __init__(self, limits=None, **settings):

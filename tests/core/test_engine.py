@@ -5,7 +5,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker._limits import Limits
 from tensorbroker.core.replay.table import Table
-from tests.core.harness import Rig, outcome
+from tests.core.harness import Harness, outcome
 
 
 def outcomes(requests):
@@ -15,28 +15,28 @@ def outcomes(requests):
 @pytest.fixture
 def limited():
     """A table that takes no insert until it has served a sample, and then one for each."""
-    rig = Rig(capacity=10, samples_per_insert=1, slack=0)
-    rig.insert(2)
-    return rig
+    harness = Harness(capacity=10, samples_per_insert=1, slack=0)
+    harness.insert(2)
+    return harness
 
 
 def test_a_request_expires_at_its_own_deadline():
-    rig = Rig(capacity=10)
-    requests = [rig.request_sample(timeout=timeout) for timeout in (5, 0, None, 2)]
+    harness = Harness(capacity=10)
+    requests = [harness.request_sample(timeout=timeout) for timeout in (5, 0, None, 2)]
     assert outcomes(requests) == ["waiting", "Timeout", "waiting", "waiting"]
-    assert rig.engine.deadlines.next == rig.now + 2
-    rig.wait(2)
+    assert harness.engine.deadlines.next == harness.now + 2
+    harness.wait(2)
     assert outcomes(requests) == ["waiting", "Timeout", "waiting", "Timeout"]
-    rig.insert(1)
-    rig.wait(10)
+    harness.insert(1)
+    harness.wait(10)
     assert outcomes(requests) == ["done", "Timeout", "done", "Timeout"]
 
 
 def test_learners_are_served_in_the_order_that_they_asked():
-    rig = Rig(capacity=10, samples_per_insert=1, slack=0)
-    requests = [rig.request_sample(session=rig.join()) for _ in range(3)]
+    harness = Harness(capacity=10, samples_per_insert=1, slack=0)
+    requests = [harness.request_sample(session=harness.join()) for _ in range(3)]
     for served in 1, 2, 3:
-        rig.insert(1)
+        harness.insert(1)
         assert outcomes(requests) == ["done"] * served + ["waiting"] * (3 - served)
 
 
@@ -76,17 +76,17 @@ def test_finish_answers_everyone_who_waits(limited):
 
 
 def test_reset_gives_back_all_memory_and_leaves_no_trace():
-    rig = Rig(capacity=1000, alpha=0.5)
-    rig.insert(5)
-    assert 8000 < rig.context.budget.used <= 1000 * (8 + 64)
-    rig.submit("namespace.reset")
-    assert (rig.context.budget.used, rig.engine.namespaces) == (0, {})
+    harness = Harness(capacity=1000, alpha=0.5)
+    harness.insert(5)
+    assert 8000 < harness.context.budget.used <= 1000 * (8 + 64)
+    harness.submit("namespace.reset")
+    assert (harness.context.budget.used, harness.engine.namespaces) == (0, {})
 
 
 def test_a_deleted_resource_frees_its_place_under_the_limit():
-    rig = Rig(Limits(resources=1), capacity=1)
+    harness = Harness(Limits(resources=1), capacity=1)
     steps = [("replay.open", "a"), ("replay.open", "b"), ("replay.delete", "a"), ("replay.open", "b")]
-    assert outcomes([rig.submit(op, name=name) for op, name in steps]) == ["done", "LimitExceeded", "done", "done"]
+    assert outcomes([harness.submit(op, name=name) for op, name in steps]) == ["done", "LimitExceeded", "done", "done"]
 
 
 def test_the_work_of_a_request_does_not_grow_with_the_number_who_wait(limited, monkeypatch):
@@ -99,17 +99,17 @@ def test_the_work_of_a_request_does_not_grow_with_the_number_who_wait(limited, m
 
 
 def test_thousands_of_waiters_are_released_by_one_insert():
-    rig = Rig(capacity=1)
-    waiting = [rig.request_sample(session=rig.join(), timeout=60) for _ in range(2000)]
-    rig.insert(1)
+    harness = Harness(capacity=1)
+    waiting = [harness.request_sample(session=harness.join(), timeout=60) for _ in range(2000)]
+    harness.insert(1)
     assert set(outcomes(waiting)) == {"done"}
 
 
 def test_a_fault_in_a_resource_fails_only_that_request(monkeypatch, caplog):
-    rig = Rig(capacity=1)
-    waiting = rig.request_sample(session=rig.join())
+    harness = Harness(capacity=1)
+    waiting = harness.request_sample(session=harness.join())
     with monkeypatch.context() as patch:
         patch.setattr(Table, "handle", lambda *_: 1 / 0)
-        assert outcome(rig.insert(1)) == "Error"
+        assert outcome(harness.insert(1)) == "Error"
     assert "ZeroDivisionError" in caplog.text
-    assert outcomes([rig.insert(1), waiting]) == ["done", "done"]
+    assert outcomes([harness.insert(1), waiting]) == ["done", "done"]

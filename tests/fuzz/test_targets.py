@@ -54,12 +54,16 @@ def _change_and_refuse(store, *_):
     raise Invalid("no")
 
 
+def _never_give_back(budget, size):
+    budget.used += max(size, 0)
+
+
 @pytest.mark.parametrize(
     ("owner", "method", "fault", "finding"),
     [
         (Store, "on_remove", _crash, "the broker failed"),
         (Store, "on_remove", _change_and_refuse, "by a message that was refused"),
-        (Budget, "give", lambda *_: None, "still counted"),
+        (Budget, "charge", _never_give_back, "still counted"),
     ],
 )
 def test_a_faulty_handler_is_noticed(tmp_path, monkeypatch, owner, method, fault, finding):

@@ -11,24 +11,18 @@ from tensorbroker.core.replay.table import Table
 from tensorbroker.core.store import Store
 from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.wire.header import TAG
+from tests.core.harness import NoPool
 from tests.fuzz.shapes import LIMITS
 from tests.fuzz.tape import pack
 
 _CONFIG = dataclasses.replace(configure(max_memory=50_000), limits=LIMITS)
 
 
-class _NoPool(tuple):
-    folder, bytes, created = None, 0, 0
-
-    def is_proved_by(self, nonce):
-        return False
-
-
 class World:
     def __init__(self):
         self.now, self.replies = 0.0, []
         self.deaf = set()  # routes that have stopped reading
-        self.dispatcher = Dispatcher(_CONFIG, _NoPool(), None, self._send, lambda announcement: None, self.now)
+        self.dispatcher = Dispatcher(_CONFIG, NoPool(), None, self._send, lambda announcement: None, self.now)
         self.engine, self.sessions = self.dispatcher.engine, self.dispatcher.sessions
 
     def tell(self, route, header, frames=()):

@@ -87,7 +87,7 @@ def flip(file, offset):
     file.write_bytes(data)
 
 
-class Rig:
+class Harness:
     """One client of one broker's run. Each resource is named after its kind, unless told."""
 
     def __init__(self, path, fsync="never", salvage=False):

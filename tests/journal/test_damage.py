@@ -7,7 +7,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.journal.records import FILE_HEADER, FORMAT
-from tests.journal.harness import Rig, files_of, flip, held, image, records_of, recover
+from tests.journal.harness import Harness, files_of, flip, held, image, records_of, recover
 
 STORE, TABLE = ("store", "store"), ("replay", "replay")
 
@@ -15,9 +15,9 @@ STORE, TABLE = ("store", "store"), ("replay", "replay")
 @pytest.fixture
 def three_keys(path):
     """The one file of a store that was stopped cleanly."""
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for key in "abc":
-            rig.set({key: b"\xff" * 20})
+            harness.set({key: b"\xff" * 20})
     return files_of(path, "store")[0]
 
 
@@ -25,10 +25,10 @@ def three_keys(path):
 def many_files(path, small_files, monkeypatch):
     """A store and a table of 12 entries, each in a file of its own."""
     monkeypatch.setattr("tensorbroker.journal.log.LARGEST_FILE", 2048)
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for n in range(12):
-            rig.set({f"k{n}": b"\xff" * 2000})
-            rig.insert(n, n + 1, [n + 1], width=600, capacity=12, alpha=1.0)
+            harness.set({f"k{n}": b"\xff" * 2000})
+            harness.insert(n, n + 1, [n + 1], width=600, capacity=12, alpha=1.0)
 
 
 def keys_in(path, **options):
@@ -55,28 +55,28 @@ def test_a_torn_tail_is_cut_and_logged_once_and_the_log_goes_on(path, three_keys
     sizes = {"file header": 5, "begin": 50, "head": last.offset + 9, "map": last.offset + 30, "value": end - 12}
     three_keys.write_bytes(three_keys.read_bytes()[: sizes.get(where, end - 3)] + filler)
     for key in "de":
-        with Rig(path) as rig:
-            rig.set({key: 1})
+        with Harness(path) as harness:
+            harness.set({key: 1})
     assert keys_in(path) == ("de" if where in ("file header", "begin") else "abde")
     (message,) = caplog.messages
     assert message.startswith(f"{three_keys} has a torn tail")
 
 
 def test_priorities_of_items_that_were_cut_do_not_fall_on_their_successors(path):
-    with Rig(path) as rig:
-        rig.insert(0, 1, [1], capacity=9, alpha=1.0)
-        rig.insert(1, 2, [1])
-        rig.update([0, 1], [5, 5])
+    with Harness(path) as harness:
+        harness.insert(0, 1, [1], capacity=9, alpha=1.0)
+        harness.insert(1, 2, [1])
+        harness.update([0, 1], [5, 5])
     (file,) = files_of(path, "replay")
     file.write_bytes(file.read_bytes()[: records_of(file, "rows")[1].offset + 1])
-    with Rig(path) as rig:
-        rig.insert(7, 8, [2])
+    with Harness(path) as harness:
+        harness.insert(7, 8, [2])
     assert held(recover(path)[0])[TABLE] == [(0, 5), (7, 2)]
 
 
 def test_a_record_inside_a_torn_value_is_not_taken_for_one_of_the_logs(path, three_keys):
-    with Rig(path) as rig:
-        rig.set({"d": three_keys.read_bytes()})
+    with Harness(path) as harness:
+        harness.set({"d": three_keys.read_bytes()})
     last = records_of(three_keys, "change")[-1]
     three_keys.write_bytes(three_keys.read_bytes()[: last.offset + last.size])
     flip(three_keys, last.offset)
@@ -127,13 +127,13 @@ def test_only_the_newest_file_may_end_early(path, many_files, extra):
 
 @pytest.mark.parametrize(("lost", "kept"), [(0, "abc"), (1, "bc"), (2, "ac"), (3, "ab")])
 def test_salvage_keeps_all_but_the_damaged_record_and_sets_the_original_aside(path, three_keys, caplog, lost, kept):
-    with Rig(path):  # a second `begin`, so that the first may go
+    with Harness(path):  # a second `begin`, so that the first may go
         pass
     record = records_of(three_keys, "begin", "change")[lost]
     flip(three_keys, record.offset + 25)
     original = three_keys.read_bytes()
-    with Rig(path, salvage=True) as rig:
-        rig.set({"d": 1})
+    with Harness(path, salvage=True) as harness:
+        harness.set({"d": 1})
     assert keys_in(path) == kept + "d"
     assert (path / "damaged" / three_keys.relative_to(path)).read_bytes() == original
     assert f"{three_keys} is damaged at offset {record.offset}" in caplog.text
@@ -141,7 +141,7 @@ def test_salvage_keeps_all_but_the_damaged_record_and_sets_the_original_aside(pa
 
 def test_a_volume_that_nothing_identifies_is_set_aside_whole(path, three_keys):
     flip(three_keys, 40)
-    with Rig(path, salvage=True):
+    with Harness(path, salvage=True):
         pass
     assert keys_in(path) == ""
     assert (path / "damaged" / three_keys.relative_to(path)).exists()
@@ -149,26 +149,26 @@ def test_a_volume_that_nothing_identifies_is_set_aside_whole(path, three_keys):
 
 @pytest.mark.parametrize("lost", [0, 5, 11])
 def test_a_salvaged_table_keeps_its_other_items_with_their_priorities_under_new_ids(path, many_files, lost):
-    with Rig(path) as rig:
-        rig.update([4, 5, 6], [40, 50, 60])
-        old_ids = rig.resource("replay").origin
+    with Harness(path) as harness:
+        harness.update([4, 5, 6], [40, 50, 60])
+        old_ids = harness.resource("replay").origin
     files_of(path, "replay")[lost].unlink()
-    with Rig(path, salvage=True) as rig:
-        assert rig.resource("replay").origin > old_ids + 12
+    with Harness(path, salvage=True) as harness:
+        assert harness.resource("replay").origin > old_ids + 12
     expected = [(n, 10 * n if n in (4, 5, 6) else n + 1) for n in range(12) if n != lost]
     assert held(recover(path)[0])[TABLE] == expected
 
 
 def test_salvage_leaves_sound_volumes_as_they_are(path, three_keys):
-    with Rig(path, salvage=True):
+    with Harness(path, salvage=True):
         pass
     assert files_of(path, "store") == [three_keys]
     assert not (path / "damaged").exists()
 
 
 def test_a_broker_refuses_damage_and_changes_nothing_until_told_to_salvage(path, three_keys, site, connect, capfd):
-    with Rig(path) as rig:
-        rig.put("item")
+    with Harness(path) as harness:
+        harness.put("item")
     (queue_file,) = files_of(path, "queue")
     queue_file.write_bytes(queue_file.read_bytes()[:-1])  # not even this is cut
     record = records_of(three_keys, "change")[1]

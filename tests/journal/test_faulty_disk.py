@@ -15,7 +15,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker import _posix
 from tests.helpers import PATIENCE, contents, numbered, until
-from tests.journal.harness import Rig, files_of, held, recover, value_of
+from tests.journal.harness import Harness, files_of, held, recover, value_of
 
 STORE = "store", "store"
 
@@ -42,91 +42,96 @@ def disk(monkeypatch):
 
 
 def test_with_no_room_writes_are_refused_unapplied_and_what_frees_room_is_not(path, disk):
-    with Rig(path) as rig:
-        for result in rig.set({"a": 1, "b": 2}), rig.put("item"), rig.publish(1), rig.insert(0, 2, capacity=9):
+    with Harness(path) as harness:
+        for result in (
+            harness.set({"a": 1, "b": 2}),
+            harness.put("item"),
+            harness.publish(1),
+            harness.insert(0, 2, capacity=9),
+        ):
             assert "error" not in result
-        before, disk.free = rig.held, 0
-        rig.journal.tick(0)
-        for result in rig.set({"a": 3}), rig.put("more"), rig.publish(2), rig.insert(2, 3):
+        before, disk.free = harness.held, 0
+        harness.journal.tick(0)
+        for result in harness.set({"a": 3}), harness.put("more"), harness.publish(2), harness.insert(2, 3):
             assert result["error"] == "LimitExceeded"
             assert "the disk is full" in result["message"]
             assert str(path) in result["message"]
-        assert rig.held == before
-        assert "error" not in rig.call("replay.sample", count=1, beta=0)
-        for result in rig.ack(0), rig.call("store.remove", key="a"), rig.call("weights.delete"):
+        assert harness.held == before
+        assert "error" not in harness.call("replay.sample", count=1, beta=0)
+        for result in harness.ack(0), harness.call("store.remove", key="a"), harness.call("weights.delete"):
             assert "error" not in result
         disk.free = 1 << 30
-        rig.journal.tick(0)
-        assert "error" not in rig.set({"c": 3})
+        harness.journal.tick(0)
+        assert "error" not in harness.set({"c": 3})
     assert held(recover(path)[0]) == {STORE: {"b": 2, "c": 3}, ("replay", "replay"): [(0, 1), (1, 1)]}
 
 
 def test_priorities_that_had_no_room_are_written_once_there_is(path, disk):
-    with Rig(path) as rig:
-        rig.insert(0, 2, [1, 1], capacity=9, alpha=1.0)
+    with Harness(path) as harness:
+        harness.insert(0, 2, [1, 1], capacity=9, alpha=1.0)
         disk.free = 0
-        rig.journal.tick(0)
-        assert "error" not in rig.update([1], [5])
-        rig.settle()
-        assert held(recover(path)[0]) != rig.held
+        harness.journal.tick(0)
+        assert "error" not in harness.update([1], [5])
+        harness.settle()
+        assert held(recover(path)[0]) != harness.held
         disk.free = 1 << 30
-        rig.journal.tick(1)
-        rig.settle()
+        harness.journal.tick(1)
+        harness.settle()
         assert held(recover(path)[0]) == {("replay", "replay"): [(0, 1), (1, 5)]}
 
 
 def test_a_write_that_fails_halfway_is_not_acknowledged_and_is_finished_later(path, disk, caplog):
-    with Rig(path) as rig:
-        rig.set({"a": 1})
+    with Harness(path) as harness:
+        harness.set({"a": 1})
         disk.longest = 0
-        unknown, refused = rig.set({"b": b"\xff" * 999}), rig.set({"c": 3})
+        unknown, refused = harness.set({"b": b"\xff" * 999}), harness.set({"c": 3})
         assert (unknown["error"], refused["error"]) == ("Unavailable", "LimitExceeded")
         assert os.strerror(errno.ENOSPC) in refused["message"]
-        assert os.strerror(errno.ENOSPC) in rig.journal.stats()["error"]
-        assert "error" not in rig.call("store.get", keys=["a"])
+        assert os.strerror(errno.ENOSPC) in harness.journal.stats()["error"]
+        assert "error" not in harness.call("store.get", keys=["a"])
         engine, recovery = recover(path)
         assert (held(engine), len(recovery.torn)) == ({STORE: {"a": 1}}, 1)
 
         disk.longest = 1 << 30
-        rig.settle()
-        assert "error" not in rig.set({"d": 4})
+        harness.settle()
+        assert "error" not in harness.set({"d": 4})
     assert list(held(recover(path)[0])[STORE]) == ["a", "b", "d"]
     assert len(caplog.messages) == 2
 
 
 def test_a_broker_stops_and_starts_on_a_disk_that_takes_nothing(path, disk):
-    with Rig(path) as rig:
-        rig.set({"a": 1})
+    with Harness(path) as harness:
+        harness.set({"a": 1})
         disk.longest = 0
-        rig.set({"b": b"\xff" * 999})
-    with Rig(path) as rig:
-        assert "error" not in rig.call("store.get", keys=["a"])
+        harness.set({"b": b"\xff" * 999})
+    with Harness(path) as harness:
+        assert "error" not in harness.call("store.get", keys=["a"])
     assert held(recover(path)[0]) == {STORE: {"a": 1}}
 
 
 def test_deleting_the_resource_whose_write_is_stuck_frees_its_files(path, disk):
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         disk.longest = 1000
-        assert rig.put(b"\xff" * 5000)["error"] == "Unavailable"
-        assert "error" not in rig.call("queue.delete")
-        rig.settle()
+        assert harness.put(b"\xff" * 5000)["error"] == "Unavailable"
+        assert "error" not in harness.call("queue.delete")
+        harness.settle()
         assert not files_of(path, "queue")
-        assert "error" not in rig.set({"a": 1})
+        assert "error" not in harness.set({"a": 1})
 
 
 def test_no_reply_shows_a_change_before_it_is_written_and_other_resources_do_not_wait(path, disk):
-    with Rig(path) as rig:
-        rig.put("item")
-        rig.settle()
+    with Harness(path) as harness:
+        harness.put("item")
+        harness.settle()
         disk.running.clear()
-        replies = [rig.submit("store.set", value_of(1), keys=["a"]), rig.submit("store.get", keys=["a"])]
-        replies.append(rig.submit("weights.publish", value_of(1), value_of(None)))
-        rig.journal.turn()
+        replies = [harness.submit("store.set", value_of(1), keys=["a"]), harness.submit("store.get", keys=["a"])]
+        replies.append(harness.submit("weights.publish", value_of(1), value_of(None)))
+        harness.journal.turn()
         assert all(reply.held for reply in replies)
-        assert not rig.journal.effects  # nor is the version announced
-        assert rig.call("queue.len") == {"len": 1}
+        assert not harness.journal.effects  # nor is the version announced
+        assert harness.call("queue.len") == {"len": 1}
         disk.running.set()
-        rig.turn_until(lambda: not any(reply.held for reply in replies))
+        harness.turn_until(lambda: not any(reply.held for reply in replies))
 
 
 def attempt(write, *args):

@@ -8,7 +8,7 @@ import pytest
 
 import tensorbroker as tb
 from tests.helpers import posix_only
-from tests.journal.harness import Rig, held, recover, restore
+from tests.journal.harness import Harness, held, recover, restore
 
 pytestmark = [posix_only, pytest.mark.usefixtures("small_files")]
 
@@ -53,47 +53,47 @@ def platter(path, monkeypatch):
     platter.close()
 
 
-def work(rig, rounds):
+def work(harness, rounds):
     for n in range(rounds):
-        yield rig.set({"hot": bytes([n]) * 900, f"cold {n % 4}": n})
-        yield rig.insert(n, n + 1, [n + 1], width=50, capacity=6, alpha=1.0)
-        yield rig.publish(bytes([n]) * 3000) if n % 5 < 4 else rig.call("weights.delete")
+        yield harness.set({"hot": bytes([n]) * 900, f"cold {n % 4}": n})
+        yield harness.insert(n, n + 1, [n + 1], width=50, capacity=6, alpha=1.0)
+        yield harness.publish(bytes([n]) * 3000) if n % 5 < 4 else harness.call("weights.delete")
 
 
 def test_always_loses_nothing_that_was_acknowledged(path, platter):
-    with Rig(path, fsync="always") as rig:
-        for result in work(rig, 12):
+    with Harness(path, fsync="always") as harness:
+        for result in work(harness, 12):
             assert "error" not in result
-            assert platter.after_a_power_cut() == rig.held
+            assert platter.after_a_power_cut() == harness.held
 
 
 def test_second_leaves_a_folder_that_opens_and_soon_has_everything(path, platter):
-    with Rig(path, fsync="second") as rig:
-        for _ in work(rig, 12):
+    with Harness(path, fsync="second") as harness:
+        for _ in work(harness, 12):
             platter.after_a_power_cut()
-        rig.turn_until(lambda: platter.after_a_power_cut() == rig.held)
+        harness.turn_until(lambda: platter.after_a_power_cut() == harness.held)
 
 
 def test_second_syncs_at_a_clean_stop(path, platter):
-    with Rig(path, fsync="second") as rig:
-        list(work(rig, 1))
-    assert platter.after_a_power_cut() == rig.held
+    with Harness(path, fsync="second") as harness:
+        list(work(harness, 1))
+    assert platter.after_a_power_cut() == harness.held
 
 
 def test_never_leaves_it_to_the_system(path, platter):
-    with Rig(path) as rig:
-        list(work(rig, 6))
+    with Harness(path) as harness:
+        list(work(harness, 6))
     assert list(platter.synced) == [(path / "FORMAT").stat().st_ino]
 
 
 def test_always_acknowledges_nothing_that_it_could_not_sync(path, platter):
-    with Rig(path, fsync="always") as rig:
-        rig.set({"a": 1})
+    with Harness(path, fsync="always") as harness:
+        harness.set({"a": 1})
         platter.failing = True
-        assert rig.set({"a": 2})["error"] == "Unavailable"
+        assert harness.set({"a": 2})["error"] == "Unavailable"
         platter.failing = False
-        rig.settle()
-        assert "error" not in rig.set({"a": 3})
+        harness.settle()
+        assert "error" not in harness.set({"a": 3})
 
 
 @pytest.mark.parametrize("fsync", ["second", "always"])

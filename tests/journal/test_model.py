@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from tensorbroker import _posix
-from tests.journal.harness import Rig, held, image, recover, restore
+from tests.journal.harness import Harness, held, image, recover, restore
 
 pytestmark = pytest.mark.usefixtures("small_files")
 
@@ -20,7 +20,7 @@ seeds = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.ma
 
 
 class Model:
-    """Each step changes `state`, and asks the same of a rig."""
+    """Each step changes `state`, and asks the same of a harness."""
 
     def __init__(self, seed):
         self.rng, self.state, self.inserted = random.Random(seed), {}, 0
@@ -29,65 +29,65 @@ class Model:
     def held(self):
         return copy.deepcopy({key: value for key, value in self.state.items() if value})
 
-    def step(self, rig, steps):
+    def step(self, harness, steps):
         if self.state.get("finished"):
-            return self.reset(rig)
-        return getattr(self, self.rng.choice(steps))(rig)
+            return self.reset(harness)
+        return getattr(self, self.rng.choice(steps))(harness)
 
     def blob(self):
         return self.rng.randbytes(self.rng.choice([0, 5, 300, 300, 2500]))
 
-    def set(self, rig):
+    def set(self, harness):
         entries = {f"k{int(self.rng.expovariate(0.3))}": self.blob() for _ in range(self.rng.randint(1, 2))}
         self.state.setdefault(STORE, {}).update(entries)
-        return rig.set(entries)
+        return harness.set(entries)
 
-    def remove(self, rig):
+    def remove(self, harness):
         if keys := list(self.state.get(STORE, ())):
             del self.state[STORE][key := self.rng.choice(keys)]
-            return rig.call("store.remove", key=key)
-        return self.set(rig)
+            return harness.call("store.remove", key=key)
+        return self.set(harness)
 
-    def put(self, rig):
+    def put(self, harness):
         self.state.setdefault(QUEUE, []).append(item := self.blob())
-        return rig.put(item)
+        return harness.put(item)
 
-    def ack(self, rig):
+    def ack(self, harness):
         if len(items := self.state.get(QUEUE, ())) > 2:
             del items[position := self.rng.choice([0, -1, -1, -1, -1, -1, -1])]
-            return rig.ack(position)
-        return self.put(rig)
+            return harness.ack(position)
+        return self.put(harness)
 
-    def publish(self, rig):
+    def publish(self, harness):
         self.state[WEIGHTS] = self.state.get(WEIGHTS, (0,))[0] + 1, self.blob()
-        return rig.publish(self.state[WEIGHTS][1])
+        return harness.publish(self.state[WEIGHTS][1])
 
-    def insert(self, rig):
+    def insert(self, harness):
         start, count = self.inserted, self.rng.choice([1, 1, 1, 1, 1, 7, 7, CAPACITY + 5])
         priorities, self.inserted = [self.rng.random() for _ in range(count)], start + count
         self.state[TABLE] = [*self.state.get(TABLE, ()), *enumerate(priorities, start)][-CAPACITY:]
-        return rig.insert(start, self.inserted, priorities, capacity=CAPACITY, alpha=1.0)
+        return harness.insert(start, self.inserted, priorities, capacity=CAPACITY, alpha=1.0)
 
-    def update(self, rig):
+    def update(self, harness):
         if items := self.state.get(TABLE):
             new = {n: self.rng.random() for n in range(self.inserted - 2 * CAPACITY, self.inserted, 3)}
             self.state[TABLE] = [(n, new.get(n, old)) for n, old in items]
-            return rig.update(list(new), list(new.values()))
-        return self.insert(rig)
+            return harness.update(list(new), list(new.values()))
+        return self.insert(harness)
 
-    def delete(self, rig):
+    def delete(self, harness):
         key = self.rng.choice([STORE, QUEUE, WEIGHTS, TABLE])
         self.state.pop(key, None)
         self.inserted *= key != TABLE
-        return rig.call(f"{key[0]}.delete")
+        return harness.call(f"{key[0]}.delete")
 
-    def finish(self, rig):
+    def finish(self, harness):
         self.state["finished"] = True
-        return rig.call("namespace.finish")
+        return harness.call("namespace.finish")
 
-    def reset(self, rig):
+    def reset(self, harness):
         self.state, self.inserted = {}, 0
-        return rig.call("namespace.reset")
+        return harness.call("namespace.reset")
 
 
 MIXES = {
@@ -121,16 +121,16 @@ def crashes(monkeypatch, path):
 @pytest.mark.parametrize("mix", MIXES)
 def test_a_crash_anywhere_leaves_a_request_done_with_its_receipt_or_not_done_at_all(path, crashes, mix, seed):
     model, scratch = Model(seed), path.with_name("crashed")
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for _ in range(40):
             before = model.held
-            assert "error" not in model.step(rig, MIXES[mix])
+            assert "error" not in model.step(harness, MIXES[mix])
             acknowledged = len(crashes) + 1  # the next image may have been in the making
-            rig.settle()
+            harness.settle()
             for index, files in enumerate(crashes):
                 engine, recovery = recover(restore(files, scratch))
                 receipts = {receipt[1] for volume in recovery.volumes for receipt in volume.receipts}
-                applied = index >= acknowledged or rig.last_id in receipts
+                applied = index >= acknowledged or harness.last_id in receipts
                 assert held(engine) in ([model.held] if applied else [before, model.held])
                 shutil.rmtree(scratch)
             crashes.clear()
@@ -140,25 +140,25 @@ def test_a_crash_anywhere_leaves_a_request_done_with_its_receipt_or_not_done_at_
 @pytest.mark.parametrize("mix", ["store", "weights", "table"])
 def test_a_write_that_is_recovered_is_never_without_its_receipt(path, crashes, mix):
     model, scratch = Model(0), path.with_name("crashed")
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for _ in range(25):
             before = model.held
-            reply = getattr(model, MIXES[mix][0])(Unconfirming(rig))
-            rig.turn_until(lambda reply=reply: not reply.held)
-            rig.settle()
+            reply = getattr(model, MIXES[mix][0])(Unconfirming(harness))
+            harness.turn_until(lambda reply=reply: not reply.held)
+            harness.settle()
             for files in *crashes, image(path):
                 engine, recovery = recover(restore(files, scratch))
                 receipts = {receipt[1] for volume in recovery.volumes for receipt in volume.receipts}
-                assert (rig.last_id in receipts) == (held(engine) != before)
+                assert (harness.last_id in receipts) == (held(engine) != before)
                 shutil.rmtree(scratch)
             crashes.clear()
 
 
-class Unconfirming(Rig):
-    """A view of a rig whose client never hears the replies."""
+class Unconfirming(Harness):
+    """A view of a harness whose client never hears the replies."""
 
-    def __init__(self, rig):
-        self.call = rig.submit
+    def __init__(self, harness):
+        self.call = harness.submit
 
 
 @pytest.mark.parametrize("mix", MIXES)
@@ -166,12 +166,12 @@ def test_work_goes_on_from_a_crash_anywhere(path, crashes, mix):
     """Each run starts from a crash in the last, often one in its own start or in the tidying."""
     model, pick = Model(1), random.Random(2)
     for run in range(15):
-        with Rig(path) as rig:
-            assert rig.held == model.held
+        with Harness(path) as harness:
+            assert harness.held == model.held
             for _ in range(run % 3 * 4):
-                model.step(rig, MIXES[mix])
+                model.step(harness, MIXES[mix])
                 del crashes[:]
-            rig.settle()
+            harness.settle()
         survivor = pick.choice([*crashes[1:], image(path)])
         shutil.rmtree(path)
         restore(survivor, path)
@@ -183,28 +183,28 @@ def test_work_goes_on_from_a_crash_anywhere(path, crashes, mix):
 def test_long_runs_and_clean_stops_keep_everything(path, mix, seed):
     model = Model(seed)
     for _ in range(6):
-        with Rig(path) as rig:
-            assert rig.held == model.held
-            assert not rig.recovery.torn
+        with Harness(path) as harness:
+            assert harness.held == model.held
+            assert not harness.recovery.torn
             for _ in range(60):
-                assert "error" not in model.step(rig, MIXES[mix])
+                assert "error" not in model.step(harness, MIXES[mix])
 
 
 def test_a_salvage_that_is_cut_short_anywhere_can_be_run_again(path, crashes):
     model = Model(3)
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for _ in range(12):
-            model.step(rig, MIXES["store"] + MIXES["table"])
+            model.step(harness, MIXES["store"] + MIXES["table"])
     for volume in path.glob("*-*"):
         first = min(volume.glob("*.log"))
         first.write_bytes(b"T" + first.read_bytes()[1:])  # the file header: no data is lost
     crashes.clear()
-    with Rig(path, salvage=True):
+    with Harness(path, salvage=True):
         pass
     assert len(crashes) > 10
     for index, files in enumerate(crashes[::4]):
         again = restore(files, path.with_name(f"crashed-{index}"))
-        with Rig(again, salvage=True):
+        with Harness(again, salvage=True):
             pass
         assert held(recover(again)[0]) == model.held
         assert len(list((again / "damaged").iterdir())) == 3

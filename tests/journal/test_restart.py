@@ -10,7 +10,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker import _posix
 from tests.helpers import contents, in_thread, numbered, posix_only, start_python, stats_of, until
-from tests.journal.harness import Rig, disk_bytes, image, recover
+from tests.journal.harness import Harness, disk_bytes, image, recover
 from tests.proxy import REPLIES, Proxy
 
 either_way = pytest.mark.parametrize("how", ["stop", "kill"])
@@ -255,8 +255,8 @@ def test_a_second_broker_is_refused_and_the_first_goes_on(site, client):
 
 
 def test_data_that_does_not_fit_the_memory_limit_stops_the_start_and_stays(site, path):
-    with Rig(path) as rig:
-        rig.insert(0, 1, capacity=10_000_000)
+    with Harness(path) as harness:
+        harness.insert(0, 1, capacity=10_000_000)
     before = image(path)
     with pytest.raises(tb.LimitExceeded, match="does not fit this broker"):
         site.start(max_memory="64MB", salvage=True)
@@ -267,9 +267,9 @@ def test_data_that_does_not_fit_the_memory_limit_stops_the_start_and_stays(site,
 def test_the_folder_is_private_whatever_the_umask(path, small_files):
     umask = os.umask(0)
     try:
-        with Rig(path) as rig:
+        with Harness(path) as harness:
             for n in range(30):
-                rig.insert(n, n + 1, capacity=30)
+                harness.insert(n, n + 1, capacity=30)
     finally:
         os.umask(umask)
     for item in path, *path.rglob("*"):
@@ -277,9 +277,9 @@ def test_the_folder_is_private_whatever_the_umask(path, small_files):
 
 
 def test_a_kill_in_the_middle_of_recovery_is_harmless(site, path, connect):
-    with Rig(path) as rig:
+    with Harness(path) as harness:
         for n in range(3):
-            rig.insert(n, n + 1, capacity=9)
+            harness.insert(n, n + 1, capacity=9)
     before = image(path)
     stall_at_the_first_rows = """if True:
         import sys, time

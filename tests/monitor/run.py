@@ -14,14 +14,10 @@ from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.wire import header, multipart
 from tensorbroker.wire.value import Value
-from tests.core.harness import ITEM
+from tests.core.harness import ITEM, NoPool
 from tests.peer import NONE
 
 LEASE = 30
-
-
-class _NoPool(tuple):
-    bytes = created = 0
 
 
 class Run:
@@ -29,8 +25,8 @@ class Run:
         self.now, self._ids = 1000.0, itertools.count(1)
         context = Context(Limits(), Budget(1 << 30), lambda _, n, now: Value(b"", n, [np.zeros(n, np.uint8)]), 1.7e9)
         self.engine = Engine(context)
-        self.sessions = Sessions(self.engine, _NoPool(), LEASE)
-        self.reporter = Reporter(self.engine, self.sessions, _NoPool(), self.now)
+        self.sessions = Sessions(self.engine, NoPool(), LEASE)
+        self.reporter = Reporter(self.engine, self.sessions, NoPool(), self.now)
 
     def join(self, name="client", namespace="n", pid=1):
         key = str(next(self._ids))

@@ -10,6 +10,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker._limits import Limits
+from tensorbroker.protocol import revisions
 from tensorbroker.server.auth import Keyring
 from tests.helpers import PATIENCE, contents, in_thread, numbered, posix_only, start_script, until
 from tests.peer import Peer
@@ -113,7 +114,7 @@ def test_keys_guard_both_sides_of_a_relay(connect, tmp_path):
 def test_a_bad_message_costs_only_its_sender(relay, namespace, message, complaint):
     with Peer(relay.address, namespace) as peer:
         assert peer.ask("store.len", name="s")["op"] == "rejoin"
-        assert peer.greet()["relay"] is True
+        assert peer.greet()["relay"] == revisions.REVISION
         peer.send(message)
         assert complaint in peer.receive()["message"]
         assert peer.ask("store.len", name="s")["len"] == 0

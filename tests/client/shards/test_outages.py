@@ -1,36 +1,18 @@
 """With a shard down, the run goes on with the rest."""
 
-import contextlib
-
 import numpy as np
-import psutil
 import pytest
 
 import tensorbroker as tb
 from tensorbroker.server.auth import Keyring
 from tests.client.shards.helpers import collector, figures, homes
-from tests.helpers import PATIENCE, in_thread, numbered, until
+from tests.helpers import PATIENCE, Restartable, in_thread, numbered, until
 from tests.proxy import REPLIES, REQUESTS, Proxy
-
-
-class Site:
-    """A shard that can be killed, and started again at its address."""
-
-    def __init__(self, address):
-        self.address, self.options, self.broker = address, {}, None
-
-    def start(self):
-        self.broker = tb.serve(bind=self.address, **self.options)
-
-    def kill(self):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            psutil.Process(self.broker.pid).kill()
-        self.broker.close()
 
 
 @pytest.fixture
 def site(vacant_address):
-    yield (site := Site(vacant_address))
+    yield (site := Restartable(vacant_address))
     if site.broker:
         site.broker.close()
 
