@@ -103,6 +103,12 @@ def keep_freed_memory() -> None:
         _libc.mallopt(mmap_threshold, 8 << 20)
 
 
+def trim_heap() -> None:
+    """Has glibc return the free pages inside its heaps. By itself it returns only those at the top."""
+    if sys.platform == "linux" and hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
+
+
 def send_datagram(address: str, message: bytes) -> None:
     """Sends to a Unix socket: a path, or an abstract name that starts with "@"."""
     if sys.platform == "win32":

@@ -127,6 +127,6 @@ def test_a_released_client_is_kept_from_what_it_cannot_read(connect, release, la
 
 def test_all_that_a_release_lacks_has_a_revision(release, current):
     released, today = (set(json.loads(each.run_script(WIRE_NAMES).stdout)) for each in (release, current))
-    dated = revisions.ADDED.keys() - ADDITIONS.keys()
+    dated = revisions.ADDED.keys() - ADDITIONS.keys() | revisions.HINTS
     assert "queue.put version" in released
     assert {name for name in today - released if not {name, name.split()[0]} & dated} == set()

@@ -1,5 +1,6 @@
 """Writes that go on after their call has returned, as `flush`, `close` and the next call see them."""
 
+import threading
 from collections import deque
 from collections.abc import Callable
 
@@ -19,6 +20,7 @@ class BackgroundWriter:
         self.failure: Error | None = None
         self.progress = Condition()
         self.in_flight: deque[Call] = deque()
+        self.adding = threading.RLock()  # A signal handler that closes the client may interrupt the lock's holder.
         self._keep_owner = keep_owner
         self._excused: tuple[type[Error] | None, int] = None, 0
 
@@ -31,10 +33,15 @@ class BackgroundWriter:
         queued = self.queued
         return lambda: self.answered >= queued
 
+    def seal(self) -> None:
+        """Waits for the caller who is adding a write, if one is. Later ones will find the connection sealed."""
+        with self.adding:
+            pass
+
     def hurry(self) -> None:
         """Sends the writes without lingering, since someone waits for them."""
 
-    def unblock(self) -> None:
+    def unblock(self, deadline: float | None) -> None:
         """Does what the client can for writes that a broker holds back."""
 
     def oldest_call(self) -> Call | None:

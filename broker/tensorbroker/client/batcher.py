@@ -7,7 +7,6 @@ message it lingers for more writes, unless someone waits for them, or a call fol
 
 import functools
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -17,7 +16,7 @@ from tensorbroker._errors import Error, Finished, Unavailable
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.connection import Connection
 from tensorbroker.images.dedup import Encoded, sections
-from tensorbroker.protocol import Call
+from tensorbroker.protocol import WRITE, Call
 from tensorbroker.wire import CHUNK, Header, Value, padding
 
 WINDOW = 8 << 20  # Unacknowledged bytes at which the next write waits.
@@ -43,7 +42,6 @@ class Batcher(BackgroundWriter):
         self._connection = connection
         self._queue: deque[tuple[Write, int]] = deque()
         self._ends: deque[int] = deque()  # For each call in flight, this is what `answered` will be after it.
-        self._adding = threading.Lock()
         self._scheduled = False  # The I/O thread will look at the queue, so a caller need not wake it.
         self._urgent = False
         self._sent = -math.inf
@@ -59,7 +57,9 @@ class Batcher(BackgroundWriter):
         """Queues all the writes, or if interrupted none."""
         if self.partner is not None and self.partner._queue:
             self.partner.hurry()
-        with self._adding:
+        connection = self._connection
+        with self.adding:
+            connection.require_open()
             end, entries = self.queued, []
             for write in writes:
                 end += write.credit + _ENTRY_OVERHEAD
@@ -68,6 +68,8 @@ class Batcher(BackgroundWriter):
                 self._queue += entries
             finally:
                 self.queued = end
+            if connection.status.stopped:  # A signal handler has closed the client just now.
+                connection.require_open()
         if not self._scheduled:
             try:
                 self._scheduled = True
@@ -75,6 +77,8 @@ class Batcher(BackgroundWriter):
             except BaseException:  # Ctrl-C may have come before the post.
                 self._scheduled = False
                 raise
+        if connection.writes_through:
+            connection.flush(self, None)
 
     def hurry(self) -> None:
         self._connection.post(self._send_now)
@@ -83,6 +87,8 @@ class Batcher(BackgroundWriter):
 
     def _send_now(self) -> None:
         self._urgent = True
+        for call in list(self.in_flight):
+            self._connection.expedite(call)
         self._send_or_linger()
 
     def _send_or_linger(self) -> None:
@@ -101,10 +107,12 @@ class Batcher(BackgroundWriter):
         before = self._sent
         while self._queue and len(self.in_flight) < most:
             call, end = self._next_message()
-            call.on_done = self._finished
+            call.on_done, call.lane = self._finished, WRITE
             self.in_flight.append(call)
             self._ends.append(end)
             self._connection.submit(call)
+            if self._urgent:
+                self._connection.expedite(call)
             self._sent = time.monotonic()
         if self._queue:
             return

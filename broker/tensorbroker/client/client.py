@@ -92,7 +92,7 @@ class Client:
         page = {"offset": integer("offset", offset, least=0), "limit": integer("limit", limit, least=0)}
         namespace = None if namespace is None else text("namespace", namespace)
         connection, deadline = self._connector.connection, deadline_of(timeout)
-        connection.catch_up()
+        connection.catch_up(deadline)
         call = connection.call({"op": "broker.stats", "namespace": namespace, **page}, (), deadline)
         return dict(call.result["stats"])
 

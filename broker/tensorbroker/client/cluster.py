@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from tensorbroker._errors import Error, Timeout, Unavailable, fresh, log
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection, removal
-from tensorbroker.protocol import GRACE, Call
+from tensorbroker.protocol import CHORE, GRACE, Call
 from tensorbroker.protocol.settings import describe_place
 
 TICK = 0.05  # Seconds between looks at whether a shard that is being waited for has gone down.
@@ -125,24 +125,24 @@ class Cluster:
             pass
         return answers
 
-    def catch_up(self, *, slow: bool = False) -> None:
+    def catch_up(self, deadline: float | None, *, slow: bool = False) -> None:
         """Waits for the background writes that nothing holds up."""
         for shard in self.live():
-            shard.connection.catch_up(slow=slow)
-        self.unblock()
+            shard.connection.catch_up(deadline, slow=slow)
+        self.unblock(deadline)
 
-    def unblock(self) -> None:
+    def unblock(self, deadline: float | None) -> None:
         with contextlib.suppress(Error):
             for writer in self.first.writers():
-                writer.unblock()
+                writer.unblock(deadline)
 
     def finish(self, deadline: float | None) -> None:
         """One finished shard is enough to stop writers and learners, so any that is down is told but not awaited."""
-        self.catch_up(slow=True)
+        self.catch_up(deadline, slow=True)
         answers = self.ask_live(lambda _: Call({"op": "namespace.finish"}), deadline)
         for shard in self.shards:
             if shard not in answers:
-                shard.connection.post(Call({"op": "namespace.finish"}))
+                shard.connection.post(Call({"op": "namespace.finish"}, lane=CHORE))
         raise_any(answers.values())
 
     def remove(self, kind: str | None, name: str, deadline: float | None) -> None:
@@ -150,7 +150,7 @@ class Cluster:
 
         It goes in order, because a client that finds a table on the first shard creates it on the others.
         """
-        self.catch_up(slow=kind is None)
+        self.catch_up(deadline, slow=kind is None)
         live, failures = self.live(), list[Error]()
         for shard in sorted(self.shards, key=lambda shard: shard not in live):
             try:

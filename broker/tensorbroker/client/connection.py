@@ -1,5 +1,6 @@
 """One process's connection to one broker: all that a handle, or a resource's state, may ask of the layers below."""
 
+import functools
 import math
 import time
 import weakref
@@ -11,9 +12,9 @@ from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.borrower import Borrower
 from tensorbroker.client.device import Delivery, delivery_to, resolve
 from tensorbroker.client.io_thread import IoThread
-from tensorbroker.client.options import Options
+from tensorbroker.client.options import Options, is_long_past
 from tensorbroker.client.registry import S
-from tensorbroker.protocol import GRACE, Call
+from tensorbroker.protocol import GRACE, QUEUED, Call
 from tensorbroker.shm.pool import SHARED
 from tensorbroker.wire import Array, Header, Limits, Value, codec
 from tensorbroker.wire.value import fill, snapshot
@@ -42,11 +43,14 @@ class Connection:
         self._revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
         self._deliveries: dict[Any, Delivery] = {None: Delivery(self._revive)}
         self.options, self.status, self.registry = options, io.status, io.registry
+        self.sealed = False  # It takes no more background writes, since `close` has begun to flush them.
         self.closing = False
+        self.writes_through = False  # Nothing will close it at exit, so each write waits for its acknowledgement.
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
         self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
         # Only functions that the I/O thread runs may use the rest.
-        self.submit, self.later, self.listen, self.backlog = io.submit, io.later, io.sub_socket.listen, io.backlog
+        self.submit, self.expedite, self.later = io.submit, io.expedite, io.later
+        self.listen, self.backlog, self.withdraw = io.sub_socket.listen, io.backlog, io.session.abandon
 
     # Resources.
 
@@ -58,12 +62,12 @@ class Connection:
         return [writer for state in self.registry.states(kind, name) for writer in state.writers]
 
     def finish(self, deadline: float | None) -> None:
-        self.catch_up(slow=True)
+        self.catch_up(deadline, slow=True)
         self.call({"op": "namespace.finish"}, deadline=deadline)
 
     def remove(self, kind: str | None, name: str, deadline: float | None) -> None:
         """Deletes a resource, or with no `kind` resets the namespace."""
-        self.catch_up(slow=kind in (None, "weights"))
+        self.catch_up(deadline, slow=kind in (None, "weights"))
         self.call(removal(kind, name), deadline=deadline)
         for writer in self.writers(kind, name):
             writer.forgive_finish()
@@ -84,6 +88,11 @@ class Connection:
             if status.epoch is None:
                 raise fresh(status.stopped or status.refusal or Error())
         return status.limits
+
+    def supports(self, addition: str, deadline: float | None) -> bool:
+        """Whether the broker, and any relay on the way, has an addition to the wire."""
+        self.connected(deadline)
+        return addition not in self._io.session.lacked
 
     def is_answering(self) -> bool:
         return self.status.silent_since is None
@@ -134,18 +143,31 @@ class Connection:
                 next_report = now + pause
             step(0.001)  # Nothing holds the call up at the broker, so its reply is on the way.
 
-    def explain(self, waiting: Call | BackgroundWriter) -> str | None:
-        """What the broker says that a call, or a writer's oldest one, is waiting for."""
+    def explain(self, waiting: Call | BackgroundWriter, deadline: float | None = None) -> str | None:
+        """What the broker says that a call, or a writer's oldest one, is waiting for.
+
+        Writes that nothing holds up may still take long, so a while after their `deadline` they have a reason too.
+        """
         answer = self._ask_about(waiting)
-        return str(answer.error) if answer.error else answer.result.get("why")
+        why = str(answer.error) if answer.error else answer.result.get("why")
+        return why or (self._describe_draining() if is_long_past(deadline) else None)
+
+    def _describe_draining(self) -> str:
+        return f"this client's earlier writes are still on their way to the broker at {self.status.url}"
 
     def _ask_about(self, waiting: Call | BackgroundWriter) -> Call:
         question = Call({"op": "broker.explain"}, deadline=time.monotonic())
 
         def ask() -> None:  # The call has its id only once the I/O thread has come this far.
             call = waiting if isinstance(waiting, Call) else waiting.oldest_call()
-            question.header["request"] = call.id if call else 0
-            self.submit(question)
+            if call is not None:
+                self.expedite(call)
+            if call is not None and call.state is QUEUED and self._io.session.window.stalled:
+                question.result = {"why": self._io.describe_backlog(), "parked": True}
+                question.finish()
+            else:
+                question.header["request"] = call.id if call else 0
+                self.submit(question)
 
         self.post(ask)
         while not question.wait(_SLICE) and not self.status.stopped:
@@ -155,17 +177,26 @@ class Connection:
 
     # Background writes.
 
+    def require_open(self) -> None:
+        if self.sealed or self.status.stopped:
+            raise fresh(self.status.stopped or Error("the client is closed"))
+
     def wait_for(self, writer: BackgroundWriter, condition: Callable[[], bool], deadline: float | None) -> None:
         """Waits until a writer has come far enough, and raises its failure if it has one."""
+        self.outwait(writer, condition, deadline)
+        writer.raise_failure()
+
+    def outwait(self, writer: BackgroundWriter, condition: Callable[[], bool], deadline: float | None) -> None:
+        """Waits until a writer has come far enough, and leaves its failure to those who wrote."""
         if not condition():
             writer.hurry()
-            self.wait(lambda seconds: writer.progress.wait(condition, seconds), lambda: self.explain(writer), deadline)
-        writer.raise_failure()
+            step = functools.partial(writer.progress.wait, condition)
+            self.wait(step, lambda: self.explain(writer, deadline), deadline)
 
     def flush(self, writer: BackgroundWriter, deadline: float | None) -> None:
         self.wait_for(writer, writer.flushed(), deadline)
 
-    def catch_up(self, *, slow: bool = False) -> None:
+    def catch_up(self, deadline: float | None, *, slow: bool = False) -> None:
         """Waits for the background writes that nothing holds up, so that the next call sees them.
 
         Only a call that would otherwise lose or revive the `slow` ones, which are weights, waits for those too.
@@ -173,9 +204,13 @@ class Connection:
         for writer in [writer for writer in self.writers() if slow or not writer.slow]:
             flushed = writer.flushed()
             while not (flushed() or self.status.stopped):
+                if is_long_past(deadline):
+                    raise Timeout(self._describe_draining())
                 writer.hurry()
                 answer = self._ask_about(writer)
-                if answer.error or answer.result["parked"]:
+                if answer.error and self.status.silence(time.monotonic()) > GRACE:
+                    return
+                if answer.result.get("parked") or not isinstance(answer.error, Timeout | None):
                     break
                 writer.progress.wait(flushed, 0.05)
 
@@ -215,12 +250,17 @@ class Connection:
 
     def close(self, timeout: float | None) -> None:
         """Flushes every writer, raises the first failure, and ends the I/O thread whatever happens."""
-        failures = []
+        if self.closing and self.status.stopped:
+            return
+        failures: list[Error] = []
         deadline = None if timeout is None else time.monotonic() + timeout
+        self.sealed = True
         try:
             for writer in self.writers():
+                writer.seal()
                 try:
-                    self._drain(writer, deadline)
+                    if not (failures and is_long_past(deadline)):
+                        self._drain(writer, deadline)
                 except Error as error:
                     failures.append(error)
         finally:

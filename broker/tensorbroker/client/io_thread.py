@@ -1,7 +1,7 @@
 """The I/O thread. It owns the sockets and the session, and it never decodes a tensor or runs a user's code.
 
-Other threads reach it only by appending to its inbox. So Ctrl-C cannot leave half a message on a socket, or the
-session half changed, and finalizers can post from anywhere.
+Other threads reach it by appending to its inbox, or with one assignment in `report_load`. So Ctrl-C cannot leave half a
+message on a socket, or the session half changed, and finalizers can post from anywhere.
 """
 
 import contextlib
@@ -17,6 +17,7 @@ import zmq
 
 from tensorbroker._errors import BY_NAME, Error, Unavailable, log
 from tensorbroker.client.buffers import expect_large_blocks
+from tensorbroker.client.descriptors import room_for_a_client
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import Registry
 from tensorbroker.client.shm import SharedMemory
@@ -25,34 +26,39 @@ from tensorbroker.client.sub_socket import SubSocket
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol import GRACE, NEW, REPLY_WINDOW, Call, ClientSession, revisions
+from tensorbroker.protocol import GRACE, NEW, QUEUED, REPLY_WINDOW, Call, ClientSession, revisions
+from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _OVERDUE = 0.05  # Seconds between looks at a call whose deadline has passed.
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
 _PROBE = 0.5  # Seconds that a call may be open before `probe` pings its broker.
+_STALL = 0.25  # Background writes that have not moved for so many seconds, while the broker answers, are parked.
 
 
 class IoThread:
     """It starts connecting when it is made, and runs until `leave`."""
 
     def __init__(self, options: Options) -> None:
-        self.status = Status(options)
+        self._poller = zmq.Poller()
+        with room_for_a_client():
+            self._waker, self._woken = Waker(), False
+            self._context: zmq.Context[Any] = zmq.Context()
+            self._dialer = Dialer(self._context, self._poller, options.address, options.key, sndhwm=0)
+        self.status = Status(options, self._dialer.obstacle)
         self.shm = SharedMemory(options.shm, self._wake_for_release)
         self.session = ClientSession(self._send, self.shm)
         self.registry = Registry(self.submit)
         self.backlog: dict[Callable[[int], None], None] = {}  # Each function sends writes that must precede a call.
-        self._context: zmq.Context[Any] = zmq.Context()
-        self._poller = zmq.Poller()
         self.sub_socket = SubSocket(self._context, self._poller, options)
         self._options, self._id, self._token = options, secrets.token_hex(12), None
         self._inbox: deque[Call | Callable[[], None]] = deque()
         self._timers: dict[Callable[[], None], float] = {}
-        self._waker, self._woken = Waker(), False
         self._waker_descriptor = self._waker.fileno()
         self._next_check = self._note_due = self._leave_by = math.inf
         self._probed = 0.0
-        self._dialer: Dialer
+        self._tick: int | None = None  # This client has heard of every removal up to this time of the broker's.
+        self._turned = time.monotonic(), time.time()
         self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
         self.thread.start()
 
@@ -102,24 +108,30 @@ class IoThread:
             status.expect(now)
         self.session.submit(call, now)
         due = status.next_ping(waiting=True) if status.silent_since is None else now
+        if call.state is QUEUED:
+            due = min(due, now + _STALL)
         self._next_check = min(self._next_check, due, math.inf if call.deadline is None else call.deadline + _OVERDUE)
+
+    def expedite(self, call: Call) -> None:
+        self.session.expedite(call, time.monotonic())
 
     def later(self, when: float, work: Callable[[], None]) -> None:
         self._timers[work] = when
 
-    def leave(self) -> None:
+    def leave(self, turns: int = 100) -> None:
         """Says goodbye, which hands this client's queue items to others at once, and ends the thread."""
-        if self._leave_by == math.inf:
+        if turns and self.session.online and self.session.window.holds_chores:  # Acknowledgements must go first.
+            self.later(time.monotonic() + GRACE / 100, lambda: self.leave(turns - 1))
+        elif self._leave_by == math.inf:
             self._leave_by = time.monotonic() + (GRACE if self.session.online else 0)
             if self.session.online:
                 self.session.tell({"op": "bye"})
 
     def _run(self) -> None:
-        reason, options = Error("the client is closed"), self._options
+        reason = Error("the client is closed")
         expect_large_blocks()
         try:
             self._poller.register(self._waker_descriptor, zmq.POLLIN)
-            self._dialer = Dialer(self._context, self._poller, options.address, options.key, sndhwm=0)
             self._say_hello()
             while time.monotonic() < self._leave_by:
                 self._turn()
@@ -143,6 +155,7 @@ class IoThread:
         due = min(self._next_check, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
         ready = dict(self._poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
         now = time.monotonic()  # Taken before reading, so that a pause of this process is not the broker's silence.
+        self._note_pause(now)
         if self._waker_descriptor in ready:
             self._waker.clear()
         self._woken = False
@@ -161,12 +174,21 @@ class IoThread:
             work()
         self._send_note(now)
 
+    def _note_pause(self, now: float) -> None:
+        """Notices that this process was frozen. Only the wall clock runs while a whole machine sleeps."""
+        (steady, wall), self._turned = self._turned, (now, time.time())
+        if (pause := max(now - steady, self._turned[1] - wall)) > self.status.lease:
+            for call in self.session.sent():
+                call.paused += pause
+
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
             work = self._inbox.popleft()
             if not isinstance(work, Call):
                 work()
-            elif work.state is NEW:  # A caller who may have been interrupted posts a call twice.
+            elif work.state is not NEW:  # A caller posts a call again when it starts to wait for it.
+                self.expedite(work)
+            else:
                 for send_writes in list(self.backlog):
                     send_writes(work.overtakes)
                 self.submit(work)
@@ -182,7 +204,16 @@ class IoThread:
                 self.shm.fail(error)
                 self._reconnect()
             except Error as error:
-                self._refuse(error)
+                if self.session.online:
+                    self._fail_sent(error)
+                else:
+                    self._refuse(error)
+
+    def _fail_sent(self, error: Error) -> None:
+        """A message could not be read far enough to tell whose reply it was, so any call may have lost its own."""
+        for call in self.session.sent():
+            if not call.done:
+                self.session.abandon(call, Unavailable(f"a message from the broker could not be read: {error}"))
 
     def _read_monitor(self) -> None:
         for connected, refusal in self._dialer.events():
@@ -202,36 +233,59 @@ class IoThread:
         elif self.session.online:
             self.status.heard(now)
             if op == "removed":
-                self.session.removals += 1
-                self.registry.remove(header["kind"], header["name"], self.session.removals)
+                self._tick = header.get("tick")
+                self._remove(header["kind"], header["name"])
+            elif op == "pong":
+                self._pong(now)
             elif "id" in header:
                 self.session.receive(header, frames, now)
         elif "error" in header:
             raise BY_NAME.get(header["error"], Error)(header["message"])
 
+    def _remove(self, kind: str | None, name: str) -> None:
+        self.session.removals += 1
+        self.registry.remove(kind, name, self.session.removals)
+
+    def _pong(self, now: float) -> None:
+        window = self.session.window
+        if self.status.pings and self.status.pings.popleft() - window.moved >= _STALL and window.holds_writes:
+            window.stalled = True
+            self.session.send_held(now)
+
     def _say_hello(self) -> None:
-        names = {"op": "hello", "client": self._id, "attempt": self._dialer.attempt, "open": list(self.session.calls)}
-        self._send(headers.pack({**names, **self._options.introduction(), "revision": revisions.REVISION}), ())
+        names = {"op": "hello", "client": self._id, "attempt": self._dialer.attempt, "revision": revisions.REVISION}
+        known = {"open": [call.id for call in self.session.sent()], "since": self._tick}
+        self._send(headers.pack({**names, **known, **self._options.introduction()}), ())
         self._next_check = time.monotonic()
         self.status.ask(self._next_check)
 
     def _welcome(self, welcome: Header, now: float) -> None:
         status = self.status
-        same_data = welcome["epoch"] == status.epoch
+        same_data, same_session = welcome["epoch"] == status.epoch, welcome["session"] == self._token
+        # A restarted broker cannot tell a receipt that has lapsed from a write that never came, so the client must.
+        lease = min(status.lease, welcome["lease"])
+        life = receipt_life(self._options.timeout, lease) - 2 * lease - status.silence(now)
         status.heard(now)
         status.lease, status.relayed, status.online = welcome["lease"], bool(welcome.get("relay")), True
         status.limits = self.session.limits = Limits.announced(welcome["limits"])
         self.session.lacked = revisions.lacking(welcome)
         if nonce := self.shm.begin(welcome["shm"]):
             self._send(headers.pack({"op": "prove", "nonce": nonce}), ())
-        self.sub_socket.connect(self._options.address._replace(port=welcome["pub"]), welcome["epoch"])
-        self.session.resume(same_data and welcome["session"] != self._token, now)
+        self.sub_socket.connect(
+            self._options.address._replace(port=welcome["pub"]), self._dialer.ipv6, welcome["epoch"]
+        )
+        self._tick = welcome.get("tick")
+        for kind, name, age in welcome.get("missed", ()):
+            self._remove(kind, name)
+            self.session.missed_removal(kind, name, now - age)
+        self.session.resume(lambda call: not same_session and (same_data or call.paused > life), now)
         self.registry.connected(same_data)
         status.epoch, status.refusal, self._token, self._next_check = welcome["epoch"], None, welcome["session"], now
         status.changed.notify()
 
     def _go_offline(self) -> None:
         self.status.online = self.session.online = False
+        self.status.pings.clear()
         self.shm.end()
         self.sub_socket.disconnect()
         self.registry.disconnected()
@@ -250,7 +304,8 @@ class IoThread:
     def _check(self, now: float) -> None:
         """Pings, and ends the calls that a silent broker cannot."""
         status, session = self.status, self.session
-        if status.is_dead(now) or (status.refusal and not session.online and now - status.asked > 1):
+        refused = status.refusal and not session.online and now - status.asked > 1
+        if refused or status.is_dead(now) or self._dialer.is_misdirected(now):
             self._reconnect()
         silence, deadline = status.silence(now), math.inf
         for call in [call for call in session.calls.values() if not call.done]:
@@ -258,10 +313,14 @@ class IoThread:
                 session.abandon(call, status.refusal)
             elif min(silence, now - call.since) > status.patience:
                 session.abandon(call, Unavailable(status.describe_silence()))
-            elif call.deadline is not None and call.deadline <= now and silence > GRACE:
-                session.give_up(call, status.describe_silence())
+            elif (
+                call.deadline is not None and call.deadline <= now and (why := self._hopeless(call, call.deadline, now))
+            ):
+                session.give_up(call, why)
             elif call.deadline is not None:
                 deadline = min(deadline, call.deadline)
+        if session.window.holds_writes and not session.window.stalled:  # A ping will tell whether they are parked.
+            deadline = min(deadline, session.window.moved + _STALL)
         waiting = bool(session.calls)
         if status.silent_since is None and (now >= status.next_ping(waiting=waiting) or deadline <= now):
             if status.wants_answer(now, waiting=waiting):
@@ -274,6 +333,17 @@ class IoThread:
         due = status.next_ping(waiting=waiting) if answered else now + min(status.patience, status.lease, 1) / 4
         self._next_check = min(due, max(deadline, now) + _OVERDUE)
 
+    def _hopeless(self, call: Call, deadline: float, now: float) -> str | None:
+        """Why a call whose deadline has passed cannot wait for the broker to say so, if it cannot."""
+        status = self.status
+        if status.silence(now) > GRACE or (status.lag(now) > GRACE and not (call.result or call.pulled)):
+            return status.describe_silence()
+        return self.describe_backlog() if call.state is QUEUED and now > deadline + GRACE else None
+
+    def describe_backlog(self) -> str:
+        limit = self.session.window.limit
+        return f"this client has {len(self.session.calls):,} requests open, and parked_requests is {limit:,}"
+
     def _probe(self) -> None:
         oldest, now = next(iter(self.session.calls.values()), None), time.monotonic()
         if oldest and now - oldest.since > _PROBE and self.session.online and self.status.silent_since is None:
@@ -282,6 +352,7 @@ class IoThread:
     def _ping(self, now: float) -> None:
         self.session.tell({"op": "ping"})
         self.status.ask(now)
+        self.status.pings.append(now)
 
     def _send_note(self, now: float) -> None:
         """Confirmations and releases ride on other messages, but the broker's memory must not wait long for one."""

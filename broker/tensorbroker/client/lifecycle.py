@@ -1,7 +1,6 @@
 """A client's life across processes: fork, pickle, garbage collection and exit."""
 
 import contextlib
-import multiprocessing.util
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from tensorbroker import _posix
 from tensorbroker._errors import Error, Finished, log
 from tensorbroker.client.cluster import Cluster
 from tensorbroker.client.connection import Connection
+from tensorbroker.client.exit_hook import ExitHook
 from tensorbroker.client.options import Options
 from tensorbroker.net.address import STOPPED_HERE
 
@@ -22,7 +22,6 @@ _HURRIED = 1.0  # Seconds of flushing for a process that is being interrupted.
 _connectors: weakref.WeakSet["Connector"] = weakref.WeakSet()
 _unpickled: weakref.WeakValueDictionary[str, "Connector"] = weakref.WeakValueDictionary()
 _open_connections: set[Connection] = set()
-_exit_hook: Any = None
 _inherited: list[Connection] = []  # These hold a parent's sockets, which a child must never touch, even to close them.
 
 
@@ -40,6 +39,7 @@ class Connector:
 
     def forget_connection(self) -> None:
         self._connection: Connection | None = None
+        self._last: Connection | None = None  # A second `close` must wait for this as the first does.
         self._cluster: Cluster | None = None
         self._lock = threading.Lock()
 
@@ -74,29 +74,34 @@ class Connector:
             for connector in reversed([self, *self.others]):
                 stack.callback(close_one, connector)
             if self._cluster and not (hurried or timeout == 0 or self.closed):
-                self._cluster.unblock()
+                self._cluster.unblock(None if timeout is None else began + timeout)
         if failures:
             raise failures[0]
 
     def _close_own(self, timeout: float | None) -> None:
         with self._lock:
-            connection, self._connection, self.closed = self._connection, None, True
-        if connection is not None:
+            self._connection, self.closed = None, True
+        if (connection := self._last) is not None:
             self._on_drop.detach()
-            _open_connections.discard(connection)
-            connection.close(timeout)
+            try:
+                connection.close(timeout)
+            finally:
+                self._last = None
+                _open_connections.discard(connection)
 
     def _open(self) -> Connection:
         with self._lock:
             if self.closed:
                 raise Error("the client is closed")
+            if sys.is_finalizing():  # No thread can start any more.
+                raise Error("the interpreter is shutting down, so the client cannot connect")
             if self._connection is None:
                 connection = Connection(self.options)
                 _open_connections.add(connection)
-                _arm_exit()
+                connection.writes_through = not _exit_hook.arm()
                 self._on_drop = weakref.finalize(self, _drop, connection, os.getpid())
                 self._on_drop.atexit = False
-                self._connection = connection
+                self._connection = self._last = connection
             return self._connection
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -109,13 +114,6 @@ def _restore(options: Options, others: Sequence[Connector]) -> Connector:
     if found is None or found.closed:
         found = _unpickled[options.token] = Connector(options, others)
     return found
-
-
-def _arm_exit(_: object = None) -> None:
-    """multiprocessing runs its finalizers at the exit of the main process and of its children, which skip atexit."""
-    global _exit_hook
-    if _exit_hook is None or not _exit_hook.still_active():
-        _exit_hook = multiprocessing.util.Finalize(None, _close_all, exitpriority=100)
 
 
 def _close_all() -> None:
@@ -135,15 +133,13 @@ def _drop(connection: Connection, pid: int) -> None:
 
 
 def _after_fork() -> None:
-    global _exit_hook
     for connection in _open_connections:
         connection.status.stopped = Error("this was opened before a fork; open it again in the child")
     _inherited.extend(_open_connections)
     _open_connections.clear()
-    _exit_hook = None
     for connector in _connectors:
         connector.forget_connection()
 
 
+_exit_hook = ExitHook(_close_all)
 _posix.around_fork(in_child=_after_fork)
-multiprocessing.util.register_after_fork(_arm_exit, _arm_exit)  # A forkserver's child clears them after its imports.

@@ -12,6 +12,7 @@ from pathlib import Path
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.net.address import Address
 from tensorbroker.net.keys import ClientKey
+from tensorbroker.protocol import GRACE
 from tensorbroker.protocol.settings import Place
 from tensorbroker.wire import Header
 
@@ -51,3 +52,8 @@ def seconds(timeout: object) -> float:
 
 def deadline_of(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + seconds(timeout)
+
+
+def is_long_past(deadline: float | None) -> bool:
+    """Whether work that nothing holds up must stop too. It gets a little longer, so that `timeout=0` can succeed."""
+    return deadline is not None and time.monotonic() > deadline + GRACE / 2

@@ -16,7 +16,7 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of, seconds
 from tensorbroker.client.registry import ResourceState
-from tensorbroker.protocol import NEW, Call, integer
+from tensorbroker.protocol import NEW, PREFETCH, QUEUED, Call, integer
 
 T = TypeVar("T")
 
@@ -42,14 +42,18 @@ class Source(abc.ABC, Generic[T]):
     @abc.abstractmethod
     def prepare(self, call: Call) -> Staged[T]: ...
 
+    def is_outdated(self, call: Call, deadline: float | None) -> bool:
+        """Whether a batch that was fetched ahead must not be handed over any more."""
+        return call.doubtful or call.removals < self.state.last_removal
+
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
 
-    def failed(self, call: Call, error: Exception) -> None:
+    def failed(self, call: Call) -> None:
         """A batch did not reach the consumer."""
 
-    def closed(self, in_hand: Call | None, consumed: bool) -> Call | None:
-        """This may run in a finalizer, so it only posts, and returns the call that it posted."""
+    def give_back(self, in_hand: Call | None, consumed: bool) -> Call | None:
+        """Gives back all that an iterator holds. A finalizer may run it, so it only posts a call, and returns that."""
         return None
 
     def take(self, deadline: float | None) -> tuple[T, Call]:
@@ -69,10 +73,12 @@ class _Pending(Generic[T]):
         self.call = call
         self.ready = False  # The batch is prepared, or is quick enough for the consumer to prepare.
         self.outcome: Staged[T] | Exception | None = None
+        self.in_hand = False  # The consumer has the batch.
+        self.withdrawn = False
 
 
 class _Prefetcher(Generic[T]):
-    """An iterator's requests in one process. The consumer who holds `lock` owns the two deques.
+    """An iterator's requests in one process. The consumer who holds `lock` owns the deque.
 
     The I/O thread, or for slow batches the worker, marks a request as ready. Any thread may close it.
     """
@@ -81,34 +87,36 @@ class _Prefetcher(Generic[T]):
         self.connection, self.lock = source.connection, threading.Lock()
         self.closed = False
         self._source, self._carrier, self._prefetch = source, source.carrier, prefetch
-        self._ahead: deque[_Pending[T]] = deque()
-        self._in_hand: deque[Call] = deque()
+        self._ahead: deque[_Pending[T]] = deque()  # The first may be the batch in hand.
         self._changed = Condition()
         self._worker: threading.Thread | None = None
         self._work: queue.SimpleQueue[_Pending[T] | None] = queue.SimpleQueue()
         self.connection.prefetchers.add(self)
 
-    def next(self, deadline: float | None) -> T:
-        source = self._source
+    def next(self, deadline: float | None) -> tuple[_Pending[T], T]:
+        """The next batch. It stays first in line, to come again, unless the caller marks it as in hand."""
+        source, ahead = self._source, self._ahead
         source.advance(deadline)
-        if self._in_hand:
-            source.consumed(self._in_hand.popleft())
+        if ahead and ahead[0].in_hand:
+            source.consumed(ahead[0].call)
+            ahead.popleft()
         if self._carrier.is_answering():  # The consumer need not hear of an outage that is over.
             self._discard(Unavailable)
         first = self._await_first(deadline)
-        while first.call.error is None and first.call.removals < source.state.last_removal:
-            self._ahead.popleft()  # The batch's items went with their table or queue.
+        while first.withdrawn or (first.call.error is None and source.is_outdated(first.call, deadline)):
+            self._withdraw(None, consumed=False)  # Later batches go back too, so that items keep their order.
+            ahead.clear()
             first = self._await_first(deadline)
-        outcome = first.outcome or self._prepare(first.call)
+        first.outcome = outcome = first.outcome or self._prepare(first.call)
         if isinstance(outcome, Exception):
-            source.failed(self._ahead.popleft().call, outcome)
+            first.outcome = None
+            source.failed(first.call)
+            ahead.popleft()
             self._discard(type(outcome))
             raise outcome
         batch = outcome.claim()
         self._top_up(self._prefetch + 1)
-        self._in_hand.append(self._ahead.popleft().call)
-        first.call.received, first.outcome = [], None
-        return batch
+        return first, batch
 
     def close(self, consumed: bool = True) -> Call | None:
         """Only posts, since it is also the iterator's finalizer. Returns the last call that the broker must answer.
@@ -118,12 +126,20 @@ class _Prefetcher(Generic[T]):
         if self.closed:
             return None
         self.closed = True
-        for pending in reversed(list(self._ahead)):  # The last goes first, so none is granted what another returns.
-            pending.call.on_orphan = None  # The source returns all their items at once, in order.
-            self._carrier.abandon(pending.call)
         self._work.put(None)
         self._changed.notify()
-        return self._source.closed(self._in_hand.popleft() if self._in_hand else None, consumed)
+        return self._withdraw(next((each.call for each in list(self._ahead) if each.in_hand), None), consumed)
+
+    def _withdraw(self, in_hand: Call | None, consumed: bool) -> Call | None:
+        pendings = list(self._ahead)
+        for pending in pendings:
+            pending.withdrawn, pending.call.on_orphan = (
+                True,
+                None,
+            )  # The source returns all the items at once, in order.
+        for pending in reversed(pendings):
+            self._carrier.abandon(pending.call)
+        return self._source.give_back(in_hand, consumed)
 
     def ending(self) -> Exception:
         return Error("the client is closed") if self.connection.closing else StopIteration()
@@ -136,7 +152,7 @@ class _Prefetcher(Generic[T]):
         self._top_up(max(self._prefetch, 1))
         first = self._ahead[0]
         if not first.ready:
-            if first.call.state is NEW:  # Ctrl-C may have come before it was posted.
+            if first.call.state in (NEW, QUEUED):  # Ctrl-C may have come before it was posted, or it may be held.
                 self._carrier.post(first.call)
             step = functools.partial(self._changed.wait, lambda: first.ready or self.closed)
             self.connection.wait(step, lambda: self._carrier.explain(first.call), deadline)
@@ -151,7 +167,7 @@ class _Prefetcher(Generic[T]):
     def _top_up(self, depth: int) -> None:
         while len(self._ahead) < depth:
             pending = _Pending[T](self._source.request())
-            pending.call.on_done = functools.partial(self._arrived, pending)
+            pending.call.on_done, pending.call.lane = functools.partial(self._arrived, pending), PREFETCH
             pending.call.removals = self._source.state.last_removal  # A round of shards has no one reply to set this.
             self._ahead.append(pending)
             self._carrier.post(pending.call)
@@ -179,7 +195,7 @@ class _Prefetcher(Generic[T]):
 
     def _prepare_ahead(self) -> None:
         while (pending := self._work.get()) is not None:
-            if not self.closed:
+            if not (self.closed or pending.withdrawn):
                 pending.outcome = self._prepare(pending.call)
             pending.ready = True
             del pending
@@ -205,13 +221,20 @@ class Batches(Generic[T]):
             raise self._prefetcher.ending()
         if self._prefetcher.connection is not self._connector.connection:  # This is a forked child.
             self._start()
-        prefetcher = self._prefetcher
+        prefetcher, deadline, pending = self._prefetcher, deadline_of(self._timeout), None
         try:
             with prefetcher.lock:
-                return prefetcher.next(deadline_of(self._timeout))
+                pending, batch = prefetcher.next(deadline)
+                pending.in_hand = True
         except Finished:
             self.close()
             raise StopIteration from None
+        except BaseException:  # Ctrl-C may have come as the lock was released, and then nobody has seen the batch.
+            if pending is not None:
+                pending.in_hand = False
+            raise
+        pending.call.received, pending.outcome = [], None  # There is no call from here on, and so no Ctrl-C.
+        return batch
 
     def close(self) -> None:
         """Returns what was prefetched. For a queue, it acknowledges the batch in hand."""

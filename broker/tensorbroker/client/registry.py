@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 from tensorbroker.client.background import BackgroundWriter
-from tensorbroker.protocol import Call, Settings
+from tensorbroker.protocol import CHORE, Call, Settings
 from tensorbroker.wire import Header, header
 
 S = TypeVar("S", bound="ResourceState")
@@ -22,7 +22,7 @@ def settings_in(opened: Call) -> Settings:
 
 
 class ResourceState:
-    """What the handles of one resource share. The I/O thread owns these attributes, and runs all but `opening`."""
+    """What the handles of one resource share. The I/O thread changes these attributes, and any may read them."""
 
     kind: ClassVar[str]
 
@@ -47,12 +47,12 @@ class ResourceState:
         """Has the broker create the resource, now or once it can be reached."""
         self._wanted = self._wanted or settings
         if self._registry.online:
-            self._registry.submit(self.opening({"name": self.name, "settings": header.dumps(settings)}))
+            self._ask_to_create(settings)
 
     def connected(self, same_data: bool) -> None:
         """A broker has welcomed the client. One without the `same_data` as the last must create the resource again."""
         if not same_data and (settings := self.settings or self._wanted):
-            self._registry.submit(self.opening({"name": self.name, "settings": header.dumps(settings)}))
+            self._ask_to_create(settings)
 
     def disconnected(self) -> None:
         """The socket to the broker has closed."""
@@ -60,6 +60,11 @@ class ResourceState:
     def removed(self) -> None:
         """The resource is gone, or the connection has ended: this frees whatever is large."""
         self.settings = None
+
+    def _ask_to_create(self, settings: Settings) -> None:
+        call = self.opening({"name": self.name, "settings": header.dumps(settings)})
+        call.lane = CHORE
+        self._registry.submit(call)
 
     def _opened(self, call: Call) -> None:
         if call.result:

@@ -1,6 +1,7 @@
 """What a client knows of its broker."""
 
 import time
+from collections.abc import Callable
 
 from tensorbroker._errors import Error
 from tensorbroker.client.condition import Condition
@@ -12,9 +13,9 @@ from tensorbroker.wire import Limits
 class Status(Heartbeat):
     """The broker's welcome, and whether it still answers. Only the I/O thread changes it, and any may read it."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, obstacle: Callable[[], str | None]) -> None:
         super().__init__(options.timeout, time.monotonic())
-        self.url = options.address.url()
+        self.url, self._obstacle = options.address.url(), obstacle
         self.epoch: str | None = None  # This names the run of the broker that last welcomed the client.
         self.limits = Limits()
         self.online = False
@@ -24,6 +25,9 @@ class Status(Heartbeat):
         self.changed = Condition()  # It is notified of a welcome, a refusal and the stop.
 
     def describe_silence(self) -> str:
-        silence = self.silence(time.monotonic())
+        now, obstacle = time.monotonic(), self._obstacle()
+        silence = max(self.silence(now), self.lag(now))
         digits = 1 if silence < 0.95 else 0
-        return f"the broker at {self.url} has not answered for {silence:.{digits}f} s"
+        return f"the broker at {self.url} has not answered for {silence:.{digits}f} s" + (
+            f": {obstacle}" if obstacle else ""
+        )

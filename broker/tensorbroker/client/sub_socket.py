@@ -32,13 +32,13 @@ class SubSocket:
         self.socket: transport.Socket | None = None
         self._context, self._poller, self._options = context, poller, options
         self._address: Address | None = None
-        self._epoch = ""
+        self._epoch, self._ipv6 = "", False
         self._listeners: weakref.WeakValueDictionary[tuple[str, Only], Listener] = weakref.WeakValueDictionary()
         self._topics: dict[tuple[str, Only], list[bytes]] = {}
         self._least_delay = math.inf
 
-    def connect(self, address: Address, epoch: str) -> None:
-        self._address, self._epoch, self._least_delay = address, epoch, math.inf
+    def connect(self, address: Address, ipv6: bool, epoch: str) -> None:
+        self._address, self._ipv6, self._epoch, self._least_delay = address, ipv6, epoch, math.inf
 
     def disconnect(self) -> None:
         if self.socket is not None:
@@ -49,16 +49,21 @@ class SubSocket:
 
     def listen(self, listener: Listener, channels: Sequence[tuple[str, str]]) -> None:
         """Makes these a listener's topics, each given as a channel and a token. The broker learns of them in order."""
-        if self._address is None:
-            return
+        if self._address is None or (self.socket is None and (not channels or transport.lacks_descriptors(2))):
+            return  # Subscribers who hear nothing from PUB ask ROUTER.
         if self.socket is None:
             security = self._options.key.socket_options() if self._options.key else {}
             options = {"rcvhwm": 8, "sndhwm": 0, "reconnect_ivl_max": 5000, **security}
-            self.socket = transport.open_socket(self._context, zmq.SUB, ipv6=self._address.is_ipv6, **options)
+            self.socket = transport.open_socket(self._context, zmq.SUB, ipv6=self._ipv6, **options)
             self.socket.connect(self._address.url())
             self._poller.register(self.socket, zmq.POLLIN)
         namespace, name, only = self._options.namespace, listener.name, listener.only
-        self._listeners[name, only] = listener
+        if channels:
+            self._listeners[name, only] = listener
+        elif self._listeners.get((name, only)) is listener:
+            del self._listeners[name, only]
+        else:  # The listener never had topics, or its successor has them now.
+            return
         topics = [Topic(self._epoch, channel, namespace, name, token, only).encode() for channel, token in channels]
         self._replace(self.socket, (name, only), topics)
 

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from tensorbroker.core.removals import Removal
 from tensorbroker.protocol import Meter, Reply, Request, WeightsVersion
 from tensorbroker.wire import Array, Value
 
@@ -31,9 +32,8 @@ class Announce(NamedTuple):
 
 
 class Removed(NamedTuple):
-    namespace: str
-    kind: str | None  # This is None for a reset, which removes every resource.
-    name: str
+    removal: Removal
+    tick: int
 
 
 Effect = Answer | Upload | Announce | Removed
@@ -70,12 +70,16 @@ class ChangeLog(Generic[AnyResource]):
         return self._ignored
 
     def require_room(self, request: Request, now: float) -> None:
-        """Raises, before a write is applied, if it could not be kept."""
+        """Raises, before a write is applied or a resource is created, if that could not be kept."""
 
     def defined(self, resource: AnyResource) -> None:
         """A table or a queue was created, or a table's fields were fixed."""
 
-    def removed(self, resource: AnyResource) -> None: ...
+    def removed(self, resource: AnyResource) -> None:
+        """All that was reported of a resource is gone. It takes a new origin before it reports anything more."""
+
+    def remember(self, removed: Removed, forgotten: Removal | None) -> None:
+        """The log of removals has gained one, and may have lost another."""
 
     def finished(self, namespace: str, finished: bool) -> None:
         """A namespace's run has ended, or has begun anew."""

@@ -3,14 +3,16 @@
 The engine knows no verb and no kind of resource. `protocol/operations.py` says how to treat each request.
 """
 
+import itertools
 from collections import deque
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Iterator
 
 from tensorbroker._errors import Error, Finished, Timeout, log, quote
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
-from tensorbroker.core.resource import Context, Resource, Wait
+from tensorbroker.core.parking import Parking, Place, count_reply
+from tensorbroker.core.removals import Removal
+from tensorbroker.core.resource import Context, Resource, Steps, Wait
 from tensorbroker.core.wait_queues import AbsentWaits, Deadlines, WaitQueues, WaitStats
 from tensorbroker.protocol import WAITING, Reply, Request, RequestEvent, RequestState, Session
 from tensorbroker.wire import CHUNK
@@ -18,13 +20,7 @@ from tensorbroker.wire import CHUNK
 WAITING_ROOM = 64 << 20
 """The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
 
-
-class _Parking(NamedTuple):
-    """Where a request is parked, and the side in whose stats its wait counts."""
-
-    wait_queues: WaitQueues
-    resource: Resource | None = None
-    side: WaitStats | None = None
+_AT_ONCE = 256  # One turn of the loop retries, or times out, about so many requests.
 
 
 class Engine:
@@ -37,9 +33,25 @@ class Engine:
         self.missing = AbsentWaits()
         self.deadlines = Deadlines()
         self._ready: deque[Request] = deque()
-        self._parked: dict[Request, _Parking] = {}
-        self._changed_sides: set[WaitStats] = set()
+        self._candidates: deque[Request] = deque()  # These are parked on a resource that has changed.
+        self._behind = False  # Some of those were left to the next turn.
+        self._parked = Parking()
+        self._under_way: dict[Request, Steps | None] = {}  # These are being uploaded, or answered in steps.
+        self._unused: set[tuple[str, str, str]] = set()  # These resources, and their namespaces, may hold nothing.
         self._congested = WaitQueues()  # These reads wait for their clients to confirm earlier replies.
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is work for the next `turn`."""
+        return self._behind or bool(self.context.chores)
+
+    def turn(self, now: float) -> None:
+        """Goes on with the work that was too long for one turn of the loop, and ends the waits that are overdue."""
+        if self.busy:
+            self._behind = False
+            self.context.chores.step()
+            self._run(now)
+        self.expire(now)
 
     def submit(self, request: Request, now: float) -> None:
         request.session.worked = True
@@ -51,6 +63,7 @@ class Engine:
 
     def uploaded(self, request: Request, now: float) -> None:
         request.advance(RequestEvent.ARRIVE)
+        del self._under_way[request]
         self._attempt(request, now)
         self._run(now)
         if request.state in WAITING:
@@ -61,7 +74,7 @@ class Engine:
         self._run(now)
 
     def expire(self, now: float) -> None:
-        for request in self.deadlines.overdue(now):
+        for request in itertools.islice(self.deadlines.overdue(now), _AT_ONCE):
             self.fail(request, Timeout(self.explain(request, now)), now)
 
     def decongest(self, session: Session, now: float) -> None:
@@ -79,8 +92,10 @@ class Engine:
         """Gives others what a client held, since it did not come back."""
         session.shed()
         if namespace := self.namespaces.get(session.namespace):
-            for resource in namespace.resources.values():
+            while session.used:
+                resource = namespace.resources[session.used.pop()]
                 resource.forget(session, now)
+                resource.users.discard(session)
                 resource.readers.clients.discard(session)
                 resource.writers.clients.discard(session)
             self._run(now)
@@ -95,6 +110,8 @@ class Engine:
             return resource.explain(request, now)
         if wait_queues is self._congested:
             return "this client has yet to read the replies that it was sent"
+        if request.state is RequestState.WORKING:
+            return f"{request.kind} {quote(request.name)} is still making this large reply"
         if wait_queues is None:
             return f"a value of {request.size:,} bytes is still on its way to {request.kind} {quote(request.name)}"
         return (
@@ -108,37 +125,44 @@ class Engine:
         return self.namespaces[name]
 
     def _run(self, now: float) -> None:
-        context = self.context
-        while True:
+        """Tries the requests that may now be served. If there are many, it leaves the rest to `turn`."""
+        context, attempts = self.context, 0
+        while not self._behind:
             if context.budget.freed:
                 context.budget.freed = False
                 context.notified.update(context.starved)
                 context.starved.clear()
-            if context.notified:  # Parked requests go first, so that a client's next write queues behind them.
-                requests = context.notified.popitem()[0].candidates()
-            elif self._ready:
-                requests = [self._ready.popleft()]
+            if context.notified and not self._candidates:
+                self._candidates += context.notified.popitem()[0].candidates()
+            elif requests := self._candidates or self._ready:  # Parked requests go before a client's next write.
+                if (request := requests.popleft()).state in WAITING:
+                    self._attempt(request, now)
+                attempts += 1
+                self._behind = attempts >= _AT_ONCE
             else:
                 break
-            for request in requests:
-                if request.state in WAITING:
-                    self._attempt(request, now)
-        while self._changed_sides:
-            self._changed_sides.pop().update(now)
+        self._parked.update_stats(now)
+        while self._unused:
+            name, *key = self._unused.pop()
+            if name in self.namespaces and self.namespaces[name].tidy(*key):
+                del self.namespaces[name]
 
     def _attempt(self, request: Request, now: float) -> None:
-        namespace, operation = self.namespace(request.session.namespace), request.operation
+        session, operation, resource = request.session, request.operation, None
+        namespace = self.namespace(session.namespace)
         try:
             if operation.finishes:
                 self._finish(namespace)
                 self._answer(request, Reply())
             elif operation.removes:
-                self._remove(namespace, (request.kind, request.name) if request.name else None)
+                self._remove(namespace, (request.kind, request.name) if request.name else None, now)
                 self._answer(request, Reply())
-            elif operation.bulky and request.session.congested:
-                for read in request.session.open.values():  # All its parked reads move, so that they keep their order.
+            elif operation.bulky and session.congested:
+                for read in session.open.values():  # All its parked reads move, so that they keep their order.
                     if read is request or (read.operation.bulky and read in self._parked):
-                        self._park(read, request.session, _Parking(self._congested))
+                        self._parked.park(read, session, Place(self._congested))
+            elif request.args.get("continues") and self._is_severed(namespace, request):
+                raise Finished(f"{request.kind} {quote(request.name)} was removed in the middle of this write")
             elif resource := namespace.open(request, now):
                 if namespace.absent:
                     self._retry(list(namespace.absent.waiting_for((request.kind, request.name))))
@@ -149,36 +173,65 @@ class Engine:
                 raise namespace.finished_error()
             else:
                 self._await_creator(namespace, request, now)
-        except Error as error:
-            self._answer(request, Reply.of(error))
         except Exception as error:
-            self._answer(request, Reply.of(fault(error, f"{request.kind}.{request.verb} failed")))
-        if not (namespace.resources or namespace.absent or namespace.finished):
-            del self.namespaces[namespace.name]
+            self._refuse(request, error)
+        if resource is None or resource.vacant:
+            self._unused.add((namespace.name, request.kind, request.name))
+
+    def _is_severed(self, namespace: Namespace, request: Request) -> bool:
+        """Whether the earlier parts of a write went to a resource that has since been removed."""
+        resource, session = namespace.resources.get((request.kind, request.name)), request.session
+        is_first = resource is None or session not in resource.writers.clients
+        return is_first and self.context.removals.latest(namespace.name, request.kind, request.name) > session.welcomed
 
     def _serve(self, resource: Resource, request: Request, now: float) -> None:
-        operation = request.operation
-        if operation.write and not operation.frees:
+        session, operation = request.session, request.operation
+        if operation.write:
             self.context.change_log.require_room(request, now)
+        if session not in resource.users:
+            resource.users.add(session)
+            session.used.add((request.kind, request.name))
         outcome = resource.handle(request, now)
         side = resource.writers if operation.write else resource.readers
         if isinstance(outcome, Reply):
-            _count_reply(request, outcome, side, now)
+            count_reply(request, outcome, side, now)
             self._answer(request, outcome)
         elif isinstance(outcome, Wait):
-            side.clients.add(request.session)
+            if resource.vacant and not resource.wait_queues:  # Its waits must add up, though it goes between them.
+                side = resource.readers = self.missing.side((session.namespace, request.kind, request.name), now)
+            side.clients.add(session)
             watching = operation.watch_flag and request.args.get(operation.watch_flag)
-            self._park(request, outcome.key, _Parking(resource.wait_queues, resource, None if watching else side))
+            self._parked.park(request, outcome.key, Place(resource.wait_queues, resource, None if watching else side))
             return
+        elif isinstance(outcome, RequestEvent):
+            self._ask_for_values(resource, request, outcome)
         else:
             self._unpark(request)
-            if request.size > CHUNK and not request.reserved:
-                self.context.budget.require(request.size, f"a value for {resource}")
-                self.context.budget.charge(request.size)
-                request.reserved = request.size
-            request.advance(outcome)
-            self.context.change_log.effects.append(Upload(request, again=outcome is RequestEvent.ASK_AGAIN))
+            request.advance(RequestEvent.WORK)
+            self._under_way[request] = outcome
+            self.context.chores.start(self._work(request, outcome, side, now))
         resource.notify()
+
+    def _ask_for_values(self, resource: Resource, request: Request, event: RequestEvent) -> None:
+        self._unpark(request)
+        if request.size > CHUNK and not request.reserved:
+            size = max(request.size - resource.prepaid(request), 0)
+            self.context.budget.require(size, f"a value for {resource}")
+            self.context.budget.charge(size, transient=True)
+            request.reserved = size
+        request.advance(event)
+        self._under_way[request] = None
+        self.context.change_log.effects.append(Upload(request, again=event is RequestEvent.ASK_AGAIN))
+
+    def _work(self, request: Request, steps: Steps, side: WaitStats, now: float) -> Iterator[None]:
+        try:
+            while self._under_way.get(request) is steps:
+                yield next(steps)
+        except StopIteration as done:
+            count_reply(request, done.value, side, now)
+            self._answer(request, done.value)
+        except Exception as error:
+            self._refuse(request, error)
 
     def _finish(self, namespace: Namespace) -> None:
         namespace.finished = True
@@ -186,31 +239,38 @@ class Engine:
         for wait_queues in namespace.absent, *(resource.wait_queues for resource in namespace.resources.values()):
             self._retry(wait_queues.everyone())
 
-    def _remove(self, namespace: Namespace, key: tuple[str, str] | None) -> None:
+    def _remove(self, namespace: Namespace, key: tuple[str, str] | None, now: float) -> None:
         """Deletes one resource, or with None resets the namespace."""
-        resources = [resource for other, resource in namespace.resources.items() if key in (None, other)]
-        for resource in resources:
-            self._dislodge(resource)
+        context, keys = self.context, namespace.resources if key is None else namespace.resources.keys() & {key}
+        resources = [namespace.resources[each] for each in keys]
+        for request in [parked for resource in resources for parked in resource.wait_queues.everyone()]:
+            self._dislodge(request)
+        for request in list(self._under_way):
+            if request.session.namespace == namespace.name and key in (None, (request.kind, request.name)):
+                self._dislodge(request)
         if key is None:
             namespace.finished = False
-            self.context.change_log.finished(namespace.name, False)
+            context.change_log.finished(namespace.name, False)
         for resource in resources:
             namespace.remove(resource)
-        self.context.change_log.effects.append(Removed(namespace.name, *(key or (None, ""))))
+        removed = Removed(Removal(namespace.name, *(key or (None, ""))), context.new_origin(now))
+        context.change_log.remember(removed, context.removals.add(*removed))
+        context.change_log.effects.append(removed)
 
-    def _dislodge(self, resource: Resource) -> None:
-        """Fails a doomed resource's parked writes, so that none lands in its successor. Its reads wait on."""
-        for parked in resource.wait_queues.everyone():
-            if parked.operation.ordered:
-                for write in reversed(parked.session.sequence_of(parked)):
-                    self._answer(write, Reply.of(Finished(f"{resource} was removed while this write was waiting")))
-            else:
-                parked.advance(RequestEvent.ORPHAN)
-                self._retry([parked])
+    def _dislodge(self, request: Request) -> None:
+        """Fails a write to a doomed resource, with those behind it, lest they land in its successor. A read waits."""
+        if request.operation.ordered:
+            error = Finished(f"{request.kind} {quote(request.name)} was removed while this write was waiting")
+            for write in reversed(request.session.sequence_of(request)):
+                self._answer(write, Reply.of(error))
+        elif not request.operation.moot_if_absent:
+            request.advance(RequestEvent.ORPHAN)
+            self._under_way.pop(request, None)
+            self._retry([request])
 
     def _await_creator(self, namespace: Namespace, request: Request, now: float) -> None:
         key = request.kind, request.name
-        self._park(request, key, _Parking(namespace.absent, side=self.missing.side((namespace.name, *key), now)))
+        self._parked.park(request, key, Place(namespace.absent, side=self.missing.side((namespace.name, *key), now)))
         head, dormant = namespace.absent.head(key), RequestState.DORMANT
         if head is not None and head.state is dormant and request.state is not dormant:
             # The name is in use again. Retry the older reads, whose settings may create the resource.
@@ -224,25 +284,10 @@ class Engine:
             self._unpark(request)
         self._ready += requests
 
-    def _park(self, request: Request, key: Hashable, parking: _Parking) -> None:
-        if request in self._parked and self._parked[request].wait_queues is not parking.wait_queues:
-            self._unpark(request)
-        parking.wait_queues.park(request, key)
-        if request not in self._parked:
-            self._parked[request] = parking
-            self._count_waiting(parking.side, 1)
-
     def _unpark(self, request: Request) -> None:
-        if parking := self._parked.pop(request, None):
-            parking.wait_queues.remove(request)
-            self._count_waiting(parking.side, -1)
-            if parking.resource is not None:
-                parking.resource.notify()
-
-    def _count_waiting(self, side: WaitStats | None, change: int) -> None:
-        if side is not None:
-            side.waiting += change
-            self._changed_sides.add(side)
+        place = self._parked.unpark(request)
+        if place and (place.resource is None or place.resource.vacant):
+            self._unused.add((request.session.namespace, request.kind, request.name))
 
     def _bound(self, request: Request, now: float) -> None:
         """Bounds the memory and the time of a request that is still waiting."""
@@ -263,11 +308,17 @@ class Engine:
             self._ready.append(following)
         self.context.change_log.emit(Answer(request, reply))
 
+    def _refuse(self, request: Request, error: Exception) -> None:
+        known = error if isinstance(error, Error) else fault(error, f"{request.kind}.{request.verb} failed")
+        self._answer(request, Reply.of(known))
+
     def _release(self, request: Request) -> None:
         request.advance(RequestEvent.CLOSE)
-        self._unpark(request)
+        if request in self._parked:
+            self._unpark(request)
+        self._under_way.pop(request, None)
         if request.reserved:
-            self.context.budget.charge(-request.reserved)
+            self.context.budget.charge(-request.reserved, transient=True)
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
         request.values, request.reassembler = (), None
@@ -277,15 +328,3 @@ def fault(error: Exception, what: str) -> Error:
     """Logs an exception that is the broker's own fault, and returns the error for its client."""
     log.exception(what)
     return Error(f"the broker failed: {quote(error)}")
-
-
-def _count_reply(request: Request, reply: Reply, side: WaitStats, now: float) -> None:
-    """Counts a request that its resource has answered, in the stats of its side and of its client."""
-    operation, session = request.operation, request.session
-    if operation.polls:
-        side.poll(now)
-    elif (operation.write or operation.bulky) and (operation.served_if is None or operation.served_if(request.args)):
-        side.serve(session, now)
-        if operation.items is not None:
-            count = session.produce if operation.write else session.items_out.add
-            count(operation.items(request.args, reply.values), now)

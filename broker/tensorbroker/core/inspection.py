@@ -1,5 +1,6 @@
 """Looking at a broker's data. It creates nothing, consumes nothing, and moves no limiter and no counter."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
@@ -9,9 +10,12 @@ from tensorbroker.protocol import Reply, integer
 from tensorbroker.wire import Header
 
 
-def survey(engine: Engine, now: float) -> Reply:
-    resources = (resource for namespace in engine.namespaces.values() for resource in namespace.resources.values())
-    return Reply({"resources": [_describe(resource, now) for resource in resources]})
+def survey(engine: Engine, now: float) -> Iterator[dict[str, Any]]:
+    """Describes the resources one at a time, since a large table takes milliseconds."""
+    for namespace in list(engine.namespaces.values()):
+        for resource in filter(None, map(namespace.resources.get, list(namespace.resources))):
+            if not resource.vacant:
+                yield _describe(resource, now)
 
 
 def peek(engine: Engine, args: Header) -> Reply:

@@ -31,6 +31,13 @@ class Namespace(Scope):
         self.resources: dict[tuple[str, str], Resource] = {}
         self.absent = WaitQueues()
 
+    def tidy(self, kind: str, name: str) -> bool:
+        """Removes a resource if it is vacant and nothing waits on it. Returns whether the namespace is then empty."""
+        resource = self.resources.get((kind, name))
+        if resource is not None and resource.vacant and not resource.wait_queues:
+            self.remove(resource)
+        return not (self.resources or self.absent or self.finished)
+
     def find(self, cls: type[Kind], name: str) -> Kind | None:
         return cast("Kind | None", self.resources.get((cls.kind, name)))
 
@@ -39,26 +46,33 @@ class Namespace(Scope):
         passed = _passed(request.kind, request.args.get("settings"))
         resource = self.resources.get((request.kind, request.name))
         if resource is not None:
-            if resource.revision > request.session.revision:
+            if resource.wire_revision > request.session.wire_revision:
                 raise Invalid(f"{resource} has settings that this client is too old for; upgrade its tensorbroker")
             resource.accept(passed)
         elif settings.creates(request.kind, passed) and not (passed and request.state is RequestState.DORMANT):
+            if passed:
+                self.context.change_log.require_room(request, now)
             resource = self.create(request.kind, request.name, passed, now)
         return resource
 
     def create(self, kind: str, name: str, passed: settings.Settings, now: float) -> Resource:
         chosen = settings.completed(kind, passed)
-        self.context.limits.check("resources", self.context.resources + 1, "tables, queues, stores and weights")
+        if chosen:
+            self.context.require_place()
         resource = self.resources[kind, name] = _CREATE[kind](name, chosen, self, now)
-        self.context.resources += 1
         if chosen:  # A resource with no settings has nothing to keep until it is written to.
+            resource.occupy()
             self.context.change_log.defined(resource)
         return resource
 
     def remove(self, resource: Resource) -> None:
         del self.resources[resource.kind, resource.name]
-        self.context.resources -= 1
+        self.context.resources -= not resource.vacant
         self.context.change_log.removed(resource)
         self.context.starved.pop(resource, None)
+        self.context.jammed.pop(resource, None)
+        for session in resource.users:
+            session.used.discard((resource.kind, resource.name))
+        resource.readers.clients.clear()
         resource.account.charge(-resource.account.bytes)
         resource.close()

@@ -1,43 +1,33 @@
 """A bounded queue whose consumers hold the items that they are delivered, until they acknowledge or return them."""
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
-from tensorbroker.core.budget import footprint
+from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
+from tensorbroker.core.queue_items import Consumer, Item, Items
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of
 from tensorbroker.wire import Value
 
-Consumer = tuple[Session, int | None]
-
-
-@dataclass(slots=True, eq=False)
-class Item:
-    id: int
-    value: Value
-    version: int | None
-    deliveries: int = 0
-    holder: Consumer | None = None
-    grant: int = 0  # The request with this id last got the item.
-
 
 class Queue(Resource):
-    """The items that are not yet acknowledged. Each is either ready, or held by one consumer."""
+    """Its items, and the rules for which of them come in, go out and are dropped."""
 
     kind = "queue"
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
-        self.items: dict[int, Item] = {}
-        self._ready: OrderedDict[int, Item] = OrderedDict()
-        self._holding: Counter[Consumer] = Counter()
+        self.items = Items(by_version=settings["max_lag"] is not None)
+        self.account.transient, self._footprint = True, self.context.budget.footprint
         self._next_id = self.origin
         self._payload = 0
         self._crammed = False  # The last put found no room while no item was held, so no larger batch can ever form.
+        self._wanted = 0  # The last put that lacked memory needed so many bytes.
+        self._deadlocked = False  # Queues whose batches cannot fill hold the memory that each of them needs.
+        self._purging = False  # Stale items are being dropped, over several turns.
         self._puts, self._acks = Meter(now), Meter(now)
         self._redeliveries = 0
         self._dropped = {"full": 0, "stale": 0, "max_deliveries": 0}
@@ -47,9 +37,11 @@ class Queue(Resource):
     def close(self) -> None:
         if self.settings["max_lag"] is not None:
             self.namespace.followers[self.settings["weights"]].remove(self._drop_stale)
+        items, self.items = self.items, Items(by_version=False)
+        self.context.chores.dispose(*items.parts())
 
     def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
-        return ((item.id, str(item.id), item.value) for item in self.items.values() if item.id >= start)
+        return ((each, str(each), self.items[each].value) for each in itertools.dropwhile(start.__gt__, self.items))
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         """Every item is ready again, since no delivery outlives the broker."""
@@ -61,8 +53,8 @@ class Queue(Resource):
         """The head of each wait queue, except that a consumer with no item in hand goes before one that prefetches."""
         chosen = self.wait_queues.heads()
         for index, head in enumerate(chosen):
-            if head.verb == "get" and (count := head.args["count"]) <= len(self._ready):
-                idle = (get for get in self.wait_queues.waiting_for(count) if _consumer(get) not in self._holding)
+            if head.verb == "get" and (count := head.args["count"]) <= len(self.items.ready):
+                idle = (get for get in self.wait_queues.waiting_for(count) if not self.items.held_by(_consumer(get)))
                 chosen[index] = next(idle, head)
         return chosen
 
@@ -74,7 +66,7 @@ class Queue(Resource):
         (value,) = declared(request, 1)
         limits = (
             ("max_bytes", self.settings["max_bytes"], _size(value)),
-            ("max_memory", self.context.budget.limit, footprint(value)),
+            ("max_memory", self.context.budget.limit, self._footprint(value)),
         )
         for limit, allowed, size in limits:
             if allowed is not None and size > allowed:
@@ -101,13 +93,13 @@ class Queue(Resource):
     def _make_room(self, request: Request, value: Value) -> bool:
         """Drops the oldest items, if that makes room. Until the value arrives, it drops only to free memory for it."""
         victims: list[Item] = []
-        ready, payload, memory = iter(self._ready.values()), 0, 0
+        ready, payload, memory = iter(self.items.ready.values()), 0, 0
         while lack := self._lack(value, request.reserved, len(victims), payload, memory):
             if (victim := next(ready, None)) is None:
                 return False
-            self._note_full(lack)
+            self._note_full(lack, value)
             victims.append(victim)
-            payload, memory = payload + _size(victim.value), memory + footprint(victim.value)
+            payload, memory = payload + _size(victim.value), memory + self._footprint(victim.value)
         for victim in victims:
             if request.values is not None or value.size > self.context.budget.free:
                 self._drop(victim, "full")
@@ -120,7 +112,7 @@ class Queue(Resource):
         if first not in (None, request):
             return Wait(key)
         if lack := self._lack(value, request.reserved):
-            self._note_full(lack)
+            self._note_full(lack, value)
             if lack == "max_memory":
                 self.context.starved[self] = None
             return Wait(key)
@@ -133,70 +125,104 @@ class Queue(Resource):
             return "capacity"
         if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
             return "max_bytes"
-        room = memory + (budget.free - budget.limit // 20 if len(self.items) > items else budget.free)
-        return "max_memory" if not reserved and footprint(value) > room else None
+        room = memory + (budget.spare(20) if len(self.items) > items else budget.free)
+        return "max_memory" if not reserved and self._footprint(value) > room else None
 
-    def _note_full(self, lack: str) -> None:
+    def _note_full(self, lack: str, value: Value) -> None:
+        if lack == "max_memory" and self.items:
+            self._wanted = self._footprint(value)
+            if self not in self.context.jammed:
+                self.context.jammed[self] = None
+                self.notify()
         ours_alone = lack == "max_bytes" or self.account.bytes > self.context.budget.limit / 2
-        if lack != "capacity" and ours_alone and self.items and not self._holding and not self._crammed:
+        if lack != "capacity" and ours_alone and self.items and not self.items.held and not self._crammed:
             self._crammed = True
             self.notify()
 
     def _append(self, item: Item) -> None:
-        self.items[item.id] = self._ready[item.id] = item
-        self._next_id = item.id + 1
+        self.items.add(item)
+        self._next_id, self._deadlocked = item.id + 1, False
         self._payload += _size(item.value)
-        self.account.charge(footprint(item.value))
+        self.account.charge(self._footprint(item.value))
         self.context.change_log.of(self).store(item.id, Stored(item.version, (item.value,)))
 
     def on_get(self, request: Request, now: float) -> Outcome:
         count, capacity = integer("the batch size", request.args["count"]), self.settings["capacity"]
         if capacity is not None and count > capacity:
             raise Invalid(f"a batch of {count:,} can never fill: {self} has capacity {capacity:,}")
-        if not self._ready:
+        if self._purging:
+            return Wait(count)
+        if not self.items.ready:
             self.require_running()
-        if len(self._ready) < count and not self.namespace.finished:
+        if len(self.items.ready) < count and not self.namespace.finished:
             if self._cannot_fill(count):
                 raise Invalid(
                     f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
                     "raise max_bytes or max_memory"
                 )
+            if self._is_deadlocked(count):
+                raise Invalid(
+                    f"a batch of {count:,} can never fill: {self} holds {len(self.items):,} items, and the rest of "
+                    "max_memory is held by other queues whose batches cannot fill either; raise max_memory"
+                )
             return Wait(count)
-        batch = [self._ready.popitem(last=False)[1] for _ in range(min(count, len(self._ready)))]
-        consumer, self._crammed = _consumer(request), False
-        self._holding[consumer] += len(batch)
+        batch, self._crammed, self._deadlocked = self.items.grant(count, _consumer(request)), False, False
+        self.context.jammed.pop(self, None)
         for item in batch:
             self._redeliveries += item.deliveries > 0
-            item.deliveries += 1
-            item.holder, item.grant = consumer, request.id
-        return Reply({"items": [item.id for item in batch]}, [item.value for item in batch])
+            item.deliveries, item.grant = item.deliveries + 1, request.id
+        result: dict[str, Any] = {"items": [item.id for item in batch]}
+        if self.settings["max_lag"] is not None:  # The client checks the batch again as it hands it over.
+            result["oldest"] = min((item.version for item in batch if item.version is not None), default=None)
+        return Reply(result, [item.value for item in batch])
+
+    def _is_deadlocked(self, count: int) -> bool:
+        """Whether this queue and others each wait for a batch that needs memory which only they could free."""
+        jammed, budget = self.context.jammed, self.context.budget
+        if len(jammed) > 1 and self in jammed and not self._deadlocked and self._is_jammed():
+            others = (each for each in jammed if isinstance(each, Queue) and each is not self and each._is_jammed())
+            stuck = {each: least for each in others if (least := each._least_batch())} | {self: count}
+            room = budget.spare(20) + budget.transient - sum(each.account.bytes for each in stuck)
+            if len(stuck) > 1 and all((stuck[each] - len(each.items)) * each._wanted > room for each in stuck):
+                for each in stuck:
+                    each._deadlocked = True
+                    each.notify()
+        return self._deadlocked and self._is_jammed()
+
+    def _is_jammed(self) -> bool:
+        return not self.items.held and (self.settings["on_full"] != "block" or self._has_waiting_put())
+
+    def _has_waiting_put(self) -> bool:
+        return bool(self.wait_queues.head("put") or self.wait_queues.head("put reserved"))
+
+    def _least_batch(self) -> int:
+        """The size of the smallest batch that a consumer waits for, or 0."""
+        return min((head.args["count"] for head in self.wait_queues.heads() if head.verb == "get"), default=0)
 
     def _cannot_fill(self, count: int) -> bool:
-        if not (self._crammed and self._ready):
+        if not (self._crammed and self.items.ready):
             return False
         if self.settings["on_full"] == "block":
-            return bool(self.wait_queues.head("put") or self.wait_queues.head("put reserved"))
+            return self._has_waiting_put()
         most = self.settings["max_bytes"] or self.context.budget.limit
-        return bool(count * min(_size(item.value) for item in self._ready.values()) > most)
+        return bool(count * min(_size(item.value) for item in self.items.ready.values()) > most)
 
     def on_settle(self, request: Request, now: float) -> Outcome:
         acked, failed, unused = (list_of(int, request.args, name) for name in ("ack", "fail", "unused"))
         for item in filter(None, map(self.items.get, acked)):  # The work is done, whoever holds the item by now.
             self._remove(item)
             self._acks.add(1, now)
-        consumer = _consumer(request)
-        if request.args.get("leave") and consumer in self._holding:  # An iterator has closed with prefetched items.
-            unused = [item.id for item in self.items.values() if item.holder == consumer and item.id not in failed]
-        returned = [self.items[item_id] for item_id in {*failed, *unused} & self.items.keys()]
-        self._take_back([item for item in returned if item.holder == consumer], set(unused))
+        held = self.items.held_by(_consumer(request))
+        unseen = held.keys() - set(failed) if request.args.get("leave") else set(unused)  # An iterator leaves them all.
+        self._take_back([held[item_id] for item_id in {*failed, *unseen} if item_id in held], unseen)
         return Reply()
 
     def forget(self, session: Session, now: float) -> None:
         """Only the first batch that an iterator held counts as a failed delivery. The rest were only prefetched."""
-        for consumer in [consumer for consumer in self._holding if consumer[0] is session]:
-            held = [item for item in self.items.values() if item.holder == consumer]
+        for iterator in list(self.items.held.get(session, ())):
+            held = list(self.items.held_by((session, iterator)).values())
             in_hand = min(item.grant for item in held)
-            self._take_back(held, {item.id for item in held if consumer[1] is not None and item.grant != in_hand})
+            self._take_back(held, {item.id for item in held if iterator is not None and item.grant != in_hand})
             self.notify()
 
     def _take_back(self, items: list[Item], unused: set[int]) -> None:
@@ -208,14 +234,24 @@ class Queue(Resource):
             elif self._is_stale(item.version):
                 self._drop(item, "stale")
             else:
-                self._end_hold(item)
-                self._ready[item.id] = item
-                self._ready.move_to_end(item.id, last=False)
+                self.items.put_back(item)
 
     def _drop_stale(self) -> None:
-        for item in [item for item in self._ready.values() if self._is_stale(item.version)]:
-            self._drop(item, "stale")
-            self._crammed = False
+        if not self._purging:
+            self.context.chores.start(self._purge())
+
+    def _purge(self) -> Iterator[None]:
+        self._purging = True
+        while True:
+            least = self.namespace.versions.get(self.settings["weights"], 0) - self.settings["max_lag"]
+            stale, before = self.items.older_than(least), len(self.items)
+            for item in itertools.islice(stale, STEP):
+                self._drop(item, "stale")
+                self._crammed = False
+            if before - len(self.items) < STEP:
+                break
+            yield
+        self._purging = False
         self.notify()
 
     def _is_stale(self, version: int | None) -> bool:
@@ -229,25 +265,16 @@ class Queue(Resource):
         self._dropped[reason] += 1
 
     def _remove(self, item: Item) -> None:
-        self._end_hold(item)
-        del self.items[item.id]
-        self._ready.pop(item.id, None)
+        self.items.remove(item)
         self._payload -= _size(item.value)
-        self.account.charge(-footprint(item.value))
+        self.account.charge(-self._footprint(item.value))
         self.context.change_log.of(self).drop([item.id])
 
-    def _end_hold(self, item: Item) -> None:
-        if item.holder is not None:
-            self._holding[item.holder] -= 1
-            if not self._holding[item.holder]:
-                del self._holding[item.holder]
-            item.holder = None
-
     def explain(self, request: Request, now: float) -> str:
-        held = len(self.items) - len(self._ready)
+        held = len(self.items) - len(self.items.ready)
         if request.verb == "get":
             return (
-                f"{self} has {len(self._ready):,} of the {request.args['count']:,} items asked for, and {held:,} "
+                f"{self} has {len(self.items.ready):,} of the {request.args['count']:,} items asked for, and {held:,} "
                 f"leased; {ago(self._puts.last, now, 'put')}"
             )
         lack = self._lack(declared(request, 1)[0], request.reserved) or "max_bytes"
@@ -265,14 +292,14 @@ class Queue(Resource):
             "capacity": self.settings["capacity"],
             "payload_bytes": self._payload,
             "max_bytes": self.settings["max_bytes"],
-            "leased": len(self.items) - len(self._ready),
+            "leased": len(self.items) - len(self.items.ready),
             "puts": self._puts.total,
             "put_rate": self._puts.rate(now),
             "acks": self._acks.total,
             "ack_rate": self._acks.rate(now),
             "redeliveries": self._redeliveries,
             "dropped": dict(self._dropped),
-            "idle_consumers": len(waiting - self._holding.keys()),
+            "idle_consumers": sum(not self.items.held_by(consumer) for consumer in waiting),
         }
 
 

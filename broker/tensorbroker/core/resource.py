@@ -1,14 +1,16 @@
 """What tables, queues, stores and weights have in common, and what they may answer."""
 
 import abc
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Finished, Invalid, quote
 from tensorbroker.core.budget import Account, Budget
+from tensorbroker.core.chores import Chores
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
+from tensorbroker.core.removals import TICK, RemovalLog
 from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
 from tensorbroker.wire import CHUNK, Limits, Value
@@ -22,7 +24,10 @@ class Wait(NamedTuple):
     key: Hashable
 
 
-Outcome = Reply | Wait | RequestEvent
+Steps = Generator[None, None, Reply]
+"""The making of a large reply. Other requests are served wherever it yields."""
+
+Outcome = Reply | Wait | RequestEvent | Steps
 """What a handler returns. The events `PULL` and `ASK_AGAIN` ask the client for more."""
 
 
@@ -37,13 +42,19 @@ class Context:
     change_log: ChangeLog["Resource"] = field(default_factory=ChangeLog)
     notified: dict["Resource", None] = field(default_factory=dict)  # Their parked requests may now be served.
     starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
-    resources: int = 0
+    jammed: dict["Resource", None] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
+    chores: Chores = field(default_factory=Chores)
+    removals: RemovalLog = field(default_factory=RemovalLog)
+    resources: int = 0  # This leaves out the vacant ones.
     _origin: int = 0
 
     def new_origin(self, now: float) -> int:
         """The time in 32 ns ticks since 2020. Ids count on from it more slowly, so no later resource repeats one."""
-        self._origin = max(self._origin + 1, int((now + self.clock_offset - 1_577_836_800) / 32e-9))
+        self._origin = max(self._origin + 1, int((now + self.clock_offset - 1_577_836_800) / TICK))
         return self._origin
+
+    def require_place(self) -> None:
+        self.limits.check("resources", self.resources + 1, "tables, queues, stores and weights")
 
     def skip_origins(self, used: int) -> None:
         """The origins up to this one are taken, whatever the clock says now."""
@@ -73,7 +84,9 @@ class Resource(abc.ABC):
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         self.name, self.settings, self.namespace = name, settings, namespace
         self.context = namespace.context
-        self.created, self.revision = now, revisions.needed_by(self.kind, settings)
+        self.created, self.wire_revision = now, revisions.needed_by(self.kind, settings)
+        self.vacant = True  # It has neither settings nor data yet, and so lasts only while requests wait on it.
+        self.users: set[Session] = set()
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)
         self.account = Account(self.context.budget, str(self))
@@ -81,6 +94,13 @@ class Resource(abc.ABC):
 
     def __str__(self) -> str:
         return f"{self.kind} {quote(self.name)}"
+
+    def occupy(self) -> None:
+        """Makes the resource last, and count toward the limit."""
+        if self.vacant:
+            self.context.require_place()
+            self.context.resources += 1
+            self.vacant = False
 
     def handle(self, request: Request, now: float) -> Outcome:
         handler: Callable[[Request, float], Outcome] = getattr(self, "on_" + request.verb)
@@ -107,6 +127,14 @@ class Resource(abc.ABC):
                 has = quote(self.settings[setting])
                 raise Invalid(f"{self} has {setting}={has}, but this handle asks for {setting}={quote(value)}")
 
+    def prepaid(self, request: Request) -> int:
+        """The bytes of an upload for which the resource has room set aside already."""
+        return 0
+
+    def renumber(self, origin: int) -> None:
+        """Takes a new origin, since a salvage may have lost some of what clients know by the old one."""
+        self.origin = origin
+
     def forget(self, session: Session, now: float) -> None:  # noqa: B027
         """Takes back whatever a lost client held."""
 
@@ -114,7 +142,7 @@ class Resource(abc.ABC):
         """Takes back the entries that the resource gave its change log in an earlier run."""
 
     def close(self) -> None:  # noqa: B027
-        """Undoes what the resource did outside itself, as it is removed."""
+        """Lets go of the resource's data as it is removed, whoever still refers to it."""
 
     def describe(self) -> dict[str, Any]:
         """What `tensorbroker inspect` shows of the resource, beyond its stats."""

@@ -5,11 +5,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
-from tensorbroker.core.budget import footprint
+from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
-from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, declared
-from tensorbroker.protocol import ABSENT, Meter, Reply, Request, RequestEvent, Settings, list_of
-from tensorbroker.wire import Value
+from tensorbroker.core.resource import Outcome, Resource, Scope, Steps, Wait, declared
+from tensorbroker.protocol import ABSENT, Meter, Reply, Request, RequestEvent, Settings, list_of, listing
+from tensorbroker.wire import CHUNK, SMALL, Value
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
 
@@ -43,6 +43,10 @@ class Store(Resource):
         self._put({str(key): value for key, (_, (value,)) in entries.items()}, now)
         self._writes = Meter(now)
 
+    def close(self) -> None:
+        entries, self.entries = self.entries, {}
+        self.context.chores.dispose(entries)
+
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
         return [request for key in keys for request in self.wait_queues.waiting_for(key)]
@@ -50,6 +54,19 @@ class Store(Resource):
     def on_keys(self, request: Request, now: float) -> Outcome:
         key = request.args.get("key")
         return Reply({"keys": list(self.entries if key is None else self.entries.keys() & {key})})
+
+    def on_list(self, request: Request, now: float) -> Steps:
+        """The keys, and perhaps their entries, as of the first step. The lists shrink as they are used."""
+        keys, entries = list(self.entries), list(self.entries.values()) if request.args.get("entries") else []
+        self._reads.add(len(entries), now)
+        blocks: list[list[Value]] = []
+        while keys:
+            if blocks:
+                yield
+            count = _fitting(reversed(entries)) if entries else 4 * STEP
+            blocks.append(listing.block(keys[-count:], entries[-count:]))
+            del keys[-count:], entries[-count:]
+        return Reply({}, [value for block in reversed(blocks) for value in block])
 
     def on_len(self, request: Request, now: float) -> Outcome:
         return Reply({"len": len(self.entries)})
@@ -95,14 +112,23 @@ class Store(Resource):
     def on_remove(self, request: Request, now: float) -> Outcome:
         self.require_running()
         key, revision = request.args.get("key"), request.args.get("revision")
-        if key is not None and not (key in self.entries and self._is_at(key, revision)):
+        if not (self.entries if key is None else key in self.entries and self._is_at(key, revision)):
             return Reply({"applied": False})
-        keys = list(self.entries) if key is None else [key]
-        self.account.charge(-sum(_footprint(key, self.entries.pop(key).value) for key in keys))
-        self._writes.add(len(keys), now)
-        if keys:
-            self.context.change_log.of(self).drop(keys)
-        return Reply({"applied": bool(keys)})
+        if key is None:
+            self._clear(now)
+        else:
+            self.account.charge(-self._footprint(key, self.entries.pop(key).value))
+            self._writes.add(1, now)
+            self.context.change_log.of(self).drop([key])
+        return Reply({"applied": True})
+
+    def _clear(self, now: float) -> None:
+        """The store begins anew, which takes no longer for a million keys than for one."""
+        self._writes.add(len(self.entries), now)
+        self.account.charge(-self.account.bytes)
+        self.context.change_log.removed(self)
+        self.origin = self.context.new_origin(now)
+        self.close()
 
     def on_share(self, request: Request, now: float) -> Outcome:
         self.require_running()
@@ -121,18 +147,19 @@ class Store(Resource):
         growth = -reserved
         for key, value in values.items():
             self.context.limits.check("name_length", len(key), "characters in a key")
-            growth += _footprint(key, value)
+            growth += self._footprint(key, value)
             if old := self.entries.get(key):
                 if old.live:
                     raise Invalid(f"key {quote(key)} of {self} is a shared buffer: write into it, or delete it first")
-                growth -= _footprint(key, old.value)
+                growth -= self._footprint(key, old.value)
         self.context.budget.require(growth, f"this write to {self}")
 
     def _put(self, values: dict[str, Value], now: float, *, live: bool = False) -> None:
+        self.occupy()
         growth = 0
         for key, value in values.items():
             old = self.entries.get(key)
-            growth += _footprint(key, value) - (_footprint(key, old.value) if old else 0)
+            growth += self._footprint(key, value) - (self._footprint(key, old.value) if old else 0)
             self._revision += 1
             self.entries[key] = Entry(value, self._revision, live)
             if not live:
@@ -141,6 +168,9 @@ class Store(Resource):
         self._writes.add(len(values), now)
         if self.wait_queues:
             self._awaited += filter(self.wait_queues.head, values)
+
+    def _footprint(self, key: str, value: Value) -> int:
+        return len(key) + self.context.budget.footprint(value)
 
     def explain(self, request: Request, now: float) -> str:
         missing = next((key for key in request.args["keys"] if key not in self.entries), None)
@@ -156,5 +186,11 @@ class Store(Resource):
         }
 
 
-def _footprint(key: str, value: Value) -> int:
-    return len(key) + footprint(value)
+def _fitting(entries: Iterable[Entry]) -> int:
+    """How many of these entries one step may copy."""
+    count = size = 0
+    for value, _, _ in entries:
+        count, size = count + 1, size + len(value.layout) + min(value.size, SMALL)
+        if count >= 2 * STEP or size >= CHUNK:
+            break
+    return count

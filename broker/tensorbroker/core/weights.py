@@ -1,22 +1,35 @@
 """The newest version of some weights. Older ones live on only while they are being sent."""
 
 import bisect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.budget import footprint
 from tensorbroker.core.effects import Announce, EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
-from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, WeightsVersion, integer
+from tensorbroker.protocol import (
+    Meter,
+    Reply,
+    Request,
+    RequestEvent,
+    RequestState,
+    Session,
+    Settings,
+    WeightsVersion,
+    integer,
+)
 from tensorbroker.protocol.weights_version import PUSH_LIMIT, is_new, needs_data, only_of
-from tensorbroker.wire import Value
+from tensorbroker.wire import CHUNK, SMALL, Value
 
 _MOST_MARKS = 256
 
 
 class Weights(Resource):
-    """The newest version. The lineage in its stamp is `origin`, which rises whenever the versions start again."""
+    """The newest version. The lineage in its stamp rises whenever a number may be used again.
+
+    That is so after any restart, since the folder may be an older copy, or have lost its tail. The version that was
+    recovered keeps its stamp, so nobody loads it twice, and the next one begins a new lineage.
+    """
 
     kind = "weights"
 
@@ -27,13 +40,41 @@ class Weights(Resource):
         self.publishes, self.pushes, self.fetches = Meter(now), Meter(now), Meter(now)
         self.history = PublishTimes()
         self._claims: dict[Session, int] = {}  # These clients are uploading the versions with these numbers.
+        self._lineage = self.origin
+        self._recovered: tuple[int, int] | None = None  # This is the stamp that the broker started with.
+        self._recovered_keys: list[EntryKey] = []
+        self._set_aside = 0  # The next version may take so many bytes as it arrives, however full the broker is.
+        self._arriving: Request | None = None  # This upload has those bytes.
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
-        for version, (tree, meta) in entries.values():
+        self.occupy()
+        for key, (version, (tree, meta)) in entries.items():
+            self._lineage = max(self.origin, integer("the lineage", key, least=0))
             self._adopt(Stored(integer("version", version), (tree, meta)))
+        self.context.skip_origins(self._lineage)
+        self._recovered, self._recovered_keys = (self._lineage, self.version), list(entries)
+
+    def renumber(self, origin: int) -> None:
+        self.origin = self._lineage = origin
+        self._recovered = origin, self.version
+        if self.version:
+            self._adopt(Stored(self.version, self.newest.values))
 
     def close(self) -> None:
         del self.namespace.versions[self.name]
+        self.context.budget.set_aside -= self._set_aside
+        self.newest = WeightsVersion(self.context.limits)
+
+    def place_of(self, stamp: Sequence[int]) -> int:
+        """The version that a client's stamp stands for, or 0 if it is of weights that the broker has lost."""
+        lineage, version = stamp
+        known = (self._lineage, self.version), self._recovered or (0, 0)
+        return version if any(lineage == own and version <= newest for own, newest in known) else 0
+
+    def prepaid(self, request: Request) -> int:
+        if self._arriving is None or self._arriving.state is RequestState.CLOSED:
+            self._arriving = request
+        return self._set_aside if self._arriving is request else 0
 
     def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
         return list(zip(range(2), ("data", "meta"), self.newest.values, strict=False))[start:]
@@ -46,7 +87,8 @@ class Weights(Resource):
         pending = request.args.get("pending")
         version = self._number(request.args.get("version"), max(self.version, pending or 0))
         if pending is None:  # Otherwise the memory that this version needs is still reserved for the pending one.
-            self.context.budget.require(request.args["size"], f"version {version} of {self}")
+            self.context.budget.require(request.args["size"] - self._set_aside, f"version {version} of {self}")
+        self.occupy()
         self._claims[request.session] = version
         return Reply({"version": version})
 
@@ -55,14 +97,20 @@ class Weights(Resource):
         if request.args.get("claimed") and integer("version", asked) < self.version:  # It was overtaken on its way.
             return Reply(self.newest.notice())
         version, values = self._number(asked, self.version), declared(request, 2)
-        growth = sum(map(footprint, values)) - self.account.bytes
-        self.context.budget.require(growth - request.reserved, f"version {version} of {self}")
+        growth = sum(map(self.context.budget.footprint, values)) - self.account.bytes
+        leeway = SMALL if self.version else 0  # A counter in its meta may have gained a byte.
+        self.context.budget.require(growth - request.reserved, f"version {version} of {self}", leeway)
         if request.values is None:
             return RequestEvent.PULL
+        self.occupy()
+        changes = self.context.change_log.of(self)
+        if self._recovered and self._recovered[0] == self._lineage:
+            self._lineage = self.context.new_origin(now)
+            changes.drop(self._recovered_keys)
         self._adopt(stored := Stored(version, values))
         self.publishes.add(1, now)
         self.history.add(version, now)
-        self.context.change_log.of(self).store(0, stored)
+        changes.store(0 if self._lineage == self.origin else self._lineage, stored)
         self.context.change_log.emit(Announce((self.namespace.name, self.name), self.newest, self.pushes))
         for drop_stale in self.namespace.followers.get(self.name, ()):
             drop_stale()
@@ -76,8 +124,11 @@ class Weights(Resource):
 
     def _adopt(self, stored: Stored) -> None:
         self.version = self.namespace.versions[self.name] = stored.info
-        self.newest = WeightsVersion(self.context.limits, [self.origin, self.version], stored.values)
-        self.account.charge(sum(map(footprint, stored.values)) - self.account.bytes)
+        self.newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
+        budget = self.context.budget
+        self.account.charge(sum(map(budget.footprint, stored.values)) - self.account.bytes)
+        before, self._set_aside = self._set_aside, self.newest.size + SMALL if self.newest.size > CHUNK else 0
+        budget.set_aside += self._set_aside - before
 
     def on_fetch(self, request: Request, now: float) -> Outcome:
         """`have` is the stamp that the client has loaded. With `held`, `pushed` or `notice` it needs no data."""

@@ -1,21 +1,23 @@
 """The change log on disk. It makes records of the core's changes, and holds replies until those are safe."""
 
-import shutil
+import functools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import LimitExceeded, Unavailable, log
-from tensorbroker.core.effects import Announce, Answer, ChangeLog, Stored
+from tensorbroker.core.effects import Announce, Answer, ChangeLog, Removed, Stored
+from tensorbroker.core.removals import Removal
 from tensorbroker.core.resource import Context, Resource
+from tensorbroker.journal import clean_stop
 from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
-from tensorbroker.journal.recovery import FINISHED, REMOVED, Recovery
+from tensorbroker.journal.recovery import FINISHED, GONE, REMOVED, Recovery
 from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
-from tensorbroker.journal.writer import DiskWriter, Fsync
+from tensorbroker.journal.writer import MARGIN, DiskWriter, Fsync
 from tensorbroker.protocol import Reply, Request
 
-_MARGIN = 256 << 10  # So much disk is kept for the records that free space: acknowledgements and deletions.
 _NOTHING = Stored(None, ())
 
 
@@ -27,7 +29,7 @@ class Journal(ChangeLog[Resource]):
         super().__init__()
         self.path = path
         self._writer = DiskWriter(fsync, wake)
-        self._own: KeyedLog  # This log says which runs are finished, and which volumes are being deleted.
+        self._own: KeyedLog  # This log says which runs are finished, and what has been deleted.
         self._logs: dict[tuple[str, str, str], ResourceLog] = {}
         self._changed: dict[ResourceLog, None] = {}  # The request in hand has changed these logs.
         self._removed: list[Volume] = []  # The request in hand has removed these volumes' resources.
@@ -35,13 +37,16 @@ class Journal(ChangeLog[Resource]):
         self._untidy: dict[ResourceLog, None] = {}
         self._busy: dict[Volume, None] = {}
         self._measured = -1.0  # The disk's free space was last measured at this time.
+        self._measured_bytes = 0  # So many bytes had been submitted by then.
 
     def resume(self, recovery: Recovery, context: Context, remember: Remember, now: float) -> None:
         self._measure(now)
+        clean_stop.forget(self.path)
         self._own, logs = reopen(recovery, self.path, self._writer, context, remember, now)
         self._logs = {_key(resource): found for resource, found in logs.items()}
         for found in self._own, *logs.values():
             self._touch(found, hold=True)
+        self._hold_margin()
 
     @property
     def fault(self) -> str | None:
@@ -53,6 +58,12 @@ class Journal(ChangeLog[Resource]):
     def require_room(self, request: Request, now: float) -> None:
         if now - self._measured > 0.01:
             self._measure(now)
+        if request.operation.frees:
+            if self._writer.spare <= 0 and self._writer.failure is None:
+                raise LimitExceeded(
+                    f"the disk is full: {self.path} has no room to record a removal; delete() makes room"
+                )
+            return
         size = sum(value.size + len(value.layout) for value in request.reassembler.values) if request.reassembler else 0
         if self._writer.failure is not None:
             raise LimitExceeded(f"{self._describe(self._writer.failure)}; nothing is written until it can")
@@ -76,7 +87,14 @@ class Journal(ChangeLog[Resource]):
             self._untidy.pop(dead, None)
             self._changed.pop(dead, None)
             self._own.store(REMOVED + dead.volume.path.name, _NOTHING)
+            self._changed[self._own] = None
             self._removed.append(dead.volume)
+            resource.context.chores.dispose(*dead.abandon())
+
+    def remember(self, removed: Removed, forgotten: Removal | None) -> None:
+        self._own.store(GONE + json.dumps(removed.removal), Stored(removed.tick, ()))
+        if forgotten is not None:
+            self._own.drop([GONE + json.dumps(forgotten)])
 
     def finished(self, namespace: str, finished: bool) -> None:
         if finished:
@@ -138,7 +156,8 @@ class Journal(ChangeLog[Resource]):
 
     def tick(self, now: float) -> None:
         self._measure(now)
-        for found in self._logs.values():
+        self._hold_margin()
+        for found in *self._logs.values(), self._own:
             if self._writer.room > 0 and found.save_state():
                 self._touch(found, hold=False)
 
@@ -154,11 +173,14 @@ class Journal(ChangeLog[Resource]):
 
     def close(self) -> None:
         self._commit(None, None)
-        for found in *self._logs.values(), self._own:
-            found.save_state()
-            for each in found.logs:
-                each.close()
+        logs, ends = [*self._logs.values(), self._own], []
+        for found in logs:
+            while found.save_state():
+                pass
+            ends += [each.close() for each in found.logs]
         self._writer.close()
+        if not any(found.volume.lane.jobs for found in logs):
+            clean_stop.write(self.path, ends, self._writer.durable)
         self._collect()
 
     def _commit(self, target: ResourceLog | None, answer: Answer | None) -> None:
@@ -170,6 +192,8 @@ class Journal(ChangeLog[Resource]):
                 hold = answer.request.operation.holds_others
                 if answer.request.operation.write:
                     receipts[answer.request.session, answer.request.id] = answer.reply.result
+            if not receipts and self._writer.submitted_bytes > self._measured_bytes + MARGIN // 8:
+                self._measure(self._measured)  # Acknowledgements ask for no room, yet must not run past the margin.
             if found is self._own:
                 receipts |= (receipt for volume in self._removed for receipt in volume.open_receipts().items())
             found.commit(receipts)
@@ -217,11 +241,12 @@ class Journal(ChangeLog[Resource]):
         return found
 
     def _measure(self, now: float) -> None:
-        written = self._writer.written_bytes
-        try:
-            self._writer.ceiling, self._measured = written + shutil.disk_usage(self.path).free - _MARGIN, now
-        except OSError:
-            self._writer.ceiling = 0
+        self._writer.measure(self.path)
+        self._measured, self._measured_bytes = now, self._writer.submitted_bytes
+
+    def _hold_margin(self) -> None:
+        if not self._writer.holds_margin and self._writer.room > MARGIN:
+            self._own.volume.do(functools.partial(self._writer.hold_margin, self.path))
 
     def _describe(self, error: OSError) -> str:
         return f"the journal cannot write to the disk at {self.path}: {error.strerror}"

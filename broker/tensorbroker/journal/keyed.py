@@ -1,11 +1,13 @@
 """The log of a queue, a store or some weights, which records changes to entries by key.
 
 Once garbage outweighs half of what lives, the oldest file's entries are copied forward and the file is deleted.
+The disk keeps room to drop every entry. If another program takes that, acknowledgements are recorded later, or never
+if their file has been deleted by then.
 """
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.effects import Changes, EntryKey, Stored
@@ -25,20 +27,29 @@ class Index:
     def __init__(self) -> None:
         self.entries: dict[EntryKey, _Indexed] = {}
         self.size = 0
+        self.owed = 0  # Records that dropped the entries one by one would take at most so many bytes.
 
     def apply(self, file: File, stored: dict[EntryKey, Stored], dropped: Sequence[EntryKey]) -> None:
-        for key in *dropped, *stored:
+        self.forget(dropped)
+        for key, entry in stored.items():
             if old := self.entries.get(key):
                 del old.file.keys[key]
                 self.size -= old.size
-                if key not in stored or key in dropped:
-                    del self.entries[key]
-        for key, entry in stored.items():
-            self.entries[key] = _Indexed(entry, file, _size(key, entry))
-            self.size += self.entries[key].size
+            else:
+                self.owed += _bare_size(key)
+            self.entries[key] = new = _Indexed(entry, file, _size(key, entry))
+            self.size += new.size
             file.keys[key] = None
         file.records += 1
         file.changes += len(stored) + len(dropped)
+
+    def forget(self, keys: Iterable[EntryKey]) -> None:
+        for key in keys:
+            if old := self.entries.pop(key, None):
+                del old.file.keys[key]
+                self.size, self.owed = self.size - old.size, self.owed - _bare_size(key)
+        if not self.entries:  # A dict keeps the table of its greatest size until it is cleared.
+            self.entries.clear()
 
 
 class _Indexed(NamedTuple):
@@ -56,9 +67,13 @@ class KeyedLog(Changes):
         self.logs = (self.log,)
         self._stored: dict[EntryKey, Stored] = {}
         self._dropped: dict[EntryKey, None] = {}
+        self._unrecorded: dict[EntryKey, File] = {}  # These were dropped from those files while there was no room.
+        self._owed = 0
+        self._count_owed()
 
     def store(self, key: EntryKey, stored: Stored) -> None:
         self._dropped.pop(key, None)
+        self._unrecorded.pop(key, None)
         self._stored[key] = stored
 
     def drop(self, keys: Iterable[EntryKey]) -> None:
@@ -70,23 +85,37 @@ class KeyedLog(Changes):
     def commit(self, receipts: Receipts) -> None:
         """Writes what one request changed as one record, so that it is recovered whole or not at all."""
         stored, dropped, self._stored, self._dropped = self._stored, list(self._dropped), {}, {}
-        self._write(stored, dropped, receipts)
+        if stored or receipts or self._has_spare():
+            self._write(stored, dropped, receipts)
+        else:
+            self._unrecorded |= {key: self.index.entries[key].file for key in dropped}
+            self.index.forget(dropped)
+            self._count_owed()
+
+    def abandon(self) -> list[dict[Any, Any]]:
+        """Ends a log whose resource is gone. Returns the dicts that hold its entries, to be emptied in steps."""
+        self.volume.writer.owed -= self._owed
+        return [self.index.entries, *(file.keys for file in self.log.files)]
 
     def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""
         files, live = self.log.files, self.index.size
         while len(files) > 1 and not files[0].keys:
             self.log.retire()
-        if self.log.size - live <= live // 2 + 2 * SMALLEST_FILE:
+        oldest, writer = files[0], self.volume.writer
+        pressing = writer.room < SMALLEST_FILE and oldest.changes > len(oldest.keys)
+        if self.log.size - live <= live // 2 + (SMALLEST_FILE // 16 if pressing else 2 * SMALLEST_FILE):
             return False
-        oldest = files[0]
         if len(files) == 1:
             self.log.roll()
         elif oldest.records == 1 and oldest.changes == len(oldest.keys):
             self.log.recycle()
         else:
             entries = {key: self.index.entries[key] for key in itertools.islice(oldest.keys, _COPY_STEP)}
-            if sum(entry.size for entry in entries.values()) > self.volume.writer.room:
+            # The margin is spent only on a copy that can finish, and so free the file.
+            if sum(entry.size for entry in entries.values()) > writer.room and not (
+                self._has_spare() and sum(self.index.entries[key].size for key in oldest.keys) < writer.spare
+            ):
                 return False
             self._copy_forward(entries)
         return True
@@ -108,7 +137,19 @@ class KeyedLog(Changes):
             self._write(batch, [], {})
 
     def save_state(self) -> bool:
-        return False  # All that a keyed resource keeps is in its entries.
+        """Records some of the drops that had no room, and says whether there were any."""
+        if not (self._unrecorded and self._has_spare()):
+            return False
+        some = [self._unrecorded.popitem() for _ in range(min(len(self._unrecorded), _COPY_STEP))]
+        self._write({}, [key for key, file in some if file.number >= self.log.files[0].number], {})
+        return True
+
+    def _has_spare(self) -> bool:
+        return self.volume.writer.spare > 0 and self.volume.writer.failure is None
+
+    def _count_owed(self) -> None:
+        self.volume.writer.owed += self.index.owed - self._owed
+        self._owed = self.index.owed
 
     def _write(self, stored: dict[EntryKey, Stored], dropped: list[EntryKey], receipts: Receipts) -> None:
         values = [value for entry in stored.values() for value in entry.values]
@@ -119,6 +160,7 @@ class KeyedLog(Changes):
         entries = [(key, entry.info, len(entry.values)) for key, entry in stored.items()]
         self.log.append({"type": "change", "set": entries, "drop": dropped}, values, receipts)
         self.index.apply(self.log.newest, stored, dropped)
+        self._count_owed()
 
 
 class KeyedRecovery:
@@ -145,5 +187,9 @@ class KeyedRecovery:
         return KeyedLog(volume, self._index, files)
 
 
+def _bare_size(key: EntryKey) -> int:
+    return _OVERHEAD + len(str(key).encode())
+
+
 def _size(key: EntryKey, entry: Stored) -> int:
-    return _OVERHEAD + len(str(key).encode()) + sum(value.size + len(value.layout) for value in entry.values)
+    return _bare_size(key) + sum(value.size + len(value.layout) for value in entry.values)

@@ -15,7 +15,8 @@ from pathlib import Path
 from tensorbroker import _posix
 from tensorbroker.core.effects import Announce, Answer, EntryKey
 from tensorbroker.journal.records import FILE_HEADER, Draft
-from tensorbroker.journal.writer import DiskWriter, Job, Lane, Sink, rewrite, step
+from tensorbroker.journal.sink import Job, Sink, rewrite, step
+from tensorbroker.journal.writer import DiskWriter, Lane
 from tensorbroker.protocol import Session
 from tensorbroker.wire import Header, Value
 
@@ -136,16 +137,23 @@ class Log:
         drafts = [Draft.of(self._begin(file)), *records, self._successor()]
         size = len(FILE_HEADER) + sum(draft.size for draft in drafts)
         self.sync()
-        self.volume.submit(functools.partial(rewrite, self._path(file), drafts, self.volume.writer.durable), size)
+        writer = self.volume.writer
+        self.volume.submit(
+            functools.partial(rewrite, self._path(file), drafts, writer.durable, writer.open_files), size
+        )
         self.size, file.size = self.size - file.size + size, size
 
     def sync(self) -> None:
         self.volume.do(self._sink.sync)
 
-    def close(self) -> None:
-        """Ends with a `stop` record, so that damage to an earlier record is not taken for a torn tail."""
+    def close(self) -> tuple[Path, int]:
+        """Ends with a `stop` record, so that damage to an earlier one is not taken for a torn tail.
+
+        Returns the newest file, and the size that it will have.
+        """
         self.append({"type": "stop"})
         self._close(self._sink)
+        return self._path(self.newest), self.newest.size
 
     def _append(self, file: File, sink: Sink, draft: Draft) -> None:
         self.volume.submit(functools.partial(sink.append, draft), draft.size)
@@ -173,7 +181,7 @@ class Log:
         self.volume.do(functools.partial(self.volume.lane.sinks.pop, sink))
 
     def _open(self) -> None:
-        self._sink = sink = Sink(self._path(self.newest), self.volume.writer.durable)
+        self._sink = sink = Sink(self._path(self.newest), self.volume.writer.durable, self.volume.writer.open_files)
         self.volume.do(functools.partial(self.volume.lane.sinks.setdefault, sink))
         self.volume.submit(functools.partial(sink.open, self.newest.size))
         if not self.newest.size:

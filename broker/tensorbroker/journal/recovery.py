@@ -1,15 +1,18 @@
 """Reads a data folder back into the core. It changes nothing on disk, and leaves any repair to `repair.py`."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tensorbroker._errors import Error, Invalid, LimitExceeded, quote
+from tensorbroker.core.budget import FIRST_OVERHEAD
 from tensorbroker.core.engine import Engine
+from tensorbroker.core.removals import Removal
 from tensorbroker.core.resource import Resource
-from tensorbroker.journal import folder
+from tensorbroker.journal import clean_stop, folder
 from tensorbroker.journal.keyed import KeyedRecovery
 from tensorbroker.journal.log import File, Files
 from tensorbroker.journal.records import Flaw, Record, scan
@@ -17,7 +20,7 @@ from tensorbroker.journal.table import TableRecovery
 from tensorbroker.protocol import KINDS, settings
 from tensorbroker.wire import Header
 
-FINISHED, REMOVED = "finished:", "removed:"  # The keys in the broker's own volume start with these.
+FINISHED, REMOVED, GONE = "finished:", "removed:", "gone:"  # The keys in the broker's own volume start with these.
 
 Receipt = tuple[str, int, float, Header]
 Contents = KeyedRecovery | TableRecovery
@@ -52,11 +55,15 @@ class Recovery:
         self.torn: list[str] = []
         self._engine, self._now, self._salvage = engine, now, salvage
         self._removed: set[str] = set()
+        limit = engine.context.budget.limit
         try:
+            self._ends = clean_stop.read(path)
             for volume in folder.volumes(path):
                 self._read(Found(volume))
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
+        finally:
+            engine.context.budget.limit = limit
 
     def _read(self, found: Found) -> None:
         kind, origin = folder.kind_and_origin(found.path)
@@ -95,8 +102,11 @@ class Recovery:
                     self._apply(found, files[-1], record, suffix)
         if oldest and files[0].number > oldest:
             self._missing(found, oldest, suffix)
-        if newest and files[-1].number < newest:
-            self._missing(found, files[-1].number + 1, suffix)
+        ended, size = self._ends.get((found.path.name, suffix), (0, 0))
+        if (last := max(paths, default=0)) < max(newest, ended):
+            self._missing(found, last + 1 if last else ended, suffix)
+        elif ended and last == ended and (cut := paths[last].stat().st_size) < size:
+            self._damaged(found, paths[last], cut, f"the file had {size:,} bytes when the broker stopped")
 
     def _require_all_logs(self, found: Found) -> None:
         """A volume's logs are made one after the other, and all of them before its first record of data."""
@@ -157,15 +167,24 @@ class Recovery:
         found.contents.begin(begin)
 
     def _restore(self, found: Found) -> None:
-        entries = found.contents.entries() if found.contents else {}
+        context, entries = self._engine.context, found.contents.entries() if found.contents else {}
         if found.resource is not None:
             found.resource.restore(entries, self._now)
+            # A folder that the first release opened under this limit must still open, though it counted less.
+            count = sum(len(entry.values) for entry in entries.values())
+            context.budget.limit += count * (context.budget.overhead - FIRST_OVERHEAD)
             return
-        for key in map(str, entries):
+        removals = []
+        for key, entry in ((str(key), entry) for key, entry in entries.items()):
             if key.startswith(FINISHED):
                 self._engine.namespace(key.removeprefix(FINISHED)).finished = True
+            elif key.startswith(GONE):
+                removals.append((settings.integer("a tick", entry.info), Removal(*json.loads(key.removeprefix(GONE)))))
             else:
                 self._removed.add(key.removeprefix(REMOVED))
+        for tick, removal in sorted(removals, key=lambda pair: pair[0]):
+            context.removals.add(removal, tick)
+            context.skip_origins(tick)
 
     @contextlib.contextmanager
     def _blaming(self, found: Found, path: Path, offset: int) -> Iterator[None]:

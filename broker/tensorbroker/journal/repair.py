@@ -34,7 +34,7 @@ def reopen(
             volume.receipts[remember(client, request_id, patience, result), request_id] = result
         if found.damage:
             if found.resource is not None:
-                found.resource.origin = origin  # Items may have new numbers now, and weights an older version.
+                found.resource.renumber(origin)
             logs[found.resource] = fresh = found.contents.open(volume, {})
             fresh.write_all()
             fresh.log.sync()  # The damaged volume is set aside only once the new one is safe.

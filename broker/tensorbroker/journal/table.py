@@ -6,6 +6,7 @@ Priorities and the limiter have a log of their own, which a sweep over all the m
 """
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +59,9 @@ class TableLog(Changes):
             self._priorities.append({"type": "masses", "count": len(numbers)}, [value_of([numbers, masses])])
         else:
             self._behind = True
+
+    def abandon(self) -> list[dict[Any, Any]]:
+        return []  # The items are in the table alone.
 
     def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""

@@ -5,127 +5,28 @@ several gigabytes delays nobody else. A job that fails, on a full disk say, stay
 """
 
 import contextlib
-import functools
-import io
+import errno
 import os
+import shutil
+import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
-from tensorbroker import _posix
-from tensorbroker.journal.records import FILE_HEADER, Draft
-from tensorbroker.wire import CHUNK, Frame
+from tensorbroker.journal.sink import Job, OpenFiles, Sink
+from tensorbroker.wire import CHUNK
 
 Fsync = Literal["never", "second", "always"]
 
-Job = Iterator[int | OSError]
-"""Work in steps. Each step yields the bytes that it wrote, or an error, after which it is tried again."""
-
 _RETRY_SECONDS = 0.05
-_PIECES = 512  # One system call writes at most so many buffers.
+_FREEING = 32 << 10  # A job of up to so many bytes may be one that frees space.
+_LAST_RESORT = 64 << 10  # This much of the margin is only for deleting resources and files.
 
-
-def step(action: Callable[[], object]) -> Job:
-    while True:
-        try:
-            action()
-            return
-        except OSError as error:
-            yield error
-
-
-class Sink:
-    """A file that is being appended to. The disk's thread owns it."""
-
-    def __init__(self, path: Path, durable: bool) -> None:
-        self.path, self._durable = path, durable
-        self.unsynced = False
-        self._file: io.FileIO | None = None
-        self._offset = 0
-
-    def open(self, keep: int = 0) -> Job:
-        """Starts the file, or cuts it to its first `keep` bytes and goes on from there."""
-        yield from step(functools.partial(self._open, keep))
-        if not keep:
-            yield from self._write([FILE_HEADER])
-
-    def append(self, draft: Draft) -> Job:
-        return self._write(draft.encode(self._offset))
-
-    def sync(self) -> None:
-        if self._durable and self.unsynced and self._file is not None:
-            os.fsync(self._file.fileno())
-        self.unsynced = False
-
-    def close(self) -> None:
-        self.sync()
-        self.drop()
-
-    def drop(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file = None
-
-    def _open(self, keep: int) -> None:
-        self.drop()
-        is_new = not self.path.parent.exists()
-        self.path.parent.mkdir(mode=0o700, exist_ok=True)
-        self._file = io.FileIO(self.path, "a", opener=lambda path, flags: os.open(path, flags, 0o600))
-        self._offset = self._file.truncate(keep)
-        if self._durable:
-            for folder in self.path.parents[: 1 + is_new]:
-                _posix.sync_folder(folder)
-
-    def _write(self, pieces: Iterable[Frame]) -> Job:
-        views: deque[memoryview] = deque()
-        size = 0
-        for piece in pieces:
-            if len(piece):
-                views.append(memoryview(piece))
-                size += len(piece)
-            if size >= CHUNK or len(views) >= _PIECES:
-                yield from self._drain(views)
-                size = 0
-        yield from self._drain(views)
-
-    def _drain(self, views: deque[memoryview]) -> Job:
-        assert self._file is not None
-        while views:
-            try:
-                left = written = _posix.write_many(self._file.fileno(), views)
-            except OSError as error:
-                yield error
-                continue
-            self._offset += written
-            self.unsynced = True
-            while views and left >= len(views[0]):
-                left -= len(views.popleft())
-            if left:
-                views[0] = views[0][left:]
-            yield written
-
-
-def rewrite(path: Path, drafts: list[Draft], durable: bool) -> Job:
-    """Replaces a file with a smaller one that says the same. If that fails, the old one stays."""
-    sink = Sink(path.with_suffix(".tmp"), durable)
-
-    def write() -> Job:
-        yield from sink.open()
-        for draft in drafts:
-            yield from sink.append(draft)
-        yield from step(sink.close)
-        yield from step(lambda: sink.path.replace(path))
-
-    for outcome in write():
-        if isinstance(outcome, OSError):
-            sink.drop()
-            with contextlib.suppress(OSError):
-                sink.path.unlink()
-            return
-        yield outcome
+MARGIN = 256 << 10
+"""The disk that is kept for the records which free space. A nameless file holds it, so no other program can take it."""
 
 
 class Lane:
@@ -136,7 +37,7 @@ class Lane:
         self.submitted = self.abandoned = 0
         self.finished = self.done = 0  # A finished job is done once it is as safe as `fsync` asks.
         self.error: OSError | None = None
-        self.sinks: dict[Sink, None] = {}  # These files are open.
+        self.sinks: dict[Sink, None] = {}  # These files are being appended to.
         self.job: Job | None = None
 
     def drop_sinks(self) -> None:
@@ -145,12 +46,15 @@ class Lane:
 
 
 class DiskWriter:
-    """The disk's thread and its counts. The loop calls the methods, and sets `ceiling` and `failure`."""
+    """The disk's thread and its counts. The loop calls the methods, and sets `owed` and `failure`."""
 
     def __init__(self, fsync: Fsync, progressed: Callable[[], None]) -> None:
         self.fsync, self.durable = fsync, fsync != "never"
         self.submitted_bytes = self.written_bytes = 0
         self.ceiling = 0  # The disk has room for `submitted_bytes` to reach this.
+        self.owed = 0  # It would take so many bytes to record the removal of every entry, one at a time.
+        self.open_files = OpenFiles()
+        self._margin: IO[bytes] | None = None
         self.failure: OSError | None = None
         self._progressed = progressed
         self._arrivals: deque[Lane] = deque()
@@ -161,7 +65,34 @@ class DiskWriter:
 
     @property
     def room(self) -> int:
-        return 0 if self.failure else self.ceiling - self.submitted_bytes
+        """The bytes that writes may take."""
+        return 0 if self.failure else self.ceiling - self.submitted_bytes - self.owed - MARGIN
+
+    @property
+    def spare(self) -> int:
+        """The bytes that may be taken in order to free more."""
+        return self.ceiling - self.submitted_bytes - _LAST_RESORT
+
+    @property
+    def holds_margin(self) -> bool:
+        return self._margin is not None
+
+    def measure(self, path: Path) -> None:
+        counted = self.written_bytes + MARGIN * self.holds_margin
+        try:
+            self.ceiling = counted + shutil.disk_usage(path).free
+        except OSError:
+            self.ceiling = 0
+
+    def hold_margin(self, path: Path) -> None:
+        """Runs on the disk's thread. The bytes are random, since a file system may not store zeros."""
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+            if self._margin is None:
+                file = undo.enter_context(tempfile.TemporaryFile(dir=path))
+                file.write(os.urandom(MARGIN))
+                file.flush()
+                self._margin = file
+                undo.pop_all()
 
     def submit(self, lane: Lane, job: Callable[[], Job], size: int = 0) -> None:
         lane.jobs.append((job, size))
@@ -178,6 +109,12 @@ class DiskWriter:
         self._stopping = True
         self._wakeup.set()
         self._thread.join()
+        self._release_margin()
+
+    def _release_margin(self) -> None:
+        margin, self._margin = self._margin, None
+        if margin is not None:
+            margin.close()
 
     def _run(self) -> None:
         active: dict[Lane, None] = {}
@@ -216,7 +153,10 @@ class DiskWriter:
                 self.written_bytes += lane.jobs.popleft()[1]
                 lane.job, lane.finished = None, lane.finished + 1
             elif isinstance(outcome, OSError):
-                error = outcome
+                if self._margin and outcome.errno in (errno.ENOSPC, errno.EDQUOT) and lane.jobs[0][1] <= _FREEING:
+                    self._release_margin()
+                else:
+                    error = outcome
             else:
                 budget -= outcome
         must_sync = self.fsync == "always" or (lane.error is not None and error is None)

@@ -77,10 +77,10 @@ class HttpServer:
         try:
             # The client left, was too slow, or made way for a newer one.
             with contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+                writer.transport.set_write_buffer_limits(0)  # So `drain` waits until the system has every byte.
                 writer.write(await self._answer(reader, task))
-                writer.close()
                 async with asyncio.timeout(_DEADLINE):
-                    await writer.wait_closed()
+                    await writer.drain()
         finally:
             self._open.pop(task, None)
             writer.transport.abort()

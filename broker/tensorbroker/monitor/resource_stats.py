@@ -19,10 +19,10 @@ class Lag(NamedTuple):
 
 
 def lag_of(session: Session, weights: Weights | None, name: str, now: float) -> Lag:
-    lineage, version = session.loaded[name]
+    version = session.loaded[name][1]
     if weights is None:
         return Lag(version, 0, 0.0)
-    held = version if lineage == weights.origin else 0
+    held = weights.place_of(session.loaded[name])
     if held >= weights.version:
         return Lag(version, 0, 0.0)
     superseded = weights.history.superseded(held) or weights.created

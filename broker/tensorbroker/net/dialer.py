@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tensorbroker._errors import Unauthorized
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
 from tensorbroker.net.keys import ClientKey
+from tensorbroker.net.resolver import Resolver
 
 _EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00"  # The start of ZMTP's greeting. The peer's names its mechanism.
@@ -26,7 +28,7 @@ class Dialer:
     ) -> None:
         self.attempt = 0  # This counts the sockets.
         self._context, self._poller, self.address, self._key, self._sndhwm = context, poller, address, key, sndhwm
-        self._failures = 0
+        self._failures, self._resolver = 0, Resolver(address)
         self.socket: transport.Socket
         self.monitor: transport.Socket
         self._connect()
@@ -34,7 +36,25 @@ class Dialer:
     def reconnect(self) -> None:
         """Always on a fresh socket: a DEALER would deliver its old messages to whatever broker comes next."""
         self.close()
+        for _ in range(1000):  # ZeroMQ frees the old descriptors a moment later, and this process may have no others.
+            if not transport.lacks_descriptors(3):
+                break
+            time.sleep(0.001)
         self._connect()
+
+    def is_misdirected(self, now: float) -> bool:
+        """Looks up the host of a socket that has yet to connect. True if it takes a new socket to reach it."""
+        if not self._shaken:
+            self._resolver.refresh(now)
+        return not self._shaken and self._resolver.ipv6 != self.ipv6
+
+    def obstacle(self) -> str | None:
+        """What on this side keeps the socket from connecting, if anything does. Any thread may ask."""
+        if self._shaken:
+            return None
+        return (
+            "this process has run out of file descriptors" if transport.lacks_descriptors(1) else self._resolver.problem
+        )
 
     def close(self) -> None:
         self.socket.disable_monitor()
@@ -59,8 +79,9 @@ class Dialer:
         self._shaken = False  # The handshake of the current socket has succeeded.
         options = {"sndhwm": self._sndhwm, "reconnect_ivl": 50, "reconnect_ivl_max": 250}
         security = self._key.socket_options() if self._key else {}
-        self.socket = transport.open_socket(self._context, zmq.DEALER, ipv6=self.address.is_ipv6, **options | security)
-        self.monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://dealer-monitor-{self.attempt}")
+        self.ipv6 = self._resolver.ipv6
+        self.socket = transport.open_socket(self._context, zmq.DEALER, ipv6=self.ipv6, **options | security)
+        self.monitor = transport.open_monitor(self.socket, _EVENTS, f"dealer-monitor-{self.attempt}")
         self.socket.connect(self.address.url())
         for source in self.socket, self.monitor:
             self._poller.register(source, zmq.POLLIN)

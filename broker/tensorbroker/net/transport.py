@@ -1,5 +1,8 @@
 """Multipart messages on a ZeroMQ socket, without the enums that pyzmq builds for every frame."""
 
+import contextlib
+import errno
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +27,25 @@ def open_socket(context: zmq.Context[Any], kind: int, *, ipv6: bool, **options: 
     for option, value in {"linger": 0, "tcp_keepalive": 1, "ipv6": ipv6, **options}.items():
         setattr(socket, option, value)
     return socket
+
+
+def open_monitor(socket: Socket, events: int, name: str) -> Socket:
+    """It holds any number of events. ZeroMQ blocks on a full one, under a lock that closing it needs."""
+    socket.monitor(f"inproc://{name}", events)
+    monitor = open_socket(socket.context, zmq.PAIR, ipv6=False, rcvhwm=0)
+    monitor.connect(f"inproc://{name}")
+    return monitor
+
+
+def lacks_descriptors(count: int) -> bool:
+    """Whether this process cannot open so many more files."""
+    try:
+        with contextlib.ExitStack() as opened:
+            for _ in range(count):
+                opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return error.errno in (errno.EMFILE, errno.ENFILE)
+    return False
 
 
 def send(socket: Socket, frames: Sequence[Frame], *, borrow: bool = False) -> None:

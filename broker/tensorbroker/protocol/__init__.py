@@ -4,7 +4,7 @@ A request has an id that its client never reuses. The broker keeps each reply un
 request that is sent again, over a new connection, gets the same reply and is not applied again.
 """
 
-from tensorbroker.protocol.call import NEW, SUBMIT, Call
+from tensorbroker.protocol.call import CHORE, NEW, PREFETCH, QUEUED, SUBMIT, WRITE, Call
 from tensorbroker.protocol.client_session import ClientSession
 from tensorbroker.protocol.downloads import CHUNKS_IN_FLIGHT
 from tensorbroker.protocol.heartbeat import GRACE, Heartbeat

@@ -21,6 +21,16 @@ class CallEvent(enum.StrEnum):
     SUBMIT, SEND, FINISH, ABANDON = "submit", "send", "finish", "abandon"
 
 
+class Lane(enum.IntEnum):
+    """Who waits for a call. `window.py` holds back all but the last sort when the broker has no room for them."""
+
+    CHORE = 0  # Nobody waits, and the broker answers at once.
+    WRITE = 1
+    PREFETCH = 2
+    WAITED = 3
+
+
+CHORE, WRITE, PREFETCH, WAITED = Lane
 NEW, QUEUED, SENT, WITHDRAWN, DONE, DISCARDED = CallState
 SUBMIT, SEND, FINISH, ABANDON = CallEvent
 
@@ -40,8 +50,10 @@ class Call:
     The caller's thread makes a call and posts it. The I/O thread then owns it, and runs its callbacks, until `done`.
     """
 
-    def __init__(self, header: Header, values: Sequence[Value] = (), deadline: float | None = None) -> None:
-        self.header, self.values, self.deadline = header, values, deadline
+    def __init__(
+        self, header: Header, values: Sequence[Value] = (), deadline: float | None = None, lane: Lane = WAITED
+    ) -> None:
+        self.header, self.values, self.deadline, self.lane = header, values, deadline, lane
         self.private = True  # The segments of the reply go to the user, who may write to them.
         self.overtakes = 0  # So many background writes may linger, and go after this call.
         self.on_done: Callable[[Call], None] | None = None  # This runs before any waiter wakes.
@@ -52,6 +64,9 @@ class Call:
         self.id = 0
         self.since = 0.0  # This is when it was submitted.
         self.removals = 0  # This is the session's count of them, as the reply began to arrive.
+        self.doubtful = False  # Its reply may be one that the broker made before its resource was removed.
+        self.paused = 0.0  # This process has stood still for so many seconds since the call was sent.
+        self.pulled = False  # The broker has asked for its values.
         self.chunks: Sequence[Sequence[Frame]] = ()  # A full broker drops these, and asks for them again later.
         self.reassembler: Reassembler | None = None
         self.done = False

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from tensorbroker._errors import BY_NAME, Error, Timeout, Unavailable
+from tensorbroker._errors import BY_NAME, Error, Finished, Timeout, Unavailable, quote
 from tensorbroker.protocol import revisions
 from tensorbroker.protocol.call import ABANDON, DONE, QUEUED, SEND, SENT, SUBMIT, WITHDRAWN, Call
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.protocol.server_session import REPLY_WINDOW
+from tensorbroker.protocol.window import Window
 from tensorbroker.wire import Frame, Header, Limits, Value, header as headers, multipart
 
 
@@ -29,6 +30,7 @@ class ClientSession:
     def __init__(self, send: Callable[[bytes, Sequence[Frame]], None], segments: Segments) -> None:
         self.calls: dict[int, Call] = {}
         self.limits = Limits()
+        self.window = Window(self.calls, self.limits.parked_requests)
         self.lacked: dict[str, str] = {}  # The broker or a relay is too old for these additions to the wire.
         self.online = False
         self.removals = 0  # This counts the resets and deletions that the broker has told of.
@@ -42,15 +44,29 @@ class ClientSession:
         call.advance(SUBMIT)
         call.id, call.since = next(self._ids), now
         self.calls[call.id] = call
-        if self.online:
+        if self.online and self.window.admit(call):
             self._transmit(call, now)
+        else:
+            self.window.hold(call)
+            self.send_held(now)
+
+    def expedite(self, call: Call, now: float) -> None:
+        """Someone now waits for a background call."""
+        if call.state is QUEUED:
+            self.window.expedite(call)
+            self.send_held(now)
+
+    def send_held(self, now: float) -> None:
+        if self.online and self.window.held:
+            for call in self.window.due(now):
+                self._transmit(call, now)
 
     def abandon(self, call: Call, error: Error) -> None:
         """Stops waiting for a call. One that was sent stays open until the broker says how it ended."""
         if call.state is DONE:
             self._orphan(call)
         elif call.state is QUEUED:
-            del self.calls[call.id]
+            self._close(call)
         elif call.state is SENT and self.online:
             self.tell({"op": "cancel", "id": call.id})
         call.finish(error, ABANDON)
@@ -61,19 +77,36 @@ class ClientSession:
             unknown = _may_be_applied(call)
             self.abandon(call, Unavailable(f"{why}; the write may have been applied") if unknown else Timeout(why))
 
-    def resume(self, forgotten: bool, now: float) -> None:
-        """Sends every open call, in order, on a new socket. If `forgotten`, the broker has lost only the session."""
-        self.online = True
-        self._confirm.clear()
+    def sent(self) -> list[Call]:
+        """The open calls that a broker may have."""
+        return [call for call in self.calls.values() if call.state is not QUEUED]
+
+    def missed_removal(self, kind: str | None, name: str, when: float) -> None:
+        """A resource, or with no `kind` every one, was removed while the client was away. Older writes go with it."""
         for call in list(self.calls.values()):
+            op, own_name = call.header["op"], call.header.get("name")
+            if call.done or (kind is not None and (op.partition(".")[0], own_name) != (kind, name)):
+                continue
+            call.doubtful = call.state is SENT
+            if OPERATIONS[op].ordered and call.since < when:
+                self._fail(
+                    call, Finished(f"{op.partition('.')[0]} {quote(own_name)} was removed before this write came")
+                )
+
+    def resume(self, forgotten: Callable[[Call], bool], now: float) -> None:
+        """Sends every open call, in order, on a new socket, except a write whose receipt may be `forgotten`."""
+        self.window.limit, self.window.stalled = self.limits.parked_requests, False
+        for call in self.sent():
             call.reassembler, call.result = None, {}
             if call.state is WITHDRAWN:
                 self.tell({"op": "cancel", "id": call.id})
-            elif forgotten and _may_be_applied(call):
-                del self.calls[call.id]
-                call.finish(Unavailable("the broker gave up on this client; the write may have been applied"))
+            elif _may_be_applied(call) and forgotten(call):
+                self._fail(call, Unavailable("the broker gave up on this client; the write may have been applied"))
             else:
+                call.paused, call.pulled = 0.0, False
                 self._transmit(call, now)
+        self.online = True  # Calls that were made meanwhile, by those that failed, were held until now.
+        self.send_held(now)
 
     def tell(self, header: Header, frames: Sequence[Frame] = ()) -> None:
         """Sends a message, with the confirmations and releases that are due."""
@@ -96,6 +129,7 @@ class ClientSession:
         if call is None:
             return
         if op == "pull":
+            call.pulled = True
             for chunk in call.chunks[header["start"] : header["stop"]]:
                 self.tell({"op": "chunk", "id": call.id}, chunk)
         elif op == "again":
@@ -103,9 +137,32 @@ class ClientSession:
                 call.make_whole(call)
                 self._transmit(call, now)
         else:
-            if op is None:
+            self._read_reply(call, header, frames)
+            if self.window.held:
+                self.send_held(now)
+
+    def _read_reply(self, call: Call, header: Header, frames: Sequence[Frame]) -> None:
+        try:
+            if "op" not in header:
                 self._begin_reply(call, header)
-            self._continue_reply(call, frames)
+            if call.reassembler is not None and not self._continue_reply(call, call.reassembler, frames):
+                return
+            code = call.result.get("error")
+            error = None if code is None else BY_NAME.get(code, Error)(call.result["message"])
+        except OSError:  # A segment would not map. The I/O thread has the reply sent again without one.
+            raise
+        except Exception as problem:
+            self._orphan(call)
+            reason = problem if isinstance(problem, Error) else quote(problem)
+            error = (type(problem) if isinstance(problem, Error) else Error)(f"the reply could not be read: {reason}")
+        else:
+            if call.state is WITHDRAWN:
+                self._orphan(call)
+        self._close(call)
+        self._confirm.append(call.id)
+        if len(self._confirm) >= self.limits.parked_requests // 4:  # Unconfirmed replies count against that limit.
+            self.unconfirmed = REPLY_WINDOW
+        call.finish(error)
 
     def _begin_reply(self, call: Call, header: Header) -> None:
         call.result, call.removals = header, self.removals
@@ -115,23 +172,24 @@ class ClientSession:
             attach = functools.partial(self._segments.attach, call)
             call.reassembler = multipart.Reassembler(header["values"], self.limits, attach)
 
-    def _continue_reply(self, call: Call, frames: Sequence[Frame]) -> None:
-        if call.reassembler is not None:
-            call.reassembler.add(frames)
-            if not call.reassembler.complete:
-                if "paced" in call.result:
-                    self.tell({"op": "more", "id": call.id})
-                return
-            call.received = call.reassembler.finish(bytearray)
-            self.unconfirmed += call.reassembler.size
+    def _continue_reply(self, call: Call, reassembler: multipart.Reassembler, frames: Sequence[Frame]) -> bool:
+        """Returns whether the reply is now whole."""
+        reassembler.add(frames)
+        if reassembler.complete:
+            call.received = reassembler.finish(bytearray)
+            self.unconfirmed += reassembler.size
+        elif "paced" in call.result:
+            self.tell({"op": "more", "id": call.id})
+        return reassembler.complete
+
+    def _close(self, call: Call) -> None:
+        self.window.close(call)
         del self.calls[call.id]
-        self._confirm.append(call.id)
-        if len(self._confirm) >= self.limits.parked_requests // 4:  # Unconfirmed replies count against that limit.
-            self.unconfirmed = REPLY_WINDOW
-        if call.state is WITHDRAWN:
-            self._orphan(call)
-        code = call.result.get("error")
-        call.finish(None if code is None else BY_NAME.get(code, Error)(call.result["message"]))
+
+    def _fail(self, call: Call, error: Error) -> None:
+        self._close(call)
+        self._confirm.append(call.id)  # The broker may be keeping a reply to it.
+        call.finish(error)
 
     def _orphan(self, call: Call) -> None:
         if call.on_orphan is not None and call.result and "error" not in call.result:
@@ -155,8 +213,7 @@ class ClientSession:
             self.tell(header, frames)
             call.advance(SEND)
         except Error as error:
-            del self.calls[call.id]
-            call.finish(error)
+            self._fail(call, error)
 
 
 def _may_be_applied(call: Call) -> bool:

@@ -1,8 +1,14 @@
 """A client's knowledge of whether its broker is there: when to ping, and for how long it has had no answer."""
 
 import math
+from collections import deque
 
 GRACE = 1.0  # Seconds that a call past its deadline still waits for the broker to say how it ended.
+
+
+def receipt_life(patience: float, lease: float) -> float:
+    """For how many seconds a broker keeps the results of an absent client's writes, for it to find when it retries."""
+    return min(patience, 86_400) + 10 * lease
 
 
 class Heartbeat:
@@ -13,6 +19,7 @@ class Heartbeat:
         self.lease = 30.0  # The broker's welcome gives the real one.
         self.silent_since: float | None = now  # An answer has been due since then.
         self.asked = now  # The last ping or hello went then.
+        self.pings: deque[float] = deque()  # The pings that await their pongs went at these times.
         self._sent = self._heard = now
 
     def sent(self, now: float) -> None:
@@ -34,6 +41,10 @@ class Heartbeat:
     def silence(self, now: float) -> float:
         since = self.silent_since
         return 0.0 if since is None else now - since
+
+    def lag(self, now: float) -> float:
+        """How long the oldest ping has been out. On a slow link it waits behind writes, while their replies come."""
+        return now - self.pings[0] if self.pings else 0.0
 
     def next_ping(self, *, waiting: bool) -> float:
         """Pings renew the lease. While calls wait, they also tell a parked request from a lost broker."""

@@ -74,7 +74,8 @@ OPERATIONS: dict[str, Operation] = {
     **{f"{kind}.delete": Operation(write=True, removes=True) for kind in KINDS},
     **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
-        _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG),
+        _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
+        | _fields(continues=FLAG),
         items=lambda header, _: header["count"],
     ),
     "replay.update": Operation(_fields(count=INT), moot_if_absent=True, holds_others=False),
@@ -99,6 +100,7 @@ OPERATIONS: dict[str, Operation] = {
     "store.share": _write(_fields(key=TEXT)),
     "store.get": _read(_fields(keys=LIST, wait=FLAG)),
     "store.keys": Operation(_fields(key=optional(TEXT))),
+    "store.list": _read(_fields(entries=FLAG)),
     "weights.claim": Operation(_fields(version=optional(INT), pending=optional(INT), size=INT)),
     "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG)),
     "weights.fetch": _read(
@@ -125,6 +127,7 @@ HELLO: dict[str, Types] = {
     "patience": NUMBER,
     "open": LIST,
     "revision": optional(INT),
+    "since": optional(INT),
 }
 
 

@@ -8,13 +8,16 @@ from tensorbroker._errors import Invalid
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import Header, header as headers
 
-REVISION = 1
+REVISION = 2
 
-ADDED: dict[str, int] = {}
+ADDED: dict[str, int] = {"store.list": 2}
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 
 A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.
 """
+
+HINTS = {"replay.insert continues"}
+"""Fields that are sent to a peer of any revision, since one that ignores them does no worse than it always did."""
 
 
 def relayed(welcome: Header) -> int:

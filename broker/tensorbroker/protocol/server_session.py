@@ -30,6 +30,7 @@ class RequestState(StrEnum):
     DORMANT = auto()  # It is pending too, but its resource was removed, and it must not create that again by itself.
     UPLOADING = auto()  # The broker has asked for its values.
     RESENDING = auto()  # The broker has asked for the whole request again.
+    WORKING = auto()  # Its reply is being made, a step in each turn of the loop.
     CLOSED = auto()  # It was answered, or dropped with its connection.
 
 
@@ -37,24 +38,26 @@ class RequestEvent(StrEnum):
     PULL = auto()  # Its resource could serve it, but its values have not been sent.
     ASK_AGAIN = auto()  # It refers to an image that its table does not hold.
     ARRIVE = auto()  # All that the broker asked for has arrived.
-    ORPHAN = auto()  # Its resource was removed while it was parked there.
+    WORK = auto()  # It would hold up the loop if it were served at once.
+    ORPHAN = auto()  # Its resource was removed before it was answered.
     WAKE = auto()  # A later request has named the removed resource.
     CLOSE = auto()
 
 
-PENDING, DORMANT, UPLOADING, RESENDING, CLOSED = RequestState
-PULL, ASK_AGAIN, ARRIVE, ORPHAN, WAKE, CLOSE = RequestEvent
+PENDING, DORMANT, UPLOADING, RESENDING, WORKING, CLOSED = RequestState
+PULL, ASK_AGAIN, ARRIVE, WORK, ORPHAN, WAKE, CLOSE = RequestEvent
 
 TRANSITIONS = {
-    PENDING: {PULL: UPLOADING, ASK_AGAIN: RESENDING, ORPHAN: DORMANT, CLOSE: CLOSED},
-    DORMANT: {ORPHAN: DORMANT, WAKE: PENDING, CLOSE: CLOSED},
+    PENDING: {PULL: UPLOADING, ASK_AGAIN: RESENDING, WORK: WORKING, ORPHAN: DORMANT, CLOSE: CLOSED},
+    DORMANT: {WORK: WORKING, ORPHAN: DORMANT, WAKE: PENDING, CLOSE: CLOSED},
     UPLOADING: {ARRIVE: PENDING, CLOSE: CLOSED},
     RESENDING: {ARRIVE: PENDING, CLOSE: CLOSED},
+    WORKING: {ORPHAN: DORMANT, CLOSE: CLOSED},
     CLOSED: {},
 }
 
 WAITING = frozenset({PENDING, DORMANT})
-"""The states in which a request waits for the broker, and can time out. In the other open ones, the broker waits."""
+"""The states in which a request waits for its resource, and can time out. In the other open ones, it is under way."""
 
 
 @dataclass(slots=True, eq=False)
@@ -107,7 +110,7 @@ class Session:
         self.id = client
         self.patience = patience  # The client may keep retrying a write for so many seconds.
         self.namespace = self.name = self.host = ""  # Its first hello sets these.
-        self.pid, self.revision = 0, 1
+        self.pid, self.wire_revision = 0, 1
         self.key: str | None = None  # It connected with this public key.
         self.token = secrets.token_hex(8)  # This tells a returning client whether its requests are remembered.
         self.attempt = -1  # This numbers its current connection.
@@ -122,6 +125,8 @@ class Session:
         self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
         self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.
         self.bytes_in, self.bytes_out = Meter(now), Meter(now)
+        self.welcomed = 0  # Its first connection to this broker began at this tick.
+        self.used: set[tuple[str, str]] = set()  # These resources, by kind and name, may hold something for it.
         self.open: dict[int, Request] = {}
         self.replies: dict[int, Reply] = {}
         self.sent: set[int] = set()  # These replies went out on the current connection.

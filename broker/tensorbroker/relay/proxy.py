@@ -80,6 +80,8 @@ class Proxy:
         if op == "welcome":
             self._uplink.lease = header["lease"]
             self._cache.begin(header)
+            for kind, name, _ in header.get("missed", ()):
+                self._cache.forget(client.hello["namespace"], kind, name)
             own = {"pub": self._config.pub.port, "shm": self._pool.path, "relay": revisions.relayed(header)}
             head = headers.pack(header | own)
         elif op == "removed":

@@ -57,7 +57,9 @@ class Relay(EventLoop):
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         proxy, upstream = self._proxy, self._options.address.url()
-        trouble = str(self._uplink.refusal or f"This relay cannot reach {upstream}. Start it, or correct --upstream.")
+        obstacle = self._uplink.dialer.obstacle()
+        unreached = f"This relay cannot reach {upstream}{f': {obstacle}' if obstacle else ''}"
+        trouble = str(self._uplink.refusal or f"{unreached}. Start it, or correct --upstream.")
         stats = {
             "diagnosis": [] if self._uplink.online else [Finding("upstream_unreachable", trouble)._asdict()],
             "broker": {

@@ -52,7 +52,7 @@ class Uplink:
                 self._retry = min(self._retry, now + _RETRY)
 
     def tick(self, now: float) -> None:
-        if now >= self._retry or now - self._asked > self.lease:
+        if now >= self._retry or now - self._asked > self.lease or self.dialer.is_misdirected(now):
             self.reconnect()
 
     def reconnect(self) -> None:

@@ -50,9 +50,11 @@ class WeightsCache:
 
     def forget(self, namespace: str, kind: str | None, name: str) -> None:
         """A resource was deleted, or with no `kind` the namespace was reset."""
-        for key, watch in self._watches.items():
-            if key[0] == namespace and (kind is None or (kind, name) == ("weights", key[1])):
-                watch.close()
+        for key in {*self._watches, *self._entries} if kind is None else {(namespace, name)}:
+            if key[0] == namespace and kind in (None, "weights"):
+                self._entries.pop(key, None)
+                if key in self._watches:
+                    self._watches[key].close()
 
     def close_watches(self) -> None:
         """The broker has been out of reach, so any watch may have missed a version."""

@@ -1,5 +1,8 @@
 """Requests to the broker itself, which never reach the engine and are never parked."""
 
+import time
+from collections.abc import Iterator
+
 from tensorbroker._errors import Error, LimitExceeded
 from tensorbroker.core import inspection
 from tensorbroker.core.engine import Engine
@@ -19,7 +22,16 @@ class Admin:
         getattr(self, "on_" + request.verb)(request, now)
 
     def on_survey(self, request: Request, now: float) -> None:
-        self._tell(request, inspection.survey(self._engine, now).result, now)
+        def survey() -> Iterator[None]:
+            described = []
+            for resource in inspection.survey(self._engine, now):
+                described.append(resource)
+                if request.session.route is None:
+                    return
+                yield
+            self._tell(request, {"resources": described}, time.monotonic())
+
+        self._engine.context.chores.start(survey())
 
     def on_peek(self, request: Request, now: float) -> None:
         session = request.session

@@ -39,6 +39,7 @@ class Server(EventLoop):
         self._dispatcher = Dispatcher(config, self._pool, self._offloader, self._sockets.send, self._announce, now)
         self._handler, self._loop_stats = self._dispatcher, self._dispatcher.reporter.loop_stats
         self._publisher = Publisher(self._sockets.pub, self._newest, self._dispatcher.epoch, config.lease)
+        undo.callback(self._dispatcher.responder.finish)  # This sends the replies that the journal held to the last.
         self._journal = config.data_dir and self._recover(config.data_dir, undo)
         for declared in config.declared:
             self._declare(declared)
@@ -64,7 +65,6 @@ class Server(EventLoop):
         journal, now = Journal(path, self.config.fsync, self._waker.wake), time.monotonic()
         journal.resume(recovery, dispatcher.context, functools.partial(dispatcher.sessions.remember, now), now)
         dispatcher.context.change_log = journal
-        undo.callback(lambda: dispatcher.responder.end_turn(time.monotonic()))  # This sends the last held replies.
         undo.callback(journal.close)
         return journal
 
@@ -72,14 +72,21 @@ class Server(EventLoop):
         self._dispatcher.sessions.expire(now)
         if self._journal:
             self._journal.tick(now)
+        context = self._dispatcher.context
+        if not context.chores and context.budget.is_worth_trimming():
+            self._offloader.trim_heap()
 
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
-        self._dispatcher.engine.expire(now)
+        dispatcher = self._dispatcher
+        if dispatcher.sessions.busy:
+            dispatcher.sessions.expire(now)
+        dispatcher.engine.turn(now)
         if self._journal:
             self._journal.turn()
-        self._dispatcher.reporter.advance(now)
-        self._dispatcher.responder.end_turn(now)
-        return 0.0 if self._dispatcher.reporter.busy else self._dispatcher.engine.deadlines.next
+        dispatcher.reporter.advance(now)
+        dispatcher.responder.end_turn(now)
+        busy = dispatcher.sessions.busy or dispatcher.engine.busy or dispatcher.reporter.busy
+        return 0.0 if busy or dispatcher.responder.busy else dispatcher.engine.deadlines.next
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         self._dispatcher.reporter.ask(query, answer, now)

@@ -21,6 +21,8 @@ from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import SHARED, Pool
 from tensorbroker.wire import CHUNK, Frame, Header, Value, header as headers, multipart
 
+_LARGEST_LOAN = 128 << 20  # The loop would stall while it supplied the pages of a larger segment for a reply.
+
 
 class Dispatcher:
     """A broker without its sockets: the engine, the sessions and the responder."""
@@ -29,7 +31,8 @@ class Dispatcher:
         self, config: Config, pool: Pool, offloader: Offloader, send: Send, announce: Announcer, now: float
     ) -> None:
         self.config, self.pool = config, pool
-        self.context = Context(config.limits, Budget(config.max_memory), self._allocate, time.time() - now)
+        budget = Budget(config.max_memory, journal=config.data_dir is not None)
+        self.context = Context(config.limits, budget, self._allocate, time.time() - now)
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
         self.connected = self.sessions.connected
@@ -78,7 +81,9 @@ class Dispatcher:
             raise Invalid("this hello was overtaken by a later one")
         place = self.sessions.agreed_place(hello)
         session = self.sessions.attach(route, hello, now)
-        session.relay, session.shard, session.revision = hello.get("relay"), place, hello.get("revision") or 1
+        session.relay, session.shard, session.wire_revision = hello.get("relay"), place, hello.get("revision") or 1
+        tick, since = self.context.new_origin(now), hello.get("since")
+        session.welcomed = session.welcomed or tick
         session.confirm(session.replies.keys() - still_open)
         welcome = {
             "op": "welcome",
@@ -89,6 +94,8 @@ class Dispatcher:
             "limits": self.reporter.limits,
             "pub": self.config.pub.port,
             "shm": self.pool.path,
+            "tick": tick,
+            "missed": [] if since is None else self.context.removals.missed(session.namespace, since, tick),
         }
         self.responder.tell(session, welcome, now)
 
@@ -182,5 +189,5 @@ class Dispatcher:
             self.responder.pull(request, request.pulled, request.pulled + 1, now)
 
     def _allocate(self, session: Session, size: int, now: float) -> Value:
-        loan = self.pool.borrow(size, None, now) if session.local and size >= SHARED else None
+        loan = self.pool.borrow(size, None, now) if session.local and SHARED <= size <= _LARGEST_LOAN else None
         return loan or Value(b"", size, [np.zeros(size, np.uint8)])

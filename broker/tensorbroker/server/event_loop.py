@@ -27,6 +27,7 @@ from tensorbroker.monitor.routes import Sources
 from tensorbroker.net.waker import Waker
 from tensorbroker.protocol import Route
 from tensorbroker.server.auth import Authenticator, Keyring
+from tensorbroker.server.garbage import Freezer
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.server.sockets import Sockets, binding
 from tensorbroker.shm.offload import Offloader
@@ -67,6 +68,7 @@ class EventLoop(abc.ABC):
         _posix.raise_descriptor_limit()
         _posix.keep_freed_memory()
         threadpoolctl.threadpool_limits(1)
+        gc.callbacks.append(Freezer())
         self._inbox: deque[Callable[[], None]] = deque()
         self._stopping = False
         self._poller = zmq.Poller()
@@ -142,7 +144,7 @@ class EventLoop(abc.ABC):
             poller.register(source, zmq.POLLIN)
         next_tick, deadline = time.monotonic(), math.inf
         while not self._stopping:
-            due = min(next_tick, deadline, sockets.next_probe)
+            due = min(next_tick, deadline, sockets.next_due)
             ready = dict(poller.poll(max(0, int((due - time.monotonic()) * 1000) + 1)))
             self._loop_stats.begin(now := time.monotonic())
             if sockets.monitor in ready:
@@ -160,7 +162,8 @@ class EventLoop(abc.ABC):
             if (now := time.monotonic()) >= next_tick:
                 self._keep_time(now, late=now - next_tick)
                 next_tick = now + min(0.25, self._publisher.lease / 10)
-            deadline = self._end_turn(ready, now)
+            sockets.bind_again(now)
+            deadline = min(self._end_turn(ready, now), self._publisher.flush(now))
             self._loop_stats.end(time.monotonic())
 
     def _keep_time(self, now: float, late: float) -> None:

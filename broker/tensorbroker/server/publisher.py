@@ -2,23 +2,32 @@
 
 PUB drops what a slow subscriber has no room for, so notices repeat as a beacon, and whoever missed a version
 fetches it over ROUTER. It is an XPUB, to learn which topics have subscribers.
+
+A subscriber has room for only a few messages, so that it pins few versions. A burst of small ones would overrun that
+however fast it read, so each waits a moment for room before it is dropped.
 """
 
 import math
 import time
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import zmq
 
 from tensorbroker._errors import Invalid
 from tensorbroker.net import transport
 from tensorbroker.protocol import PUSH_LIMIT, Topic, WeightsVersion
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE
-from tensorbroker.wire import header, multipart
+from tensorbroker.wire import SMALL, Value, header, multipart
 
 Name = tuple[str, str]  # The name of a namespace, and of some weights in it.
 
+_PATIENCE = 0.05  # Seconds. ZeroMQ then leaves that subscriber out until it reads, so a stalled one costs this once.
+_AT_ONCE = 512
+
 
 class Publisher:
-    """The topics that have subscribers, and the time of the next beacon."""
+    """The topics that have subscribers, what has yet to be sent to them, and the time of the next beacon."""
 
     def __init__(
         self, socket: transport.Socket, newest: Callable[[Name], WeightsVersion | None], epoch: str, lease: float
@@ -28,6 +37,8 @@ class Publisher:
         self.topics: dict[Name, set[Topic]] = {}
         self._socket, self._newest = socket, newest
         self._next_beacon = self._announced = -math.inf
+        self._outbox: OrderedDict[Topic, tuple[WeightsVersion, bool]] = OrderedDict()  # The flag is set for a push.
+        self._blocked = math.inf  # The first of those has waited for room since then.
 
     def read_subscriptions(self) -> None:
         while message := transport.receive(self._socket):
@@ -55,14 +66,13 @@ class Publisher:
             self._next_beacon = min(self._next_beacon, now + soon)
         self._announced, pushed = now, False
         for topic in sorted(self.topics.get(name, ()), key=lambda topic: topic.channel != DATA):
-            notice = version.notice(topic.only)
-            if topic.channel == DATA and version.covers(topic.only) and notice["size"] <= PUSH_LIMIT:
-                manifest, messages = multipart.split(version.part(topic.only), lambda _: False)
-                frames = [frame for message in messages for frame in message]
-                head, pushed = _pack({**notice, "values": manifest}), True
-                transport.send(self._socket, [topic.encode(), head, *frames], borrow=True)
-            else:
-                self._notify(topic, version)
+            push = (
+                topic.channel == DATA
+                and version.covers(topic.only)
+                and version.notice(topic.only)["size"] <= PUSH_LIMIT
+            )
+            self._outbox[topic], pushed = (version, push), pushed or push
+        self.flush(now)
         return pushed
 
     def beacon(self, now: float) -> None:
@@ -73,10 +83,31 @@ class Publisher:
             for topic in topics:
                 self._notify(topic, self._newest(name))
 
+    def flush(self, now: float) -> float:
+        """Sends what it can, in order, and returns when to call it again."""
+        for _ in range(min(len(self._outbox), _AT_ONCE)):
+            topic, (version, push) = next(iter(self._outbox.items()))
+            notice = version.notice(topic.only)
+            drop = now >= self._blocked + _PATIENCE or (push and notice["size"] >= 4 * SMALL)
+            try:
+                self._send(topic, notice, version.part(topic.only) if push else (), drop=drop)
+            except zmq.Again:
+                self._blocked = min(self._blocked, now)
+                return now + 0.0005
+            self._blocked = math.inf
+            del self._outbox[topic]
+        return 0.0 if self._outbox else math.inf
+
     def _notify(self, topic: Topic, version: WeightsVersion | None) -> None:
         if version is not None:
-            transport.send(self._socket, [topic.encode(), _pack(version.notice(topic.only))])
+            self._outbox.setdefault(topic, (version, False))
 
-
-def _pack(notice: header.Header) -> bytes:
-    return header.pack({**notice, "sent": time.monotonic()})
+    def _send(self, topic: Topic, notice: header.Header, values: Sequence[Value], *, drop: bool) -> None:
+        """Raises `zmq.Again` if any subscriber has no room, unless it may `drop` the message for those."""
+        frames = []
+        if values:
+            notice["values"], messages = multipart.split(values, lambda _: False)
+            frames = [frame for message in messages for frame in message]
+        self._socket.set(zmq.XPUB_NODROP, not drop)
+        head = header.pack({**notice, "sent": time.monotonic()})
+        transport.send(self._socket, [topic.encode(), head, *frames], borrow=True)

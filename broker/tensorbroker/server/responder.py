@@ -15,6 +15,8 @@ Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""
 Announcer = Callable[[Announce], None]
 
+_AT_ONCE = 512  # One flush sends at most so many effects. The next turn of the loop goes on with the rest.
+
 
 class Responder:
     """Sends replies. It keeps bare acknowledgements until the turn ends, since they may ride on a reply with data."""
@@ -26,9 +28,14 @@ class Responder:
         self._send, self._announce = send, announce
         self._acknowledgements: dict[Session, list[int]] = {}
 
+    @property
+    def busy(self) -> bool:
+        return bool(self._context.change_log.effects)
+
     def flush(self, now: float) -> None:
-        effects = self._context.change_log.effects
-        while effects:
+        effects, left = self._context.change_log.effects, _AT_ONCE
+        while effects and left:
+            left -= 1
             effect = effects.popleft()
             if isinstance(effect, Answer):
                 self.reply(effect.request.session, effect.request.id, effect.reply, now)
@@ -37,9 +44,10 @@ class Responder:
             elif isinstance(effect, Upload):
                 self.pull(effect.request, 0, CHUNKS_IN_FLIGHT, now)
             elif isinstance(effect, Removed):
+                (namespace, kind, name), tick = effect
                 for session in list(self._sessions.connected.values()):
-                    if session.namespace == effect.namespace:
-                        self.tell(session, {"op": "removed", "kind": effect.kind, "name": effect.name}, now)
+                    if session.namespace == namespace:
+                        self.tell(session, {"op": "removed", "kind": kind, "name": name, "tick": tick}, now)
             else:
                 self._announce(effect)
 
@@ -48,7 +56,12 @@ class Responder:
         while self._acknowledgements:
             session, (*earlier, last) = self._acknowledgements.popitem()
             self.tell(session, {"id": last, "done": earlier} if earlier else {"id": last}, now)
-            self.flush(now)
+
+    def finish(self) -> None:
+        """Sends all that is owed, as the broker stops."""
+        self.end_turn(time.monotonic())
+        while self.busy:
+            self.end_turn(time.monotonic())
 
     def tell(self, session: Session, header: Header, now: float, frames: Sequence[Frame] = ()) -> None:
         if done := self._acknowledgements.pop(session, None):

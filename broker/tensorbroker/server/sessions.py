@@ -12,9 +12,12 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.engine import Engine
 from tensorbroker.monitor.connection_log import ConnectionLog
 from tensorbroker.protocol import WAITING, Reply, Route, Session
+from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import Header
+
+_AT_ONCE = 256  # One turn of the loop gives up on at most so many clients.
 
 
 class Sessions:
@@ -26,6 +29,7 @@ class Sessions:
         self.by_id: dict[str, Session] = {}
         self.loans: dict[Session, Loans] = {}
         self.connection_log = ConnectionLog()
+        self.busy = False  # `expire` has left some clients for its next call.
         self._engine, self._pool = engine, pool
         self._timers: list[tuple[float, int, Session, int, bool]] = []
         self._ties = itertools.count()
@@ -94,10 +98,13 @@ class Sessions:
         )
 
     def expire(self, now: float) -> None:
-        while self.connected and (session := next(iter(self.connected.values()))).heard + self.lease < now:
+        left = _AT_ONCE
+        while left and self.connected and (session := next(iter(self.connected.values()))).heard + self.lease < now:
             self.detach(session, now, "silent")
+            left -= 1
         self.connection_log.tick(now)
-        while self._timers and self._timers[0][0] <= now:
+        while left and self._timers and self._timers[0][0] <= now:
+            left -= 1
             _, _, session, attempt, final = heapq.heappop(self._timers)
             if self.by_id.get(session.id) is not session or session.attempt != attempt or session.route:
                 continue
@@ -106,9 +113,10 @@ class Sessions:
             else:
                 self._engine.forget(session, now)
                 self._await_return(session, now)
+        self.busy = not left
 
     def _await_return(self, session: Session, now: float) -> None:
-        self._schedule(now + min(session.patience, 86_400) + 10 * self.lease, session, final=True)
+        self._schedule(now + receipt_life(session.patience, self.lease), session, final=True)
 
     def _disconnect(self, session: Session, now: float, reason: str) -> bool:
         if session.route is None:

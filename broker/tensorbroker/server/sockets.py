@@ -1,19 +1,21 @@
 """The broker's ROUTER and PUB sockets, and which clients' connections have closed."""
 
 import contextlib
+import heapq
+import itertools
+import math
 import os
-import socket
-import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from tensorbroker._errors import Error
+from tensorbroker._errors import Error, log
 from tensorbroker.config.options import Config
 from tensorbroker.net import transport
 from tensorbroker.net.address import Address
+from tensorbroker.net.resolver import resolve
 from tensorbroker.net.transport import VIA
 from tensorbroker.protocol import Route
 from tensorbroker.wire import CHUNK, Frame, header
@@ -21,7 +23,9 @@ from tensorbroker.wire import CHUNK, Frame, header
 _PINNED = 4  # A stalled subscriber pins at most so many versions.
 _PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does.
 _PROBE = header.pack({"op": "pong"})
+_PROBES_AT_ONCE = 512
 _LONGEST_VIA = 16
+_SLOWEST_BIND = 1.0  # The pause between tries to bind again doubles up to so many seconds.
 
 
 class Sockets:
@@ -29,19 +33,25 @@ class Sockets:
 
     def __init__(self, context: zmq.Context[Any], config: Config, security: dict[str, Any]) -> None:
         options = {"backlog": 4096, "maxmsgsize": 2 * max(config.limits.header_bytes, CHUNK), "rcvhwm": 64, **security}
+        with binding(config.bind, "tcp"):
+            bind = resolve(config.bind)
+        with binding(config.pub, "tcp"):
+            pub = resolve(config.pub)
         # MANDATORY reports a peer that is gone or full. The mark is far above what a client's window allows.
         self.router = transport.open_socket(
-            context, zmq.ROUTER, ipv6=config.bind.is_ipv6, router_mandatory=1, sndhwm=1 << 16, linger=200, **options
+            context, zmq.ROUTER, ipv6=bind.is_ipv6, router_mandatory=1, sndhwm=1 << 16, linger=200, **options
         )
-        self.pub = transport.open_socket(context, zmq.XPUB, ipv6=config.pub.is_ipv6, sndhwm=_PINNED, **options)
-        self.router_address, self.pub_address = _bind(self.router, config.bind), _bind(self.pub, config.pub)
-        self.monitor = self.router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self.pub = transport.open_socket(context, zmq.XPUB, ipv6=pub.is_ipv6, sndhwm=_PINNED, **options)
+        self.router_address, self.pub_address = _bind(self.router, bind), _bind(self.pub, pub)
+        self.monitor = transport.open_monitor(self.router, zmq.EVENT_DISCONNECTED, "router-monitor")
         self._routes: dict[int, Route] = {}  # The monitor names a closed socket only by its descriptor.
-        self._probes: list[tuple[float, Route]] = []
+        self._probes: list[tuple[float, int, Route]] = []  # This is a heap.
+        self._ties = itertools.count()
+        self._next_bind, self._bind_pause = math.inf, 0.0  # The first is finite while PUB has no port.
 
     @property
-    def next_probe(self) -> float:
-        return self._probes[0][0] if self._probes else float("inf")
+    def next_due(self) -> float:
+        return min(self._probes[0][0], self._next_bind) if self._probes else self._next_bind
 
     def receive(self) -> tuple[Route, zmq.Frame, list[zmq.Frame]] | None:
         """The next message's route, header and frames."""
@@ -65,16 +75,17 @@ class Sockets:
         self._routes[int(hello.get(zmq.SRCFD))] = route
 
     def read_monitor(self, now: float) -> None:
-        while message := transport.receive(self.monitor):
+        for message in itertools.islice(iter(lambda: transport.receive(self.monitor), None), _PROBES_AT_ONCE):
             descriptor = parse_monitor_message([frame.bytes for frame in message])["value"]
             if route := self._routes.get(descriptor):
-                self._probes += ((now + delay, route) for delay in _PROBES)
-        self._probes.sort(key=lambda probe: probe[0])
+                for delay in _PROBES:
+                    heapq.heappush(self._probes, (now + delay, next(self._ties), route))
 
     def closed(self, connected: Collection[Route], now: float) -> Iterator[Route]:
         """The routes whose connection has closed. Descriptors are reused, so only a failed send proves that."""
-        while self.next_probe <= now:
-            route = self._probes.pop(0)[1]
+        left = _PROBES_AT_ONCE
+        while left and self._probes and self._probes[0][0] <= now:
+            route, left = heapq.heappop(self._probes)[2], left - 1
             if isinstance(route, bytes):
                 if route in connected and not self.send(route, [_PROBE]):
                     yield route
@@ -83,13 +94,21 @@ class Sockets:
 
     def drop_subscribers(self) -> None:
         """Drops all of them, since ZeroMQ cannot close one. Those whose key is still allowed connect again."""
-        self.pub.unbind(self.pub.getsockopt_string(zmq.LAST_ENDPOINT))
-        for _ in range(1000):  # ZeroMQ's own thread frees the port a moment later.
-            with contextlib.suppress(Error):
+        if self._next_bind == math.inf:
+            self.pub.unbind(self.pub_address.url())
+            self._next_bind, self._bind_pause = 0.0, _SLOWEST_BIND / 1024
+
+    def bind_again(self, now: float) -> None:
+        """ZeroMQ frees PUB's port a moment after it is unbound, and Windows only once its connections are over."""
+        if now >= self._next_bind:
+            try:
                 _bind(self.pub, self.pub_address)
-                return
-            time.sleep(0.001)
-        _bind(self.pub, self.pub_address)
+                self._next_bind = math.inf
+            except Error as error:
+                if self._bind_pause == _SLOWEST_BIND / 2:
+                    log.warning("%s; subscribers fetch their weights until it can", error)
+                self._bind_pause = min(2 * self._bind_pause, _SLOWEST_BIND)
+                self._next_bind = now + self._bind_pause
 
     def close(self) -> None:
         self.router.disable_monitor()
@@ -97,8 +116,7 @@ class Sockets:
 
 def _bind(endpoint: transport.Socket, address: Address) -> Address:
     with binding(address, "tcp"):
-        host = address.host if address.is_ipv6 else socket.gethostbyname(address.host)
-        endpoint.bind(address._replace(host=host).url())
+        endpoint.bind(address.url())
     return Address.parse(endpoint.getsockopt_string(zmq.LAST_ENDPOINT))
 
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from tensorbroker import _posix
 from tensorbroker.shm.pool import SHARED, Pool
 from tensorbroker.wire import Frame, Value
 
@@ -48,6 +49,9 @@ class Offloader:
     def sweep(self) -> None:
         while self._dead:
             self._thread.submit(_free, self._dead.popleft())
+
+    def trim_heap(self) -> None:
+        self._thread.submit(_posix.trim_heap)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -56,7 +56,8 @@ class Reassembler:
                     self.size += size
                 case _:
                     raise Invalid(f"values must be [layout, size, segment], not {quote(entry)}")
-            limits.check("value_bytes", size, "bytes in one value")
+            if layout:  # A value without one holds a table's rows, and the table bounds it.
+                limits.check("value_bytes", size, "bytes in one value")
             if layout and (needed := parse(layout, limits).size) != size:
                 raise Invalid(f"a value's shapes and dtypes come to {needed:,} bytes, but its size is {size:,}")
             self.values.append(Value(layout, size, () if segment is None else [attach(segment, size)], segment))

@@ -103,7 +103,7 @@ class Stopped(Inspected):
         self._recovery = Recovery(path, self._engine, 0.0, salvage=True)
 
     def survey(self) -> list[Resource]:
-        return list(inspection.survey(self._engine, 0.0).result["resources"])
+        return list(inspection.survey(self._engine, 0.0))
 
     def check(self) -> dict[str, Any]:
         damage = [flaw for found in self._recovery.volumes for flaw in found.damage]

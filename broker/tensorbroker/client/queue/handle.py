@@ -25,8 +25,9 @@ _consumers = itertools.count(1)
 class Queue(Handle):
     """Items from many producers to many consumers, each delivered until it is acknowledged. Made by `client.queue`.
 
-    for batch in queue.batches(16):  # acknowledged when the next is asked for
-        train(batch)
+    with queue.batches(16) as batches:
+        for batch in batches:  # Each is acknowledged when the next is asked for.
+            train(batch)
     """
 
     _kind = "queue"
@@ -58,12 +59,14 @@ class Queue(Handle):
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
         source = self._source(1, "list", device, None)
         item, ids = source.take_one(deadline_of(timeout))
+        verdict = {"fail": ids}
         try:
             yield item
-        except BaseException:
-            source.settle(fail=ids)
+            verdict = {"ack": ids}
+            source.settle(**verdict)
+        except BaseException:  # Ctrl-C may also have come before the acknowledgement went.
+            source.settle(**verdict)
             raise
-        source.settle(ack=ids)
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""

@@ -5,14 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any, Literal
 
-from tensorbroker._errors import Error
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
 from tensorbroker.client.queue.collate import revive_arrays, stack
 from tensorbroker.client.registry import ResourceState, settings_in
-from tensorbroker.protocol import Call, Settings, integer
+from tensorbroker.client.weights.state import WeightsState
+from tensorbroker.client.weights.subscription import NOTHING
+from tensorbroker.protocol import CHORE, Call, Settings, integer
 from tensorbroker.wire import Header, codec
 
 Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
@@ -32,7 +33,7 @@ class QueueState(ResourceState):
 
     def removed(self) -> None:
         super().removed()
-        self.reservations = Buffers(keep=4)
+        self.reservations, self.interrupted = Buffers(keep=4), defaultdict(deque)
 
     def open(self, address: Header, deadline: float | None) -> Settings:
         return settings_in(self._connection.run(self.opening(address, deadline)))
@@ -40,6 +41,11 @@ class QueueState(ResourceState):
     def attach(self, address: Header, deadline: float | None) -> Settings:
         """The queue's settings, which the client needs in order to create it again should the broker restart."""
         return self.settings or self.open(address, deadline)
+
+
+class _Get(Call):
+    newest = NOTHING  # The client knew of this version of the queue's weights when it asked, and so did the broker.
+    broke_collate = False
 
 
 class ItemSource(Source[Any]):
@@ -55,15 +61,42 @@ class ItemSource(Source[Any]):
         self._header = {"op": "queue.get", **address, "count": integer("the batch size", count), "consumer": consumer}
         self._delivery, self._moves = connection.delivery(device), device is not None
         self._buffers = Buffers(keep=32)
+        self._weights: WeightsState | None = None  # It is set if the queue has a `max_lag`.
+        self._max_lag = 0
 
     def is_slow(self, call: Call) -> bool:
         return self._delivery.slow or self._collate != "list"
 
     def advance(self, deadline: float | None) -> None:
-        self.state.attach(self._address, deadline)
+        settings = self.state.attach(self._address, deadline)
+        if settings["max_lag"] is None:
+            self._weights = None
+        else:
+            self._weights = self.connection.resource(WeightsState, settings["weights"])
+            self._max_lag = settings["max_lag"]
+
+    def is_outdated(self, call: Call, deadline: float | None) -> bool:
+        return super().is_outdated(call, deadline) or self._lags(call, deadline)
+
+    def _lags(self, call: Call, deadline: float | None) -> bool:
+        """Whether a version that has come out since the batch was asked for leaves any of its items too far behind."""
+        assert isinstance(call, _Get)
+        oldest = call.result.get("oldest", 0)  # The first release does not say, so any of its items may be.
+        if self._weights is None or oldest is None:
+            return False
+        uploader = self._weights.uploader
+        pending, newest = uploader.pending or 0, self._weights.newest
+        if newest != call.newest and newest[1] - oldest > self._max_lag:
+            return True
+        if pending - oldest > self._max_lag:  # The broker would grant the same items until it has that version.
+            self.connection.outwait(uploader, uploader.flushed(), deadline)
+            return True
+        return False
 
     def request(self) -> Call:
-        call = Call(self._header)
+        call = _Get(self._header)
+        if self._weights is not None:
+            call.newest = self._weights.newest
         call.on_orphan = lambda call: self.connection.submit(self._settlement(unused=call.result["items"]))
         return call
 
@@ -73,7 +106,13 @@ class ItemSource(Source[Any]):
             return self._delivery.stage(functools.partial(stack, values, limits, self._buffers))
         if not callable(self._collate):
             return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
-        batch = self._collate([self.connection.decode(value) for value in values])
+        items = [self.connection.decode(value) for value in values]
+        try:
+            batch = self._collate(items)
+        except Exception:
+            assert isinstance(call, _Get)
+            call.broke_collate = True
+            raise
         return self._delivery.stage(functools.partial(revive_arrays, batch)) if self._moves else Staged(batch)
 
     def take_one(self, deadline: float | None) -> tuple[Any, list[int]]:
@@ -88,17 +127,18 @@ class ItemSource(Source[Any]):
     def consumed(self, call: Call) -> None:
         self.connection.post(self._settlement(ack=call.result["items"]))
 
-    def failed(self, call: Call, error: Exception) -> None:
-        """Items that break a user's collate function use up a delivery. Those that the client cannot present do not."""
+    def failed(self, call: Call) -> None:
+        """Items that break a user's collate function use up a delivery. Others, as when a device is full, do not."""
         if call.error is None:
-            verdict = "unused" if isinstance(error, Error) else "fail"
+            verdict = "fail" if isinstance(call, _Get) and call.broke_collate else "unused"
             self.connection.post(self._settlement(**{verdict: call.result["items"]}))
 
-    def closed(self, in_hand: Call | None, consumed: bool) -> Call:
+    def give_back(self, in_hand: Call | None, consumed: bool) -> Call:
         items = {"ack" if consumed else "fail": in_hand.result["items"]} if in_hand else {}
         last = self._settlement(**items, leave=True)
         self.connection.post(last)
         return last
 
     def _settlement(self, **verdicts: Any) -> Call:
-        return Call({"op": "queue.settle", "name": self.state.name, "consumer": self._header["consumer"], **verdicts})
+        header = {"op": "queue.settle", "name": self.state.name, "consumer": self._header["consumer"], **verdicts}
+        return Call(header, lane=CHORE)

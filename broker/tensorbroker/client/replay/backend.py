@@ -97,7 +97,7 @@ class SingleBroker(Backend[Description]):
                 writer.raise_failure()
 
     def count(self) -> int:
-        self.connection.catch_up()
+        self.connection.catch_up(None)
         self.raise_failure()
         return int(self.connection.call({"op": "replay.len", **self._address}).result["len"])
 

@@ -25,8 +25,9 @@ MakeBackend = Callable[[Connector, Sequence[Header]], Backend[Any]]
 class Replay(Handle):
     """A table of items, sampled uniformly or by priority, that evicts its oldest. Made by `client.replay`.
 
-    for sample in replay.batches(512):
-        replay.update_priorities(sample.ids, train(sample.data, sample.weights))
+    with replay.batches(512) as batches:
+        for sample in batches:
+            replay.update_priorities(sample.ids, train(sample.data, sample.weights))
     """
 
     _kind = "replay"
@@ -67,7 +68,7 @@ class Replay(Handle):
         backend.raise_failure()
         table = backend.describe(deadline)
         require_prioritized(self.name, table.settings)
-        ids = _vector("ids", ids, "iu", None).astype(INT64.dtype, copy=False)
+        ids = _ids(ids)
         backend.update(table, ids, _priorities(priorities, len(ids)), deadline)
 
     def flush(self, *, timeout: float | None = None) -> None:
@@ -105,6 +106,16 @@ class Replay(Handle):
         state, key = self._connector.connection.resource(TableState, self.name), self._address["settings"]
         backend: Backend[Any] | None = state.backends.get(key)
         return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
+
+
+def _ids(given: Any) -> Array:
+    ids = _vector("ids", given, "iu", None)
+    if ids.itemsize < INT64.nbytes and len(ids):
+        raise Invalid(
+            f"ids must be int64, as sample() gives them, but these are {ids.dtype} and so name no item; JAX narrows "
+            "integers to 32 bits, so keep the ids out of it"
+        )
+    return ids.astype(INT64.dtype, copy=False)
 
 
 def _priorities(given: Any, count: int) -> Array:

@@ -15,6 +15,7 @@ from tensorbroker.protocol import Settings
 from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, Limits, schema_of, span
 
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
+_MOST_ROWS = 1 << 18  # A message of more items, however narrow, would hold up the broker's loop.
 
 
 class Description:
@@ -33,7 +34,8 @@ class Description:
 
 
 class TableState(ResourceState):
-    """Callers add to the batchers, and own the deduplicators under `_numbering`. `removed` only swaps objects."""
+    """Callers add to the batchers, and own the deduplicators under `_numbering`. They change the rest in single steps,
+    and `removed` only swaps objects."""
 
     kind = "replay"
 
@@ -65,6 +67,8 @@ class TableState(ResourceState):
         self.updates.add(self._writes(table.update, (ids, priorities)))
 
     def _add(self, table: Description, writes: list[Write]) -> None:
+        if len(writes) > 1:  # If the table is removed halfway, the broker must refuse the rest.
+            writes[1:] = [write._replace(header={**write.header, "continues": True}) for write in writes[1:]]
         if table.settings["samples_per_insert"] is not None:
             # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
             share = WINDOW // _LIMITED_AHEAD
@@ -101,6 +105,6 @@ class TableState(ResourceState):
 def _blocks(columns: Sequence[Array], size: int) -> Iterator[Sequence[Array]]:
     """The columns in runs of rows, each of `size` bytes at most, or of one row."""
     count = len(columns[0])
-    step = max(size * count // sum([column.nbytes for column in columns]), 1)
+    step = min(max(size * count // sum([column.nbytes for column in columns]), 1), _MOST_ROWS)
     for start in range(0, count, step):
         yield [column[start : start + step] for column in columns] if step < count else columns

@@ -81,7 +81,7 @@ class Shards(Backend[_ShardedDescription]):
         self._writer.raise_refusal()
 
     def count(self) -> int:
-        self._cluster.catch_up()
+        self._cluster.catch_up(None)
         self.raise_failure()
         self._parts.attach(None)
         answers = self._cluster.ask_live(lambda shard: self._parts.call(shard, "len", timeout=0), None).values()

@@ -10,7 +10,7 @@ from tensorbroker.client.cluster import Cluster, Shard, raise_any
 from tensorbroker.client.registry import settings_in
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.client.shards.shard_stats import ShardStats
-from tensorbroker.protocol import Call, Settings
+from tensorbroker.protocol import CHORE, Call, Settings
 from tensorbroker.wire import Header, header
 
 _LOOK_AROUND = 2.0  # Seconds without the table on the first shard. A deletion reaches the others well within them.
@@ -26,7 +26,8 @@ class TableParts:
         self._holders: list[Shard] = []  # These shards had the table when it was last opened.
 
     def call(self, shard: Shard, verb: str, **fields: Any) -> Call:
-        return Call({"op": f"replay.{verb}", **self.addresses[shard.index], **fields})
+        """A request that never waits for the table."""
+        return Call({"op": f"replay.{verb}", **self.addresses[shard.index], **fields}, lane=CHORE)
 
     def level(self, stats: ShardStats) -> None:
         """Tells each shard how far its balance is above the average, so that it lets its writers in."""

@@ -11,6 +11,7 @@ from tensorbroker._errors import Unavailable, fresh
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.batcher import Batcher
 from tensorbroker.client.cluster import Shard
+from tensorbroker.client.options import is_long_past
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.shard_stats import ShardStats
 
@@ -55,20 +56,21 @@ class ShardedWriter(BackgroundWriter):
                     other.excuse(failure)
                 raise fresh(failure)
 
-    def unblock(self) -> None:
+    def unblock(self, deadline: float | None) -> None:
         """Lets in the inserts that one shard's limiter holds, if the whole table's would not. A learner does so too."""
         inserts, answered = [state.inserts for state in self._parts.states], -1
         limited = any(state.settings and state.settings["samples_per_insert"] for state in self._parts.states)
         while limited and not all(batcher.is_idle for batcher in inserts):
             before, answered = answered, sum(batcher.answered for batcher in inserts)
-            if answered == before:
+            if answered == before or is_long_past(deadline):
                 return
             calls = {shard: self._parts.call(shard, "weigh", timeout=0) for shard in self._cluster.live()}
-            replies = {shard.index: call.result for shard, call in self._cluster.ask(calls).items() if not call.error}
+            answers = self._cluster.ask(calls, deadline)
+            replies = {shard.index: call.result for shard, call in answers.items() if not call.error}
             if replies:
                 self._parts.level(ShardStats(replies))
             for index in replies:
-                self._cluster.shards[index].connection.catch_up()
+                self._cluster.shards[index].connection.catch_up(deadline)
 
     def _await(self, shard: Shard, batcher: Batcher, condition: Callable[[], bool], deadline: float | None) -> None:
         pause, due = _FIRST_PAUSE, time.monotonic() + _FIRST_PAUSE
@@ -77,10 +79,10 @@ class ShardedWriter(BackgroundWriter):
             nonlocal pause, due
             if not batcher.progress.wait(condition, min(seconds, _FIRST_PAUSE)) and time.monotonic() >= due:
                 self._cluster.live()  # This warns of a shard that is down.
-                self.unblock()
+                self.unblock(deadline)
                 pause = min(4 * pause, _LONGEST_PAUSE)
                 due = time.monotonic() + pause
             return condition()
 
         if not condition():
-            shard.connection.wait(step, lambda: shard.connection.explain(batcher), deadline)
+            shard.connection.wait(step, lambda: shard.connection.explain(batcher, deadline), deadline)

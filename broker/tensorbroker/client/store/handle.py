@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, LimitExceeded, quote
+from tensorbroker._errors import Invalid, LimitExceeded, Timeout, quote
 from tensorbroker.client.handle import Handle
-from tensorbroker.client.options import deadline_of
-from tensorbroker.protocol import ABSENT, Call
+from tensorbroker.client.options import deadline_of, is_long_past
+from tensorbroker.protocol import ABSENT, Call, listing
 from tensorbroker.wire import Value, codec, leaves
 from tensorbroker.wire.layout import parse
 
@@ -42,11 +42,12 @@ class Store(Handle, MutableMapping[str, Any]):
             raise KeyError(key)
 
     def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and bool(self._call("keys", None, key=key).result["keys"])
+        return isinstance(key, str) and self._has(key, None)
 
     def __iter__(self) -> Iterator[str]:
-        keys: list[str] = self._call("keys", None).result["keys"]
-        return iter(keys)
+        if not self._connector.connection.supports("store.list", None):
+            return iter(list[str](self._call("keys", None).result["keys"]))
+        return iter(listing.keys_in(self._call("list", None).received))
 
     def __len__(self) -> int:
         return int(self._call("len", None).result["len"])
@@ -81,6 +82,7 @@ class Store(Handle, MutableMapping[str, Any]):
             total = _sum(key, current, amount)
             if self._write({key: total}, deadline, revision):
                 return total
+            _require_time(key, deadline)
 
     def compare_set(self, key: str, expected: Any, value: Any, *, timeout: float | None = None) -> bool:
         """Sets a key if it holds `expected`, and says whether it did. None also stands for an absent key."""
@@ -91,6 +93,7 @@ class Store(Handle, MutableMapping[str, Any]):
                 return False
             if self._write({key: value}, deadline, revision):
                 return True
+            _require_time(key, deadline)
 
     def shared(self, key: str, *, like: Any = None, timeout: float | None = None) -> Any:
         """One live buffer for every process on the broker's host, with no locking.
@@ -102,7 +105,7 @@ class Store(Handle, MutableMapping[str, Any]):
         wanted = None if like is None else codec.Flat(like, limits)
         if wanted and (not wanted.arrays or any(leaf.kind not in ("numpy", "torch") for leaf in wanted.layout.leaves)):
             raise Invalid("like must be an array, a tensor, or a tree of them")
-        absent = _key(key) not in self
+        absent = not self._has(_key(key), deadline)
         if not connection.maps_segments or connection.status.relayed:
             raise Invalid("store.shared needs shared memory: the broker's own host, no relay, and no shm=False")
         if wanted and absent:
@@ -154,13 +157,20 @@ class Store(Handle, MutableMapping[str, Any]):
         self._call("remove", None)
 
     def items(self) -> ItemsView[str, Any]:
-        """The items as of one moment, in two round trips."""
+        """The items as of one moment."""
         return self._everything().items()
 
     def values(self) -> ValuesView[Any]:
         return self._everything().values()
 
+    def _has(self, key: str, deadline: float | None) -> bool:
+        return bool(self._call("keys", deadline, key=key).result["keys"])
+
     def _everything(self) -> dict[str, Any]:
+        connection = self._connector.connection
+        if connection.supports("store.list", None):
+            entries = listing.entries_in(self._call("list", None, entries=True).received)
+            return {key: connection.decode(value) for key, value in entries}
         while True:
             with contextlib.suppress(KeyError):  # A key was deleted between the two round trips.
                 return self.get_many(self)
@@ -192,6 +202,11 @@ def _key(key: object) -> str:
     if not isinstance(key, str):
         raise Invalid(f"a store's keys are strings, not {quote(key)}")
     return key
+
+
+def _require_time(key: str, deadline: float | None) -> None:
+    if is_long_past(deadline):
+        raise Timeout(f"other clients changed key {quote(key)} each time that this one tried")
 
 
 def _fits_a_header(amount: object) -> bool:

@@ -9,7 +9,7 @@ from tensorbroker.client.options import deadline_of
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.state_dict import as_tree
 from tensorbroker.client.weights.subscriber import Subscriber
-from tensorbroker.protocol import Call, integer
+from tensorbroker.protocol import WRITE, Call, integer
 from tensorbroker.wire import CHUNK, casting
 
 
@@ -43,11 +43,12 @@ class Weights(Handle):
             call.on_done = state.published
             del values
             return int(connection.run(call).result["stamp"][1])
-        with uploader.lock:
+        with uploader.turn(deadline):
             size = sum(value.size for value in values)
-            claim = self._call("claim", deadline, version=version, pending=uploader.pending, size=size).result
-            uploader.add(Call(self._header("publish", version=claim["version"], claimed=True), values))
-        return int(claim["version"])
+            claim = self._call("claim", deadline, version=version, pending=uploader.pending, size=size)
+            version = int(claim.result["version"])
+            uploader.add(Call(self._header("publish", version=version, claimed=True), values, lane=WRITE), claim)
+        return version
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has the newest version that this client published."""

@@ -10,6 +10,7 @@ import math
 import threading
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,26 +73,23 @@ class Subscriber:
         if not anchors:
             raise Invalid(f"the target must be a module or a tree of arrays, not a {type(target).__name__}")
         key = tuple(map(id, anchors))
-        while found := self._newer(local, self._stamp_of(key), wait, deadline):
+        while found := self._newer(local, have := self._stamp_of(key), wait, deadline):
             with local.lock:
-                (lineage, version), (loaded_lineage, loaded_version) = found.stamp, self._stamp_of(key)
-                if lineage == loaded_lineage and version <= loaded_version:  # Another thread filled the target first.
+                if self._stamp_of(key) != have:  # Another thread filled the target first.
                     continue
                 _, watchers = self._loaded.pop(key, (None, None))  # An interrupt leaves the target to be loaded again.
                 load.load(target, found.tree, local.connection.status.limits, self._only)
                 forget = functools.partial(self._loaded.pop, key)  # A dead reference calls this with itself.
                 self._loaded[key] = found.stamp, watchers or [weakref.ref(anchor, forget) for anchor in anchors]
-                self.version = version
-                return version
+                self.version = found.stamp[1]
+                return found.stamp[1]
         return None
 
     def latest(self, min_version: int = 1, *, timeout: float | None = None) -> Version:
         """A copy of the newest version, once that is at least `min_version`."""
         local, least, deadline = self._local(), integer("min_version", min_version, least=0), deadline_of(timeout)
         connection, uploader = local.connection, local.weights.uploader
-        if not uploader.is_idle:  # This client's own version is the newest.
-            step = functools.partial(uploader.progress.wait, uploader.flushed())
-            connection.wait(step, lambda: connection.explain(uploader), deadline)
+        connection.outwait(uploader, uploader.flushed(), deadline)  # This client's own version is the newest.
         found = self._fetch(local, NOTHING, least, True, deadline)
         assert found is not None
         tree, meta = (connection.decode(codec.copied(value)) for value in (found.tree, found.meta))
@@ -108,8 +106,9 @@ class Subscriber:
         connection = self._connector.connection
         if self._state is None or self._state.connection is not connection:
             weights = connection.resource(WeightsState, self._name)
-            subscription = weights.subscription(tuple(sorted(set(self._only or ()))))
-            connection.post(functools.partial(subscription.add_subscriber, self._push))
+            subscription = weights.subscribe(tuple(sorted(set(self._only or ()))), self._push)
+            leave = functools.partial(weights.unsubscribe, subscription, self._push)
+            weakref.finalize(self, _post_while_open, connection, leave).atexit = False
             self._state = _Local(connection, weights, subscription, threading.Lock())
             if self._push:
                 subscription.changed.wait_until(lambda: subscription.state is PUSHES, _ECHO_WAIT)
@@ -150,11 +149,17 @@ class Subscriber:
             if not (wait or is_new(stamp, have)):
                 return None
             if pushed and not call.received and subscription.held_stamp != stamp:
-                _await_push(subscription, stamp, 0.5 + call.result["size"] / _SLOWEST_LINK)
+                left = math.inf if deadline is None else deadline + GRACE / 2 - time.monotonic()
+                _await_push(subscription, stamp, min(0.5 + call.result["size"] / _SLOWEST_LINK, left))
             found = Received(stamp, *call.received) if call.received else subscription.held
             if found is not None and found.stamp >= stamp and is_new(found.stamp, have, least):
                 return subscription.taken(found)
             pushed, found = False, None
+
+
+def _post_while_open(connection: Connection, work: Callable[[], None]) -> None:
+    if not connection.status.stopped:  # A forked child must not wake its parent's thread.
+        connection.post(work)
 
 
 def _await_push(subscription: Subscription, stamp: Stamp, seconds: float) -> None:

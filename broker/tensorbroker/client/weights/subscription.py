@@ -27,16 +27,18 @@ class SubscriptionState(enum.StrEnum):
     NOTICES = "PUB tells it of each version"
     JOINING_PUSHES = "it has subscribed to the data, and awaits the echo that confirms that"
     PUSHES = "PUB brings it each version"
+    ENDED = "its last subscriber is gone"
 
 
 class SubscriptionEvent(enum.StrEnum):
     LISTEN, CONNECT, DISCONNECT = "listen", "connect", "disconnect"
+    END = "end"
     WANT_PUSHES, WANT_NOTICES = "want pushes", "want notices"
     ECHO_HEARD, ECHO_LOST = "echo heard", "echo lost"
 
 
-IDLE, OFFLINE, JOINING_NOTICES, NOTICES, JOINING_PUSHES, PUSHES = SubscriptionState
-LISTEN, CONNECT, DISCONNECT, WANT_PUSHES, WANT_NOTICES, ECHO_HEARD, ECHO_LOST = SubscriptionEvent
+IDLE, OFFLINE, JOINING_NOTICES, NOTICES, JOINING_PUSHES, PUSHES, ENDED = SubscriptionState
+LISTEN, CONNECT, DISCONNECT, END, WANT_PUSHES, WANT_NOTICES, ECHO_HEARD, ECHO_LOST = SubscriptionEvent
 
 TRANSITIONS = {
     IDLE: {LISTEN: OFFLINE},
@@ -50,8 +52,9 @@ TRANSITIONS = {
     NOTICES: {WANT_PUSHES: JOINING_PUSHES, DISCONNECT: OFFLINE},
     JOINING_PUSHES: {ECHO_HEARD: PUSHES, ECHO_LOST: JOINING_PUSHES, WANT_NOTICES: JOINING_NOTICES, DISCONNECT: OFFLINE},
     PUSHES: {WANT_NOTICES: JOINING_NOTICES, DISCONNECT: OFFLINE},
+    ENDED: {},
 }
-"""An event that a state does not list changes nothing."""
+"""An event that a state does not list changes nothing, except that `END` ends a subscription in any state."""
 
 _CHANNELS = {JOINING_NOTICES: (NOTICE, ECHO), NOTICES: (NOTICE,), JOINING_PUSHES: (DATA, ECHO), PUSHES: (DATA,)}
 
@@ -72,7 +75,8 @@ def stamp_of(notice: Header) -> Stamp:
 class Subscription:
     """A client's subscribers to the same keys of the same weights share one.
 
-    The I/O thread owns it, and runs every method but `taken`. Subscribers read it from their own threads.
+    It ends with the last of them. The I/O thread runs every method but `taken`, whose counts only choose the channel
+    and so need no lock. Subscribers read it from their own threads.
     """
 
     def __init__(self, connection: Connection, name: str, only: Only) -> None:
@@ -83,6 +87,7 @@ class Subscription:
         self.announced = NOTHING  # PUB has told of this version, so no push of it is still to come.
         self.heard = -math.inf  # PUB last spoke then, and left no doubt that it had said everything.
         self.changed = Condition()
+        self.subscribers: list[bool | None] = []  # This is the `push=` of each.
         self._connection = connection
         self._loaded = NOTHING
         self._unread, self._keeps_up = 0, True  # So many versions have come since a subscriber last took one.
@@ -102,9 +107,12 @@ class Subscription:
         self._connection.report_load(self.name, version.stamp)
         return version
 
-    def add_subscriber(self, push: bool | None) -> None:
-        self._push = max(self._push, push, key=[False, None, True].index)
-        if self._connection.status.online:
+    def subscribers_changed(self) -> None:
+        self._push = max(self.subscribers, key=[False, None, True].index, default=False)
+        if not self.subscribers:
+            self._advance(END)
+            self.clear()
+        elif self._connection.status.online:
             self.connected()
 
     def listen(self) -> None:
@@ -165,6 +173,9 @@ class Subscription:
         self._advance(WANT_PUSHES if wanted else WANT_NOTICES)
 
     def _advance(self, event: SubscriptionEvent) -> None:
+        if event is END and self.state is not ENDED:
+            self.state = ENDED
+            self._connection.listen(self, [])
         if event not in TRANSITIONS[self.state]:
             return
         self.state = TRANSITIONS[self.state][event]

@@ -19,10 +19,10 @@ from tensorbroker.wire import FLOAT64, INT64
 
 
 def new_table(name: str, settings: Settings, namespace: Scope, now: float) -> Table:
-    return (Shard if settings["shard"] else Table)(name, settings, namespace, now, share_of(settings))
+    return (TableShard if settings["shard"] else Table)(name, settings, namespace, now, share_of(settings))
 
 
-class Shard(Table):
+class TableShard(Table):
     @property
     def first_id(self) -> int:
         return self.origin + (int(self.settings["shard"][0]) << SHARD_SHIFT)
@@ -39,12 +39,15 @@ class Shard(Table):
         if not math.isfinite(excess):
             raise Invalid(f"the field 'excess' must be finite, not {quote(excess)}")
         self.require_running()
-        reply, mass = Reply(), self.selector.weigh()[0] if count else 0.0
+        mass = self.selector.weigh()[0] if count else 0.0
+        reply: Outcome = Reply()
         if count and storage and bool(mass) == bool(args.get("by_mass")):
-            batch = Batch(self, storage, (INT64, FLOAT64), count)
-            slots, masses = self.selector.pick(count, storage.first, storage.end)
-            reply = batch.gather(slots, self.first_id, [masses], request.session, now)
-            reply.result["mass"] = mass or float(self.size)
+            batch = Batch(self, storage, (INT64, FLOAT64), count, mass=mass or float(self.size))
+            if batch.is_large:
+                reply = batch.gather_in_steps(self.selector, self.first_id, None, request.session, now)
+            else:
+                slots, masses = self.selector.pick(count, storage.first, storage.end)
+                reply = batch.gather(slots, self.first_id, [masses], request.session, now)
         if charge:
             self.count_samples(charge, now)
         self.limiter.excess = excess

@@ -89,7 +89,7 @@ class Storage:
     ) -> int:
         account, budget, max_bytes = self._account, self._account.budget, self._max_bytes
         own_room = (max_bytes or 1 << 62) - account.bytes
-        room = min(own_room, budget.spare)
+        room = min(own_room, budget.spare(10))
         try:
             try:
                 admission = self.images.admit(writer, columns, groups, first, room)

@@ -73,6 +73,7 @@ class Table(Resource):
 
     def close(self) -> None:
         self.context.skip_origins(self.origin + self.inserted)  # The table may have filled faster than the clock ticks.
+        self.storage, self.selector = None, _NO_ITEMS
 
     def require_schema(self, data: bytes) -> Storage:
         """The first schema fixes the table's fields and allocates it. Later ones must agree."""
@@ -97,7 +98,7 @@ class Table(Resource):
         except (MemoryError, ValueError):
             raise LimitExceeded(f"{what} needs {size:,} bytes, which the system refused") from None
         self.storage, self.schema = storage, schema.data
-        self.account.charge(size)
+        self.account.charge(size, fresh=True)
         return storage
 
     def append(self, rows: Rows, masses: Array | None, highest: float = 0, writer: Any = None, floor: int = 0) -> None:
@@ -129,6 +130,8 @@ class Table(Resource):
         args, (value,) = request.args, declared(request, 1, trees=False)
         count, prioritized = integer("the field 'count'", args["count"]), args.get("prioritized")
         self.context.limits.check("sample_bytes", 8 * count, "bytes of priorities in one insert")
+        if count > 1:  # The schema bounds one item, which may be of the full size and still bring its priority.
+            self.context.limits.check("value_bytes", value.size, "bytes in one value")
         if prioritized:
             require_prioritized(self.name, self.settings)
         storage = self.require_schema(args["schema"])
@@ -162,14 +165,16 @@ class Table(Resource):
         if storage is None or not self.limiter.may_sample(storage.end, self.sampled):
             return Wait("sample")
         batch = Batch(self, storage, SAMPLE_INFO, count)
-        slots, *chances = self.selector.draw(count, beta, storage.first, storage.end)
-        reply = batch.gather(slots, self.first_id, chances, request.session, now)
         self.count_samples(count, now)
-        return reply
+        if batch.is_large:
+            return batch.gather_in_steps(self.selector, self.first_id, beta, request.session, now)
+        slots, *chances = self.selector.draw(count, beta, storage.first, storage.end)
+        return batch.gather(slots, self.first_id, chances, request.session, now)
 
     def on_update(self, request: Request, now: float) -> Outcome:
         count, (value,) = integer("the field 'count'", request.args["count"]), declared(request, 1, trees=False)
         require_prioritized(self.name, self.settings)
+        self.context.limits.check("value_bytes", value.size, "bytes in one value")
         if request.values is None:
             return RequestEvent.PULL
         ids, priorities = split(value, [INT64, FLOAT64], count)
@@ -220,7 +225,7 @@ class Table(Resource):
         numbers = np.arange(start, min(start + min(count, most), storage.end))
         columns, groups = storage.rows(numbers % storage.slots)
         priorities = self.selector.priorities_of(numbers)
-        arrays = [numbers + self.origin, *([] if priorities is None else [priorities]), *columns, *chain(*groups)]
+        arrays = [numbers + self.first_id, *([] if priorities is None else [priorities]), *columns, *chain(*groups)]
         page = {"count": len(numbers), "next": start + len(numbers), "schema": self.schema, "settings": self.settings}
         return Reply({**page, "sections": codec.section_sizes(groups)}, [value_of(arrays)])
 
