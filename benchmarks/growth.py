@@ -19,7 +19,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, spread
-from benchmarks.harness.timing import crew, results
+from benchmarks.harness.timing import processes, results
 from tensorbroker.cli.bench.plan import paced
 
 _PROCESSES, _RATE, _FILL_SIZE = 4, 50_000, 5000
@@ -98,7 +98,7 @@ def _costs(shape: Shape, effort: Effort) -> dict[str, float]:
             for _ in range(0, shape.capacity // shape.tables, _FILL_SIZE):
                 table.insert(filling, w.priorities(_FILL_SIZE))
             table.flush()
-        with crew([functools.partial(Actors, broker.address, shape, n) for n in range(_PROCESSES)]) as start:
+        with processes([functools.partial(Actors, broker.address, shape, n) for n in range(_PROCESSES)]) as start:
             insert = cost(lambda: sum(results(start("insert", 2 * seconds))))
             return {"insert": insert, "sample": cost(lambda: _learn(tables, seconds))}
 

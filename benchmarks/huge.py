@@ -20,7 +20,7 @@ import psutil
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, Skipped
-from benchmarks.harness.timing import SPAWN, crew, results
+from benchmarks.harness.timing import SPAWN, processes, results
 
 _SUBSCRIBERS, _TENSORS = 4, 50
 _TARGET_WAIT, _TARGET_EXTRA = 0.1, 1.1
@@ -97,8 +97,8 @@ def _send(source: w.Array, pages: Any, shm: bool, versions: int) -> Outcome:
     with (
         tb.serve() as broker,
         tb.connect(broker.address, shm=shm) as client,
-        crew([functools.partial(Subscriber, broker.address, shm, pages)] * _SUBSCRIBERS) as subscribers,
-        crew([functools.partial(Bystander, broker.address, shm, done)]) as bystander,
+        processes([functools.partial(Subscriber, broker.address, shm, pages)] * _SUBSCRIBERS) as subscribers,
+        processes([functools.partial(Bystander, broker.address, shm, done)]) as bystander,
     ):
         idle = {process: _private(process) for process in map(psutil.Process, results(subscribers("pid")))}
         source += 4096  # so that nothing left in the targets matches

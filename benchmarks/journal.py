@@ -21,7 +21,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, spread
-from benchmarks.harness.timing import Loop, crew, results
+from benchmarks.harness.timing import Loop, processes, results
 
 _TARGET_RATIO, _TARGET_STALL, _TARGET_RESTART = 0.7, 0.05, 10
 
@@ -78,7 +78,7 @@ def _load(workload: str, seconds: float, kept: bool) -> Load:
         tempfile.TemporaryDirectory() as folder,
         tb.serve(data_dir=folder if kept else None) as broker,
         tb.connect(broker.address, shm=False) as bystander,
-        crew([functools.partial(Actor, broker.address, workload)] * w.ACTORS) as start,
+        processes([functools.partial(Actor, broker.address, workload)] * w.ACTORS) as start,
     ):
         store = bystander.store()
         store["key"] = 1

@@ -14,7 +14,7 @@ import psutil
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, flat
-from benchmarks.harness.timing import crew, results
+from benchmarks.harness.timing import processes, results
 from benchmarks.systems import ours
 
 _TURNOVERS = 20
@@ -38,7 +38,7 @@ def run(effort: Effort) -> Iterator[Row]:
     with tb.serve() as broker:
         memory = psutil.Process(broker.pid).memory_info
         empty = memory().rss
-        with crew([functools.partial(Clients, broker.address, capacity)]) as start:
+        with processes([functools.partial(Clients, broker.address, capacity)]) as start:
             readings = [(*results(start("turn_over")), memory().rss) for _ in range(1 + _TURNOVERS)]
     in_clients, in_broker = zip(*readings, strict=True)
     raw = sum(column[0].nbytes for column in w.batches("small")[0].values())

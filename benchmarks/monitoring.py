@@ -17,7 +17,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row
-from benchmarks.harness.timing import Loop, crew, results
+from benchmarks.harness.timing import Loop, processes, results
 from tensorbroker._posix import raise_descriptor_limit
 from tensorbroker.cli.bench.plan import paced
 
@@ -78,8 +78,8 @@ def run(effort: Effort) -> Iterator[Row]:
         len(client.replay("table", capacity=100_000, alpha=w.ALPHA))
         client.weights("policy").publish(np.ones(1000, np.float32))
         with (
-            crew([functools.partial(Actors, broker.address, clients // _PROCESSES)] * _PROCESSES) as actors,
-            crew([functools.partial(Scraper, broker.http, clients)]) as scraper,
+            processes([functools.partial(Actors, broker.address, clients // _PROCESSES)] * _PROCESSES) as actors,
+            processes([functools.partial(Scraper, broker.http, clients)]) as scraper,
         ):
 
             def spell(watched: bool) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, spread
-from benchmarks.harness.timing import crew, results
+from benchmarks.harness.timing import processes, results
 from tensorbroker._posix import raise_descriptor_limit
 from tensorbroker.cli.bench.plan import paced
 
@@ -122,7 +122,7 @@ def _crowd(actors: int, busy_seconds: float) -> Iterator[Crowd]:
         len(client.replay("table", capacity=_RATE, alpha=w.ALPHA))
         client.weights("policy").publish(_model())
         makers = [functools.partial(Actors, broker.address, actors // _PROCESSES, n) for n in range(_PROCESSES)]
-        with crew(makers) as start:
+        with processes(makers) as start:
             crowd = Crowd(client, start)
             crowd.busy(busy_seconds / 4)  # fills the table, so that no page is touched for the first time later
             yield crowd

@@ -50,7 +50,7 @@ class Role:
 
 
 @contextlib.contextmanager
-def crew(makers: Sequence[Callable[[], object]]) -> Iterator[Start]:
+def processes(makers: Sequence[Callable[[], object]]) -> Iterator[Start]:
     """Makes each object in a fresh process. Yields a function that starts a named method of them all at once."""
     with contextlib.ExitStack() as stack:
         pools = [stack.enter_context(ProcessPoolExecutor(1, SPAWN, _make, (make,))) for make in makers]

@@ -16,7 +16,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from benchmarks.harness import workloads as w
-from benchmarks.harness.timing import SPAWN, Loop, Role, background, crew, results
+from benchmarks.harness.timing import SPAWN, Loop, Role, background, processes, results
 from benchmarks.harness.workloads import Array, Batch, read_every_page
 
 Rates = dict[str, float]
@@ -53,7 +53,7 @@ def replay_rates(
     seconds: float,
     *arguments: object,
     uses: Mapping[str, w.Use] = w.PLAIN,
-    crew: Callable[..., Any] = crew,
+    processes: Callable[..., Any] = processes,
 ) -> Rates:
     """Several actor processes insert together, and one learner process samples and updates priorities.
 
@@ -61,7 +61,7 @@ def replay_rates(
     """
     rates = {}
     inserting, sampling = (functools.partial(Role, functools.partial(role, *arguments)) for role in (actor, learner))
-    with crew([inserting] * w.ACTORS) as actors, crew([sampling]) as learners:
+    with processes([inserting] * w.ACTORS) as actors, processes([sampling]) as learners:
         for name, use in uses.items():
             sides = [("insert", actors, use.insert), *([("sample", learners, use.sample)] if use.sample else [])]
             for turn in [sides] if use.at_once else [[side] for side in sides]:

@@ -32,7 +32,7 @@ class Holder:
 
 
 @contextlib.contextmanager
-def crew(makers: Sequence[Callable[[], object]]) -> Iterator[Start]:
+def processes(makers: Sequence[Callable[[], object]]) -> Iterator[Start]:
     """As the harness's, of Ray actors."""
     holders = [Holder.remote(make) for make in makers]
     ray.get([holder.__ray_ready__.remote() for holder in holders])

@@ -9,7 +9,7 @@ import ray
 from benchmarks import systems
 from benchmarks.harness import workloads as w
 from benchmarks.harness.timing import Loop
-from benchmarks.systems.ray import cluster, crew, prefetched
+from benchmarks.systems.ray import cluster, prefetched, processes
 
 _INSERTS_AHEAD = 8
 
@@ -58,7 +58,7 @@ def measure(workload: str, seconds: float) -> systems.Rates:
     workload, uses = systems.uses_of(workload)
     with cluster():
         table = Table.remote(w.CAPACITY[workload])
-        return systems.replay_rates(actor, learner, seconds, table, workload, uses=uses, crew=crew)
+        return systems.replay_rates(actor, learner, seconds, table, workload, uses=uses, processes=processes)
 
 
 if __name__ == "__main__":

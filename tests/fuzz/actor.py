@@ -73,7 +73,7 @@ class Actor:
         origin = resource.origin if resource else 0
         if verb in ("put", "set", "share", "publish"):
             count = len(header["keys"]) if verb == "set" else 1 + (verb == "publish")
-            header["values"], data = shapes.cargo([shapes.layout(tape) for _ in range(count)])
+            header["values"], data = shapes.manifest_and_data([shapes.layout(tape) for _ in range(count)])
         elif op == "replay.insert":
             count, prioritized, whole = header["count"], header["prioritized"], header["whole"]
             made = pack(schema), pack(settings), count, prioritized, tape.byte() % 4, 0 if whole else tape.byte() % 2

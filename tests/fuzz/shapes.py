@@ -69,7 +69,7 @@ def settings(tape, kind):
     return tape.mutate(chosen) if tape.rarely(4) else chosen
 
 
-def cargo(layouts):
+def manifest_and_data(layouts):
     """The manifest of some values, with sizes that agree where they can, and their bytes."""
     manifest, end = [], 0
     for tree in layouts:

@@ -73,7 +73,7 @@ def _requests(world):
         return world.engine.namespaces["shared"].resources[key].origin
 
     def carrying(*layouts, **fields):
-        manifest, data = shapes.cargo([shapes.LAYOUTS[index] for index in layouts])
+        manifest, data = shapes.manifest_and_data([shapes.LAYOUTS[index] for index in layouts])
         return {"values": manifest, **fields}, data
 
     for name, settings in shapes.SETTINGS["replay"].items():

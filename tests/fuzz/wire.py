@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 import tensorbroker as tb
-from tensorbroker.images import codec as framing
+from tensorbroker.images import codec as image_codec
 from tensorbroker.protocol import settings
 from tensorbroker.wire import codec, header
 from tensorbroker.wire.layout import parse
@@ -48,7 +48,7 @@ def layouts(tape):
 
 
 def values(tape):
-    manifest, data = shapes.cargo([shapes.layout(tape) for _ in range(1 + tape.rarely(3))])
+    manifest, data = shapes.manifest_and_data([shapes.layout(tape) for _ in range(1 + tape.rarely(3))])
     manifest = tape.mutate(manifest) if tape.rarely(4) else manifest
     data = tape.damage(data) if tape.rarely(2) else data
     manifest = header.loads(pack(manifest), "the manifest")
@@ -66,14 +66,14 @@ def values(tape):
 def inserts(tape):
     data, passed, count = pack(shapes.schema(tape)), pack(shapes.settings(tape, "replay")), tape.pick((1, 2, 3))
     chosen = settings.completed("replay", settings.checked("replay", header.loads(passed, "the settings")))
-    form = framing.ImageCodec(Schema(data, LIMITS), chosen["frames"] or {}, chosen["compress"])
+    form = image_codec.ImageCodec(Schema(data, LIMITS), chosen["frames"] or {}, chosen["compress"])
     payload, sections = shapes.insert(data, passed, count, False, 0, 0)
     payload = tape.damage(payload) if tape.rarely(2) else payload
     if sections and tape.rarely(4):
         sections = [*sections[:-1], tape.mutate(sections[-1])]
     columns, groups = form.split(Value(b"", len(payload), [payload]), form.columns, count, sections)
     for frames, group in zip(groups, form.groups, strict=True):
-        framing.check(frames, group, form.compress)
+        image_codec.check(frames, group, form.compress)
         if not len(frames.lengths):
             raise tb.Invalid("the items refer to frames that are not there")
         for field in group.fields:  # a table turns the writer's numbers into positions

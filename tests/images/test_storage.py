@@ -7,7 +7,7 @@ import tensorbroker as tb
 from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions
-from tensorbroker.images import codec as framing, dedup
+from tensorbroker.images import codec as image_codec, dedup
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.settings import completed
@@ -23,7 +23,7 @@ class Table:
         self.account = Account(Budget(max_memory), "the table")
         like = {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
         fields = schema.infer(like, Limits(), batched=False)
-        form = framing.codec_for(fields, self.settings["frames"], self.settings["compress"])
+        form = image_codec.codec_for(fields, self.settings["frames"], self.settings["compress"])
         slots, slot_bytes = dimensions(form, self.settings, 0)
         self.storage = Storage(form, slots, slot_bytes, self.settings["max_bytes"], self.account)
         self.account.charge(slots * slot_bytes)
@@ -51,7 +51,7 @@ class Table:
         sizes = list(map(len, sections))
         columns, groups = form.split(Value(b"", len(data), [data]), form.columns, count, sizes)
         for images, group in zip(groups, form.groups, strict=True):
-            framing.check(images, group, form.compress)
+            image_codec.check(images, group, form.compress)
         self.storage.append(Rows(columns, groups), writer, encoded.floor)
 
     def check(self):

@@ -278,7 +278,7 @@ class IoThread:
         for kind, name, age in welcome.get("missed", ()):
             self._remove(kind, name)
             self.session.missed_removal(kind, name, now - age)
-        self.session.resume(lambda call: not same_session and (same_data or call.paused > life), now)
+        self.session.resume(same_data and not same_session, now, math.inf if same_session else life)
         self.registry.connected(same_data)
         status.epoch, status.refusal, self._token, self._next_check = welcome["epoch"], None, welcome["session"], now
         status.changed.notify()

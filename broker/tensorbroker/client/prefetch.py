@@ -74,7 +74,7 @@ class _Pending(Generic[T]):
         self.ready = False  # The batch is prepared, or is quick enough for the consumer to prepare.
         self.outcome: Staged[T] | Exception | None = None
         self.in_hand = False  # The consumer has the batch.
-        self.withdrawn = False
+        self.posted = self.withdrawn = False
 
 
 class _Prefetcher(Generic[T]):
@@ -152,7 +152,7 @@ class _Prefetcher(Generic[T]):
         self._top_up(max(self._prefetch, 1))
         first = self._ahead[0]
         if not first.ready:
-            if first.call.state in (NEW, QUEUED):  # Ctrl-C may have come before it was posted, or it may be held.
+            if first.call.state in (NEW, QUEUED):  # The window may hold it, until it is posted again.
                 self._carrier.post(first.call)
             step = functools.partial(self._changed.wait, lambda: first.ready or self.closed)
             self.connection.wait(step, lambda: self._carrier.explain(first.call), deadline)
@@ -165,14 +165,20 @@ class _Prefetcher(Generic[T]):
             self._ahead.popleft()
 
     def _top_up(self, depth: int) -> None:
+        if self._ahead and not self._ahead[-1].posted:  # Ctrl-C came first. It must still go before any later one.
+            self._post(self._ahead[-1])
         while len(self._ahead) < depth:
             pending = _Pending[T](self._source.request())
             pending.call.on_done, pending.call.lane = functools.partial(self._arrived, pending), PREFETCH
             pending.call.removals = self._source.state.last_removal  # A round of shards has no one reply to set this.
             self._ahead.append(pending)
-            self._carrier.post(pending.call)
-            if self.closed:  # Another thread closed the iterator just now.
-                self._carrier.abandon(pending.call)
+            self._post(pending)
+
+    def _post(self, pending: _Pending[T]) -> None:
+        self._carrier.post(pending.call)
+        pending.posted = True
+        if self.closed:  # Another thread closed the iterator just now.
+            self._carrier.abandon(pending.call)
 
     def _arrived(self, pending: _Pending[T], call: Call) -> None:
         """Runs on the I/O thread."""

@@ -245,7 +245,7 @@ class Journal(ChangeLog[Resource]):
         self._measured, self._measured_bytes = now, self._writer.submitted_bytes
 
     def _hold_margin(self) -> None:
-        if not self._writer.holds_margin and self._writer.room > MARGIN:
+        if not self._writer.holds_margin and self._writer.spare > MARGIN:
             self._own.volume.do(functools.partial(self._writer.hold_margin, self.path))
 
     def _describe(self, error: OSError) -> str:

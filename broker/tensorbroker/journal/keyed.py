@@ -112,9 +112,9 @@ class KeyedLog(Changes):
             self.log.recycle()
         else:
             entries = {key: self.index.entries[key] for key in itertools.islice(oldest.keys, _COPY_STEP)}
-            # The margin is spent only on a copy that can finish, and so free the file.
+            # The room that is kept for drops is spent only on a copy that can finish, and so free the file.
             if sum(entry.size for entry in entries.values()) > writer.room and not (
-                self._has_spare() and sum(self.index.entries[key].size for key in oldest.keys) < writer.spare
+                sum(self.index.entries[key].size for key in oldest.keys) < writer.room + writer.owed
             ):
                 return False
             self._copy_forward(entries)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -93,14 +94,17 @@ class ClientSession:
                     call, Finished(f"{op.partition('.')[0]} {quote(own_name)} was removed before this write came")
                 )
 
-    def resume(self, forgotten: Callable[[Call], bool], now: float) -> None:
-        """Sends every open call, in order, on a new socket, except a write whose receipt may be `forgotten`."""
+    def resume(self, forgotten: bool, now: float, longest_pause: float = math.inf) -> None:
+        """Sends every open call, in order, on a new socket, except a write whose receipt the broker may have dropped.
+
+        That is any if it has `forgotten` the session, and else one during which this process paused for too long.
+        """
         self.window.limit, self.window.stalled = self.limits.parked_requests, False
         for call in self.sent():
             call.reassembler, call.result = None, {}
             if call.state is WITHDRAWN:
                 self.tell({"op": "cancel", "id": call.id})
-            elif _may_be_applied(call) and forgotten(call):
+            elif _may_be_applied(call) and (forgotten or call.paused > longest_pause):
                 self._fail(call, Unavailable("the broker gave up on this client; the write may have been applied"))
             else:
                 call.paused, call.pulled = 0.0, False

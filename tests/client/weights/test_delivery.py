@@ -126,11 +126,15 @@ def test_a_late_push_of_removed_weights_neither_loads_nor_spins(connect):
     weights, subscriber = client.weights("w"), client.weights("w").subscribe()
     weights.publish(np.ones(1))
     subscriber.latest()
-    feed = subscriber._state.subscription
-    late = feed.held
+    subscription = subscriber._state.subscription
+    late = subscription.held
     weights.publish(np.full(1, 2.0))
     assert subscriber.load_into(target, wait=True) == 2
     weights.delete()
-    until(lambda: feed.held is None)
-    feed.held, feed.newest, feed.heard = late, late.stamp, math.inf  # as if PUB had just delivered it
+    until(lambda: subscription.held is None)
+    subscription.held, subscription.newest, subscription.heard = (
+        late,
+        late.stamp,
+        math.inf,
+    )  # as if PUB had just delivered it
     assert (in_thread(subscriber.load_into, target).result(PATIENCE), target[0]) == (None, 2)
