@@ -28,6 +28,7 @@ from benchmarks import (
     relays,
     scaling,
     shards,
+    stalls,
     store,
     throughput,
     training,
@@ -52,6 +53,7 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "pixels": pixels.run,
     "journal": journal.run,
     "monitoring": monitoring.run,
+    "stalls": stalls.run,
     "load": load.run,
     **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong")},
 }

@@ -1,9 +1,11 @@
 """A loopback TCP proxy that breaks the link between clients and a broker on demand."""
 
 import contextlib
+import math
 import select
 import socket
 import threading
+import time
 
 REQUESTS, REPLIES = "requests", "replies"
 
@@ -19,8 +21,10 @@ class Proxy:
         self.connections = 0
         self.forwarded = {REQUESTS: 0, REPLIES: 0}  # bytes
         self.held = {REQUESTS: 0, REPLIES: 0}  # bytes that were read, and wait for `resume`
+        self.rate = None  # If it is set, requests pass at so many bytes a second.
         self._stalled = set()
         self._allowance = {REQUESTS: None, REPLIES: None}
+        self._stall_at = {}
         self._sockets = set()
         self._closed = False
         self._changed = threading.Condition()
@@ -45,6 +49,11 @@ class Proxy:
         """Stops forwarding REQUESTS, REPLIES or by default both, on old and new connections, and closes none."""
         with self._changed:
             self._stalled.update(directions or (REQUESTS, REPLIES))
+
+    def stall_after(self, size, direction=REQUESTS):
+        """Stalls that direction once at least `size` more bytes have passed."""
+        with self._changed:
+            self._stall_at[direction] = self.forwarded[direction] + size
 
     def resume(self):
         with self._changed:
@@ -91,7 +100,7 @@ class Proxy:
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):
-            while data := source.recv(1 << 18):
+            while data := source.recv(1 << 14 if self.rate else 1 << 18):
                 with self._changed:
                     self.held[direction] += len(data)
                     self._changed.wait_for(lambda: direction not in self._stalled or source not in self._sockets)
@@ -103,7 +112,12 @@ class Proxy:
                     if allowance is not None:
                         data, self._allowance[direction] = data[:allowance], None if last else allowance - len(data)
                     self.forwarded[direction] += len(data)
+                    if self.forwarded[direction] >= self._stall_at.get(direction, math.inf):
+                        del self._stall_at[direction]
+                        self._stalled.add(direction)
                 sink.sendall(data)
+                if self.rate and direction == REQUESTS:
+                    time.sleep(len(data) / self.rate)
                 if last:
                     break
         for end in source, sink:

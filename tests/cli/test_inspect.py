@@ -162,3 +162,15 @@ def test_a_running_brokers_files_are_checked_on_request(tmp_path):
 def test_what_cannot_be_inspected_is_a_one_line_error(tmp_path, shared_broker):
     assert "is not a data folder" in inspect(tmp_path, exit_code=1)
     assert "no --data-dir" in inspect("--connect", shared_broker.address, "--check", exit_code=1)
+
+
+def test_a_shards_items_are_exported_under_the_ids_that_a_sample_gives(connect, addresses, namespace, tmp_path):
+    table = connect(addresses[:2]).replay("t", capacity=4)
+    table.insert(numbered(0, 4))
+    table.flush()
+    sample = table.sample(200)
+    inspect("--connect", addresses[1], "--namespace", namespace, "--export", tmp_path / "second.npz")
+    with np.load(tmp_path / "second.npz") as saved:
+        exported = set(zip(*(saved[f"{namespace}/replay/t/{field}"] for field in ("ids", "data/n")), strict=True))
+    assert len(exported) == 2
+    assert exported <= set(zip(sample.ids, sample.data["n"], strict=True))

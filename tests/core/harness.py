@@ -46,7 +46,7 @@ class Harness:
         session.namespace = "n"
         return session
 
-    def submit(self, op, *arrays, session=None, **fields):
+    def submit(self, op, *arrays, session=None, trees=(), **fields):
         fields = {"op": op, "id": next(self._ids), "name": "t", "settings": self._settings, **fields}
         request = (session or self.session).parse(fields, self.context.limits, self.now)
         if arrays:
@@ -54,6 +54,9 @@ class Harness:
             request.reassembler = multipart.Reassembler([[b"", len(data), None]], self.context.limits, None)
             request.reassembler.add([data])
             request.size, request.values = len(data), request.reassembler.finish(bytes)
+        if trees:  # These are values that have no bytes beside their layouts.
+            request.reassembler = multipart.Reassembler([[tree.layout, 0, None] for tree in trees], Limits(), None)
+            request.values = request.reassembler.finish(bytes)
         self.engine.submit(request, self.now)
         self.context.change_log.effects.clear()
         return request

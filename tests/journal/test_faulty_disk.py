@@ -10,6 +10,7 @@ import threading
 import types
 
 import numpy as np
+import psutil
 import pytest
 
 import tensorbroker as tb
@@ -200,3 +201,58 @@ def test_a_disk_that_really_fills(small_disk, site, connect):
     until(lambda: attempt(store.add, "n"))
     site.restart()
     assert [queue.pop()[0] for _ in range(len(queue))] == list(range(20, count + 1))
+
+
+@pytest.mark.system
+@linux_only
+@pytest.mark.parametrize("filler", ["the broker", "another program"])
+@pytest.mark.parametrize("kind", ["queue", "store"])
+def test_emptying_a_resource_of_tiny_entries_frees_a_full_disk(small_disk, site, connect, filler, kind):
+    site.path = small_disk / "data"
+    (small_disk / "hog").write_bytes(bytes(13 << 20))
+    site.start()
+    client, count = connect(site.address), 0
+    queue, store = client.queue("q", capacity=10**6), client.store()
+    write = queue.put if kind == "queue" else lambda n: store.update({str(n): n})
+    while count < (10**6 if filler == "the broker" else 8000) and attempt(write, count):
+        count += 1
+    if filler == "another program":
+        with contextlib.suppress(OSError):
+            (small_disk / "more").write_bytes(bytes(16 << 20))
+    if kind == "queue":
+        with queue.batches(1, prefetch=64, collate="list") as batches:
+            assert [next(batches)[0] for _ in range(count)] == list(range(count))
+    elif filler == "the broker":
+        for n in range(count):
+            del store[str(n)]
+    else:
+        store.clear()
+    until(lambda: attempt(write, -1))
+    site.restart("stop")
+    assert len(queue) + len(store) == 1
+
+
+def test_acknowledgements_that_had_no_room_are_recorded_once_there_is(path, disk):
+    with Harness(path) as harness:
+        for item in range(3):
+            harness.put(item)
+        disk.free = -(1 << 20)  # Even the margin is gone.
+        harness.journal.tick(0)
+        assert "error" not in harness.ack(1)
+        assert held(recover(path)[0]) == {("queue", "queue"): [0, 1, 2]}
+        disk.free = 1 << 30
+        harness.journal.tick(1)
+        harness.settle()
+        assert held(recover(path)[0]) == {("queue", "queue"): [0, 2]}
+
+
+@linux_only
+@pytest.mark.parametrize("fsync", ["never", "second"])
+def test_many_resources_hold_few_descriptors(path, fsync):
+    before = psutil.Process().num_fds()
+    with Harness(path, fsync) as harness:
+        for value in range(2):
+            for name in map(str, range(100)):
+                harness.set({str(value): value}, name=name)
+        assert psutil.Process().num_fds() - before < 80
+    assert held(recover(path)[0]) == {("store", str(n)): {"0": 0, "1": 1} for n in range(100)}

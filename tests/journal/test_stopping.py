@@ -1,12 +1,17 @@
 """A broker that is stopped with work under way finishes what it has begun, and the next one repeats none of it."""
 
+import contextlib
+import socket
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from tensorbroker._limits import CHUNK
-from tests.helpers import PATIENCE, in_thread, numbered, stats_of, until
+from tensorbroker._posix import raise_descriptor_limit
+from tensorbroker.net.address import Address
+from tests.helpers import PATIENCE, in_thread, numbered, posix_only, stats_of, until
 from tests.peer import Peer, layout
 
 CHUNKS = 6
@@ -74,3 +79,20 @@ def test_writes_in_flight_at_a_stop_are_applied_once(site, client, connect):
     replay.flush()
     assert (store["n"], len(replay)) == (adds, inserts)
     assert [queue.pop()[0] for _ in range(len(queue))] == [puts - 2, puts - 1]
+
+
+@pytest.mark.system
+@posix_only
+def test_a_broker_stops_though_thousands_of_connections_close_while_it_drains(site, client, namespace):
+    raise_descriptor_limit()
+    with Peer(site.address, namespace) as peer, contextlib.ExitStack() as crowd:
+        upload, address = begin_upload(peer), Address.parse(site.address)
+        for _ in range(2600):
+            assert crowd.enter_context(socket.create_connection(address)).recv(1)  # ZeroMQ greets it.
+        broker = psutil.Process(site.broker.pid)
+        broker.terminate()
+        until(lambda: is_draining(peer))
+        crowd.close()
+        for _ in range(CHUNKS):
+            peer.send({"op": "chunk", "id": upload}, bytes(CHUNK))
+        until(lambda: not broker.is_running() or broker.status() == psutil.STATUS_ZOMBIE)

@@ -1,6 +1,7 @@
 """The HTTP server: its routes, its guards, and clients that dawdle."""
 
 import contextlib
+import gc
 import socket
 import threading
 from pathlib import Path
@@ -179,3 +180,10 @@ def test_a_stuck_loop_fails_the_health_check_until_it_turns_again():
     """
     stuck, recovered = run_script(script, cwd=Path(__file__).parents[2]).stdout.splitlines()
     assert stuck.startswith("the loop has not turned for") and stuck.endswith("503") and recovered == "recovered"
+
+
+def test_a_reply_too_large_for_one_write_arrives_whole_and_logs_nothing(caplog):
+    with serving(stats=lambda query: {"data": "x" * 10_000_000}) as url:
+        assert len(fetch(url, "/stats").json["data"]) == 10_000_000
+    gc.collect()  # asyncio reports a task's exception as the task is freed.
+    assert caplog.messages == []

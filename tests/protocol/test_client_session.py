@@ -114,3 +114,22 @@ def test_a_header_above_the_brokers_limit_fails_its_call_and_is_never_sent(wire)
     wire.session.submit(call := Call({"op": READ, "name": "x" * 100}), 0)
     assert isinstance(call.error, tb.LimitExceeded)
     assert READ not in [sent.op for sent in wire.take()]
+
+
+def test_a_write_is_not_sent_again_once_a_pause_may_have_outlasted_its_receipt(wire):
+    lapsed, recent = wire.submit(WRITE), wire.submit(WRITE)
+    lapsed.paused, recent.paused = 101, 99
+    wire.take()
+    wire.session.resume(False, 0, longest_pause=100)
+    assert isinstance(lapsed.error, tb.Unavailable)
+    assert [sent.id for sent in wire.take()] == [recent.id]
+
+
+@pytest.mark.parametrize(
+    "reply", [{"values": [[b"\xc1", 0, None]]}, {"values": 7}, {"values": [[b"", -1, None]]}, {"error": "Invalid"}]
+)
+def test_a_reply_that_cannot_be_read_fails_its_call_and_no_other(wire, reply):
+    call, other = wire.submit(READ), wire.submit(READ)
+    wire.reply(call, **reply)
+    assert "the reply could not be read" in str(call.error)
+    assert list(wire.session.calls.values()) == [other]

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import tensorbroker as tb
 from tests.helpers import posix_only, until
 
 pytestmark = [pytest.mark.system, posix_only]
@@ -88,3 +89,25 @@ def test_weights_keep_their_newest_version_and_count_on(client):
 def test_namespaces_stay_finished_or_reset(open_namespace):
     assert open_namespace("finish").run("errors.write") == "Finished"
     assert open_namespace("reset").run("store.add", "steps", 1) == 1
+
+
+def test_a_folder_that_filled_the_releases_memory_opens_under_the_same_limit(release, tmp_path):
+    script = """
+        import sys, numpy as np, tensorbroker as tb
+        with tb.connect(sys.argv[1]) as client:
+            client.replay("t", capacity=1000).insert(np.ones((1, 1000)))
+            client.replay("t").flush()
+            try:
+                for start in range(0, 10**6, 100):
+                    client.store().update({str(n): n for n in range(start, start + 100)})
+            except tb.LimitExceeded:
+                print(len(client.store()))
+    """
+    flags = "--data-dir", tmp_path / "data", "--max-memory", "10MB"
+    with release.serve(*flags) as broker:
+        count = int(release.run_script(script, broker.address).stdout)
+        broker.stop()
+    with tb.serve(data_dir=tmp_path / "data", max_memory="10MB") as broker, tb.connect(broker.address) as client:
+        assert (len(client.store()), len(client.replay("t"))) == (count, 1)
+        assert client.stats()["broker"]["bytes"] > 10_000_000
+        client.store()["0"] = 1  # A write that takes no more room is not refused.

@@ -195,3 +195,13 @@ def test_a_failed_background_insert_raises_at_the_next_call_and_only_once(connec
     replay.insert(np.ones((2, 2)))
     replay.flush()
     assert len(replay) == 2
+
+
+def test_a_background_failure_raises_once_at_any_handle_of_the_table(client):
+    creator, attached = client.replay("t", capacity=10), client.replay("t")
+    creator.insert(numbered(0, 1))
+    client.finish()
+    creator.insert(numbered(1, 2))
+    with pytest.raises(tb.Finished):
+        attached.flush()
+    creator.flush()

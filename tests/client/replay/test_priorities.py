@@ -142,3 +142,11 @@ def test_changing_the_arguments_after_an_update_changes_nothing(client):
     replay.update_priorities(ids, priorities)
     ids[:], priorities[:] = 0, 0
     assert chances(replay) == {0: 0.25, 1: 0.75}
+
+
+@pytest.mark.parametrize("narrow", [np.int32, np.uint32])
+def test_ids_that_were_narrowed_are_refused(client, narrow):
+    replay = client.replay("t", capacity=4, alpha=1)
+    replay.insert(numbered(0, 4))
+    with pytest.raises(tb.Invalid, match=f"ids must be int64.*{narrow.__name__}"):
+        replay.update_priorities(replay.sample(2).ids.astype(narrow), [1, 1])

@@ -2,12 +2,14 @@
 
 import math
 import sys
+import weakref
 
 import numpy as np
 import psutil
 import pytest
 
 import tensorbroker as tb
+from tensorbroker.client.weights.subscription import NOTICES
 from tests.helpers import PATIENCE, in_thread, posix_only, start_script, stats_of, until
 
 
@@ -138,3 +140,34 @@ def test_a_late_push_of_removed_weights_neither_loads_nor_spins(connect):
         math.inf,
     )  # as if PUB had just delivered it
     assert (in_thread(subscriber.load_into, target).result(PATIENCE), target[0]) == (None, 2)
+
+
+def test_a_dropped_subscriber_is_pushed_nothing_more_and_its_version_is_freed(connect, client):
+    weights, actor = client.weights("w"), connect(shm=False)
+    subscriber = actor.weights("w").subscribe(push=True)
+    weights.publish(np.ones(3))
+    subscriber.load_into(np.zeros(3), wait=True)
+    held = weakref.ref(subscriber._state.subscription.held.tree)
+    del subscriber
+
+    def is_pushed():
+        before = stats_of(weights)["pushes"]
+        weights.publish(np.ones(3))
+        return stats_of(weights)["pushes"] > before
+
+    until(lambda: held() is None and not is_pushed())
+    successor = actor.weights("w").subscribe(push=True)
+    until(is_pushed)
+    assert successor.latest().version == stats_of(weights)["version"]
+
+
+def test_a_subscriber_of_many_weights_hears_of_every_one_of_a_burst(connect, client):
+    league, actor = [client.weights(str(n)) for n in range(64)], connect()
+    subscribers = [actor.weights(each.name).subscribe(push=False) for each in league]
+    for subscriber in subscribers:
+        subscriber.load_into(np.zeros(1))
+    subscriptions = [subscriber._state.subscription for subscriber in subscribers]
+    until(lambda: all(each.state is NOTICES for each in subscriptions))
+    for published in [in_thread(each.publish, np.ones(1)) for each in league]:
+        published.result(PATIENCE)
+    until(lambda: all(each.announced[1] == 1 for each in subscriptions))
