@@ -25,7 +25,19 @@ shift 2
 export RUN=$PWD/runs/slurm-$SLURM_JOB_ID PORT=$((20000 + SLURM_JOB_ID % 4000 * 3))
 export TENSORBROKER_KEYS=$RUN/keys TENSORBROKER_KEY=$RUN/keys/client.key TENSORBROKER_HTTP_TOKEN_FILE=$RUN/keys/token
 export TENSORBROKER_ADDRESS=127.0.0.1:$PORT # on each node, its own broker or relay
-export UPSTREAM=$SLURMD_NODENAME:$PORT
+
+# A node's name is Slurm's own, and need not resolve. Slurm reaches the node by its NodeAddr.
+FIRST_ADDRESS=$(scontrol show node "$SLURMD_NODENAME" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p') || true
+export FIRST_ADDRESS FIRST_NAME=$SLURMD_NODENAME
+
+# This runs on the other nodes, where srun has also set the address that it was started from.
+first_node() {
+    if [[ $FIRST_ADDRESS ]] && getent ahostsv4 "$FIRST_ADDRESS" >/dev/null; then
+        echo "$FIRST_ADDRESS"
+    else
+        echo "${SLURM_LAUNCH_NODE_IPADDR:-${FIRST_ADDRESS:-$FIRST_NAME}}"
+    fi
+}
 
 # One node of actors. It fails only if they all do.
 act() {
@@ -33,7 +45,7 @@ act() {
     trap 'tensorbroker stop --pid-file "$files.pid"' EXIT # without cgroups, Slurm loses track of a daemon
     tensorbroker serve --daemon --pid-file "$files.pid" --log-file "$files.log" \
         --bind "$TENSORBROKER_ADDRESS" --pub "127.0.0.1:$((PORT + 1))" --http "127.0.0.1:$((PORT + 2))" \
-        --upstream "$UPSTREAM" --upstream-key "$TENSORBROKER_KEY" || return
+        --upstream "$(first_node):$PORT" --upstream-key "$TENSORBROKER_KEY" || return
     for _ in $(seq $((SLURM_CPUS_PER_TASK > 1 ? SLURM_CPUS_PER_TASK - 1 : 1))); do
         tensorbroker actor "$AGENT" --env "$ENV_ID" &
         actors+=($!)
@@ -43,7 +55,7 @@ act() {
     done
     return $status
 }
-export -f act
+export -f first_node act
 
 # The learner writes its results before the broker goes. Slurm ends the other nodes' processes with the job.
 finish() {
