@@ -41,19 +41,20 @@ def learn(client, updates):
     replay = client.replay("experience", capacity=50_000, alpha=0.6, min_size=500, samples_per_insert=16)
     weights = client.weights("q")
     weights.publish(q)
-    for update, sample in zip(range(1, updates + 1), replay.batches(64, device="cpu"), strict=False):
-        batch = sample.data
-        with torch.no_grad():
-            goal = batch["reward"] + batch["discount"] * target(batch["next_obs"]).amax(dim=1)
-        errors = q(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1) - goal
-        optimizer.zero_grad()
-        (sample.weights * errors.square()).mean().backward()
-        optimizer.step()
-        replay.update_priorities(sample.ids, errors.abs() + 1e-3)
-        if update % 10 == 0:
-            weights.publish(q)
-        if update % 100 == 0:
-            target.load_state_dict(q.state_dict())
+    with replay.batches(64, device="cpu") as batches:
+        for update, sample in zip(range(1, updates + 1), batches, strict=False):
+            batch = sample.data
+            with torch.no_grad():
+                goal = batch["reward"] + batch["discount"] * target(batch["next_obs"]).amax(dim=1)
+            errors = q(batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1) - goal
+            optimizer.zero_grad()
+            (sample.weights * errors.square()).mean().backward()
+            optimizer.step()
+            replay.update_priorities(sample.ids, errors.abs() + 1e-3)
+            if update % 10 == 0:
+                weights.publish(q)
+            if update % 100 == 0:
+                target.load_state_dict(q.state_dict())
     client.finish()  # the actors' next insert raises tb.Finished
     return q
 

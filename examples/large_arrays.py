@@ -26,9 +26,10 @@ def main():
         for _ in range(CLIPS // 2):  # one at a time, in the memory that the producer filled
             with queue.get(timeout=60) as clip:
                 seen.append((clip.min(), clip.max()))
-        for batch in queue.batches(BATCH, timeout=60):  # stacked, in a recycled buffer
-            assert batch.shape == (BATCH, *CLIP.shape)
-            seen += [(clip.min(), clip.max()) for clip in batch]
+        with queue.batches(BATCH, timeout=60) as batches:
+            for batch in batches:  # stacked, in a recycled buffer
+                assert batch.shape == (BATCH, *CLIP.shape)
+                seen += [(clip.min(), clip.max()) for clip in batch]
 
         producer.join()
         segments = client.stats()["broker"]["shm"]["created"]

@@ -26,14 +26,15 @@ def learn(queue):
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model, senders = torch.nn.DataParallel(torch.nn.Linear(4, 1).to(device)), []
-    for batch in queue.batches(BATCH, device=device, timeout=60):
-        model.zero_grad()
-        loss = torch.nn.functional.mse_loss(model(batch["obs"]), batch["target"])
-        loss.backward()
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter -= 0.25 * parameter.grad
-        senders += batch["producer"].tolist()
+    with queue.batches(BATCH, device=device, timeout=60) as batches:
+        for batch in batches:
+            model.zero_grad()
+            loss = torch.nn.functional.mse_loss(model(batch["obs"]), batch["target"])
+            loss.backward()
+            with torch.no_grad():
+                for parameter in model.parameters():
+                    parameter -= 0.25 * parameter.grad
+            senders += batch["producer"].tolist()
     return loss.item(), senders
 
 
