@@ -1,5 +1,6 @@
 """What the three commands say before any work starts."""
 
+import os
 import shlex
 import sys
 
@@ -35,7 +36,7 @@ def test_the_commands_import_nothing_heavy():
         (cli.train, "--shards 0", "0 is not in the range"),
         (cli.train, "--env :", "can't make :"),
         (cli.train, "--env .x:Y-v0", "can't make .x:Y-v0"),
-        (cli.train, "--ray auto", "ray is not installed; get it with: pip install 'tensorbroker[ray]'"),
+        (cli.train, "--ray auto", "pip install 'tensorbroker[ray]'" if os.name == "posix" else "needs a POSIX system"),
         (cli.learner, "--connect nowhere", "'nowhere' is not of the form"),
         (cli.learner, "--device abacus", "can't use device abacus"),
         (cli.actor, "--key absent.key", "absent.key"),
@@ -47,6 +48,13 @@ def test_a_mistake_is_named_without_a_traceback(group, arguments, message, monke
     outcome = CliRunner().invoke(group, ["apex", "--env", "CartPole-v1", *arguments.split()])
     assert outcome.exit_code == 2, outcome.exception
     assert message in outcome.output.splitlines()[-1]
+
+
+def test_ray_is_refused_where_there_is_no_fork(monkeypatch):
+    monkeypatch.delattr(os, "fork", raising=False)
+    monkeypatch.setitem(sys.modules, "ray", None)
+    outcome = CliRunner().invoke(cli.train, ["apex", "--env", "CartPole-v1", "--ray", "auto"])
+    assert (outcome.exit_code, "--ray needs a POSIX system" in outcome.output) == (2, True)
 
 
 def test_every_actor_and_every_restart_has_a_seed_of_its_own(tmp_path):

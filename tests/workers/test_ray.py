@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from tensorbroker_workers.checkpoint import Checkpoint
+from tensorbroker_workers.options import LearnerOptions
 from tests.helpers import until
 from tests.workers.commands import CORRIDOR, PROGRAM, result
 from tests.workers.ray_cluster import NODES, two_nodes
@@ -164,3 +165,12 @@ def test_a_port_that_is_not_rays_is_one_line(cluster, tmp_path):
         with cluster.start(PROGRAM, *arguments, home="driver") as train:
             assert train.wait() == 3
             assert train.output.endswith("something else answers there; Ray's port is 6379 by default\n")
+
+
+@pytest.mark.parametrize(("asked", "given", "gpus"), [("cpu", "cpu", 0), ("cuda:1", "cuda", 1), ("xpu", "xpu", 1)])
+def test_a_learner_on_a_gpu_reserves_one_and_uses_the_one_that_it_gets(tmp_path, asked, given, gpus):
+    pytest.importorskip("ray")
+    from tensorbroker_workers.ray.driver import _with_gpus
+
+    options, count = _with_gpus(LearnerOptions(algorithm="apex", env=CORRIDOR, seed=0, out=tmp_path, device=asked))
+    assert (options.device, count) == (given, gpus)

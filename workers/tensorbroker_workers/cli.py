@@ -81,9 +81,12 @@ def _train(actors: int, shards: int, ray: str | None, **flags: Any) -> None:
         from tensorbroker_workers import launcher
 
         launcher.train(options, actors, shards)
-    elif find_spec("ray") is None:
-        raise missing("ray", "ray")
     else:
+        from tensorbroker_workers.ray.folder import require_posix
+
+        require_posix()
+        if find_spec("ray") is None:
+            raise missing("ray", "ray")
         from tensorbroker_workers.ray import driver
 
         driver.train(options, actors, shards, ray)

@@ -34,7 +34,7 @@ async def _train(
 ) -> None:
     _cancel_on_signals()
     async with contextlib.AsyncExitStack() as stack:
-        gpus = int(options.device.startswith("cuda"))
+        options, gpus = _with_gpus(options)
         learner = await stack.enter_async_context(reserve("the learner", {CLIENT_KEY: keys[CLIENT_KEY]}, gpus=gpus))
         click.echo(f"The learner is on {learner.node.ip}")
 
@@ -63,6 +63,12 @@ async def _train(
             if not learning.done():
                 learner.handle.interrupt.remote()
                 await asyncio.wait([learning], timeout=GRACE_SECONDS)
+
+
+def _with_gpus(options: LearnerOptions) -> tuple[LearnerOptions, int]:
+    """The learner's options, and the GPUs to reserve. The learner sees only Ray's choice, so an index is dropped."""
+    kind = options.device.partition(":")[0]
+    return (replace(options, device=kind), 1) if kind in ("cuda", "xpu") else (options, 0)
 
 
 async def _follow(learner: RemoteSlot, out: Path) -> None:

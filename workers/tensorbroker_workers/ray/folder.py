@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tensorbroker_workers.errors import Failure
+from tensorbroker_workers.errors import Failure, Mistake
 
 CLIENT_KEY = "client.key"
 
@@ -16,10 +16,17 @@ CLIENT_KEY = "client.key"
 _SWEEPER = "import os, shutil, sys; os.fork() and os._exit(0); sys.stdin.read(); shutil.rmtree(sys.argv[1], True)"
 
 
+def require_posix() -> None:
+    """The sweeper needs fork, the keys need file modes, and the driver and the slots need signals."""
+    if sys.platform == "win32" or not hasattr(os, "fork"):
+        raise Mistake("--ray needs a POSIX system, such as Linux or macOS, here and on every node; Windows is not one")
+
+
 class PrivateFolder:
     """A folder that is removed at `close`, or by a small sweeper process as soon as its owner has died."""
 
     def __init__(self) -> None:
+        require_posix()
         self.path = Path(tempfile.mkdtemp(prefix="tensorbroker-run-"))
         self._sweeper = subprocess.Popen(
             [sys.executable, "-I", "-S", "-c", _SWEEPER, self.path],
