@@ -12,13 +12,15 @@ import torch
 import tensorbroker as tb
 from tensorbroker_workers import envs
 from tensorbroker_workers.acer.actor import act, play
-from tensorbroker_workers.acer.learner import Learner
+from tensorbroker_workers.acer.learner import Learner, learn
 from tensorbroker_workers.acer.network import ActorCritic, policy_network
 from tensorbroker_workers.acer.rollouts import WEIGHTS, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
 from tensorbroker_workers.actor_run import ActorRun
+from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.errors import Mistake
+from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.options import changed, parse_changes
 from tests.helpers import until
 
@@ -101,6 +103,18 @@ def test_an_actor_sends_its_rollouts_both_ways_with_the_version_that_played_them
     finally:
         client.finish()
         thread.join()
+
+
+def test_rollouts_return_to_the_queue_when_their_update_fails(client, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(Learner, "update", fail)
+    queue, rollouts = open_queue(client, Settings()), first_rollouts(CARTPOLE.make(2))
+    queue.put(rollouts, version=1)
+    with pytest.raises(MemoryError):
+        learn(LearnerRun(client, CARTPOLE, Plan("acer", CARTPOLE.id, {}), ALONE), Settings())
+    assert torch.equal(queue.pop(timeout=10)["obs"], rollouts["obs"])
 
 
 def test_steps_that_only_reset_teach_nothing():

@@ -111,6 +111,63 @@ def test_rank_0_saves_the_run_when_another_is_killed(learners, client, tmp_path)
     assert result(tmp_path)["stopped"] == "interrupted"
 
 
+GPU_STAND_IN = """
+import os, pathlib, signal, sys, threading, torch
+from tensorbroker.cli import main
+from tensorbroker_workers import ddp
+
+cue, join, step = pathlib.Path(sys.argv.pop(1)), ddp._DistributedGroup.__init__, torch.optim.Adam.step
+
+def join_as_gpu(group, device):
+    join(group, torch.device("cuda"))
+    group.device = device
+
+def step_or_die(optimizer):
+    if cue.exists() and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    step(optimizer)
+
+def mean_or_block(group, values, mean=ddp._DistributedGroup.mean):
+    try:
+        return mean(group, values)
+    except RuntimeError:
+        if cue.read_text() == "blocks":
+            threading.Event().wait()
+        raise
+
+ddp._DistributedGroup.__init__, ddp._DistributedGroup.mean = join_as_gpu, mean_or_block
+torch.optim.Adam.step = step_or_die
+main()
+"""
+
+
+@pytest.fixture
+def gpu_learners(torchrun, tmp_path):
+    """Ranks on CPUs that take their device for a GPU. Rank 1 dies in an update once the file `cue` exists."""
+    (tmp_path / "ranks.py").write_text(GPU_STAND_IN)
+    learner = "learner", "apex", "--env", CORRIDOR, "--out", tmp_path, "--target", 2
+    return torchrun(tmp_path / "ranks.py", tmp_path / "cue", *learner)
+
+
+@pytest.mark.parametrize("collective", ["blocks", "fails"])
+def test_a_death_in_an_update_on_gpus_leaves_a_summary_and_no_new_state(gpu_learners, client, tmp_path, collective):
+    with actor("apex"), gpu_learners as group:
+        wait_for_versions(group, client)
+        (tmp_path / "cue").write_text(collective)
+        group.wait()
+        assert "Error: learner-0 stops because another learner died" in group.output
+    assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("interrupted", None)
+    assert not (tmp_path / "resume.npz").exists()
+
+
+def test_ranks_on_gpus_stop_as_one_at_a_finish(gpu_learners, client, tmp_path):
+    with actor("apex"), gpu_learners as group:
+        wait_for_versions(group, client)
+        client.finish()
+        assert group.wait() == 0, group.output
+        assert_stopped_as_one(group, tmp_path)
+
+
 def test_a_mistake_that_only_rank_0_sees_stops_both(learners):
     with learners("apex", "--resume") as group:
         assert group.wait() != 0

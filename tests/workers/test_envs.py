@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from tensorbroker_workers import envs
+from tensorbroker_workers.devices import find_device
 from tensorbroker_workers.errors import Mistake
-from tensorbroker_workers.networks import Torso, find_device
+from tensorbroker_workers.networks import Torso
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,21 @@ class Camera(gym.Env):
         return self.observation_space.sample(), 5.0, False, False, {}
 
 
+class Gauge(gym.Env):
+    """Shows float64 numbers, and ends at once."""
+
+    observation_space = spaces.Box(0, 1, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.random(2), {}
+
+    def step(self, action):
+        return self.np_random.random(2), 1.0, True, False, {}
+
+
+gym.register("Gauge-v0", Gauge)
 gym.register("Corridor-v0", Corridor, reward_threshold=1.0)
 gym.register("Certain-v0", Lottery, kwargs={"failures": 0.0})
 gym.register("Lottery-v0", Lottery, kwargs={"failures": 0.2})

@@ -24,6 +24,8 @@ def main(options: ActorOptions) -> None:
         say("Waiting for a learner.")
         plan = Coordinator(client).wait_for_plan()
         plan.expect(options.algorithm, options.env)
+        if plan.raw_frames:
+            env = envs.find(options.env, raw_frames=True)
         say(f"Playing {env.id}.")
         with torch.no_grad():
             algorithm.act(ActorRun(client, env, seed), algorithm.settings_of(plan))

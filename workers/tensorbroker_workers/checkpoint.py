@@ -4,7 +4,7 @@ import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,7 +32,7 @@ class Checkpoint:
             self.write(file)
 
     def write(self, file: BinaryIO) -> None:
-        header = json.dumps({"format": FORMAT, **asdict(self.plan), "progress": self.progress})
+        header = json.dumps({"format": FORMAT, **self.plan.record(), "progress": self.progress})
         arrays: dict[str, Any] = {name: tensor.detach().cpu().numpy() for name, tensor in self.tensors.items()}
         arrays[_HEADER] = np.array(header)
         np.savez(file, **arrays)

@@ -28,6 +28,12 @@ class Plan:
     algorithm: str
     env: str
     settings: dict[str, Any]
+    raw_frames: bool = False
+    """Release 0.1.0 played some Atari ids on whole screens. A run that resumes one of those must do so too."""
+
+    def record(self) -> dict[str, Any]:
+        """The fields that files hold, and that every release knows."""
+        return {"algorithm": self.algorithm, "env": self.env, "settings": self.settings}
 
     @property
     def title(self) -> str:
@@ -74,7 +80,7 @@ class Coordinator:
         self._client.finish()
 
     def post_plan(self, plan: Plan) -> None:
-        self._run["plan"] = asdict(plan)
+        self._run["plan"] = asdict(plan) if plan.raw_frames else plan.record()
 
     def wait_for_plan(self) -> Plan:
         while True:

@@ -2,6 +2,8 @@
 
 No rank may be left in a collective, so every run of collectives opens with a vote. A rank that has to stop, whatever
 the reason, casts one last vote, which the others meet at their next. From a vote to `release`, signals are held back.
+
+Votes pass through gloo, which fails when a rank dies. An update on a GPU does not, so a `Lifeline` watches it.
 """
 
 import contextlib
@@ -9,7 +11,7 @@ import enum
 import os
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TypeVar
 
@@ -19,17 +21,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import tensorbroker as tb
+from tensorbroker_workers.devices import find_device
 from tensorbroker_workers.errors import Failure, Mistake
-from tensorbroker_workers.networks import find_device
+from tensorbroker_workers.lifeline import Lifeline
 
 T = TypeVar("T")
 
 VOTE_SECONDS = 0.5  # A rank waits at most this long for a batch before it votes.
 RANK_TIMEOUT = timedelta(hours=1)  # A rank that is silent for this long is lost. Rank 0 is silent while it evaluates.
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 
 
 class RankFailed(Failure):
-    """Another rank failed or died. This rank's networks are still whole."""
+    """Another rank failed or died."""
 
 
 class LearnerGroup:
@@ -42,6 +46,13 @@ class LearnerGroup:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.on_stranded: Callable[[], None] = lambda: None
+        """Called on another thread before the process is ended, if an update can never complete."""
+
+    @property
+    def device_in_doubt(self) -> bool:
+        """Whether a GPU's collective may be unfinished. The GPU may then block, or hold gradients that are wrong."""
+        return False
 
     def broadcast(self, message: bytes) -> bytes:
         """Rank 0's message."""
@@ -89,6 +100,13 @@ class _DistributedGroup(LearnerGroup):
         self._signalled = False
         self._stopped = False  # The last vote has been cast.
         self._broken = False  # A rank has died, so no collective can complete.
+        self._updating = False  # The ranks have voted to go on, and `release` has not been called since.
+        on_gpu = device.type != "cpu"
+        self._lifeline = Lifeline(lambda: self._updating, self._give_up, RANK_TIMEOUT) if on_gpu else None
+
+    @property
+    def device_in_doubt(self) -> bool:
+        return self._updating and self._lifeline is not None
 
     def broadcast(self, message: bytes) -> bytes:
         self._vote(_Vote.GO)
@@ -125,7 +143,7 @@ class _DistributedGroup(LearnerGroup):
         return shares
 
     def release(self) -> None:
-        self._holding = False
+        self._holding = self._updating = False
         if self._signalled:
             self.interrupt()
 
@@ -145,12 +163,29 @@ class _DistributedGroup(LearnerGroup):
                 raise
             self._leave(tb.Finished())
 
-    def wait_for_results(self) -> None:
+    def close(self) -> None:
         """Waits for rank 0 to write the results, since torchrun ends every rank as soon as one exits with an error."""
-        self._holding = True
+        self._holding, self._updating = True, False
+        together = False
         if self._stopped and not self._broken:
             with contextlib.suppress(RuntimeError):
                 dist.all_reduce(torch.zeros(1))
+                together = True
+        if self._lifeline:
+            self._lifeline.close()
+        if together or not self._lifeline:  # A GPU's backend may wait for ever for a rank that has gone.
+            dist.destroy_process_group()
+
+    def _give_up(self) -> None:
+        """Runs on the lifeline's thread. The main thread is stuck, so it can't unwind."""
+        try:
+            self._death().show()
+            self.on_stranded()
+        finally:
+            os._exit(RankFailed.exit_code)
+
+    def _death(self) -> RankFailed:
+        return RankFailed(f"learner-{self.rank} stops because another learner died")
 
     def _leave(self, reason: BaseException) -> None:
         if isinstance(reason, tb.Finished):
@@ -169,6 +204,7 @@ class _DistributedGroup(LearnerGroup):
         dist.all_reduce(ballot, dist.ReduceOp.MAX)
         highest, rank = divmod(int(ballot), self.size)
         outcome = _Vote(highest)
+        self._updating = outcome is _Vote.GO
         self._stopped = outcome >= _Vote.FINISHED
         if outcome is own or not self._stopped:
             return outcome
@@ -184,28 +220,29 @@ class _DistributedGroup(LearnerGroup):
             if not (isinstance(error, dist.DistError) or re.search(r"gloo[/\\]", str(error))):
                 raise
             self._holding = self._stopped = self._broken = True
-            raise RankFailed(f"learner-{self.rank} stops because another learner died") from None
+            raise self._death() from None
 
 
 @contextlib.contextmanager
 def join(device: str, *, ranked: bool) -> Iterator[LearnerGroup]:
-    """The group that torchrun's variables describe, if `ranked`. The device "cuda" is then the local rank's."""
+    """The group that torchrun's variables describe, if `ranked`. A GPU with no index is then the local rank's."""
     if not ranked:
         yield LearnerGroup(find_device(device))
         return
-    own = find_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if device == "cuda" else device)
-    if own.type == "cuda":
-        torch.cuda.set_device(own)
+    own = find_device(f"{device}:{os.environ.get('LOCAL_RANK', 0)}" if device in ("cuda", "xpu") else device)
+    if own.type not in _BACKENDS:
+        raise Mistake(f"several learners can't use device {device}; they need one of {', '.join(_BACKENDS)}")
+    if own.type != "cpu":
+        getattr(torch, own.type).set_device(own)
     try:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo", timeout=RANK_TIMEOUT)
-    except (ValueError, RuntimeError) as error:
+        dist.init_process_group(_BACKENDS[own.type], timeout=RANK_TIMEOUT)
+        group = _DistributedGroup(own)
+    except (ValueError, RuntimeError, AssertionError) as error:
         raise Mistake(f"can't join the other learners: {str(error).splitlines()[0]}") from None
-    group = _DistributedGroup(own)
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, group.interrupt)
     try:
         with group.stopping_together():
             yield group
     finally:
-        group.wait_for_results()
-        dist.destroy_process_group()
+        group.close()

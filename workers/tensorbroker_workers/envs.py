@@ -1,7 +1,7 @@
 """Gymnasium environments, in the one form that the agents handle.
 
 An observation is one vector or one image, the actions are 0 to n - 1, every episode ends, and an environment that has
-ended resets on its next step, which is no transition.
+ended resets on its next step, which is no transition. Every array that a step returns is the caller's.
 """
 
 import contextlib
@@ -12,12 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
+from tensorbroker_workers import atari, vector_envs
 from tensorbroker_workers.errors import Mistake, missing
-
-Envs = VectorEnv[NDArray[Any], NDArray[Any], Any]
+from tensorbroker_workers.vector_envs import Envs as Envs
 
 MAX_EPISODE_STEPS = 10_000  # In an environment with no limit of its own, a greedy policy may circle for ever.
 SCREEN_SIDE = 36  # The Nature network needs this many pixels. A smaller image is treated as a grid of cells.
@@ -35,6 +34,7 @@ class Env:
     adapted: bool = False
     """Whether the environment needs wrappers, which rules out a vector implementation of its own."""
     atari: bool = False
+    """Whether the observations are an Atari game's screens, shrunk and stacked by `atari`."""
 
     @property
     def preset(self) -> str:
@@ -48,33 +48,31 @@ class Env:
         return 2 if self.atari else 3 if self.preset == "atari" else None
 
     def make(self, count: int) -> Envs:
-        if self.atari:
-            return _make_atari(self.id, count)
-        if self.adapted:
-            return SyncVectorEnv([lambda: _adapt(gym.make(self.id))] * count)
-        return gym.make_vec(self.id, count)
+        if not self.adapted:
+            if self.atari:
+                return atari.make_vector(gym.spec(self.id), count)
+            envs = vector_envs.native(self.id, count, self.observations, self.actions)
+            if envs is not None:
+                return envs
+        return vector_envs.in_turn(lambda: _adapt(gym.make(self.id), screens=self.atari), count)
 
 
-def find(env_id: str) -> Env:
-    """Looks an environment up, and refuses one that the agents can't play."""
+def find(env_id: str, *, raw_frames: bool = False) -> Env:
+    """Looks an environment up, and refuses one that the agents can't play. See `Plan` for `raw_frames`."""
     try:
         _register(env_id)
-        spec = gym.registry.get(env_id.rpartition(":")[2])
-        if spec and spec.entry_point == "ale_py.env:AtariEnv":
-            with contextlib.closing(_make_atari(spec.id, 1)) as envs:
-                return _describe(spec.id, envs.single_observation_space, envs.single_action_space, None, atari=True)
-        original = gym.make(env_id)
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+        original = gym.make(env_id)  # Only this resolves every spelling of an id, and every kind of entry point.
+    except (gym.error.Error, ImportError, TypeError, ValueError, RuntimeError, OSError) as error:
         raise Mistake(f"can't make {env_id}: {' '.join(str(error).split())}") from None
     with contextlib.closing(original):
-        env = _adapt(original)
-    threshold = original.spec.reward_threshold if original.spec else None
-    return _describe(env_id, env.observation_space, env.action_space, threshold, adapted=env is not original)
-
-
-def _describe(env_id: str, observations: object, actions: object, threshold: float | None, **traits: bool) -> Env:
+        screens = not raw_frames and atari.shows_screens(original)
+        env = _adapt(original, screens=screens)
+    assert original.unwrapped.spec is not None  # A wrapper's spec may name another id, which the entry point made.
+    spec = gym.spec(original.unwrapped.spec.id)
+    observations, actions = env.observation_space, env.action_space
     assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
-    return Env(env_id, observations, int(actions.n), threshold, **traits)
+    adapted = not atari.fits_vector(spec) if screens else env is not original
+    return Env(spec.id, observations, int(actions.n), spec.reward_threshold, adapted=adapted, atari=screens)
 
 
 def _register(env_id: str) -> None:
@@ -96,21 +94,13 @@ def _register(env_id: str) -> None:
             raise missing(str(error.name), "atari") from None
 
 
-def _make_atari(env_id: str, count: int) -> Envs:
-    """Stacks of four 84 x 84 gray frames, four emulator frames apart. Rewards are unclipped, so returns are scores."""
-    from ale_py.vector_env import AtariVectorEnv
-
-    options = gym.spec(env_id).kwargs
-    sticky = options["repeat_action_probability"]
-    return AtariVectorEnv(
-        options["game"], count, repeat_action_probability=sticky, reward_clipping=False, num_threads=1
-    )
-
-
-def _adapt(env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+def _adapt(env: gym.Env[Any, Any], *, screens: bool) -> gym.Env[Any, Any]:
     assert env.spec is not None
-    name, limit = env.spec.id, env.spec.max_episode_steps
-    env = _flatten_observations(_number_actions(env, name), name)
+    spec, limit = env.spec, env.spec.max_episode_steps
+    env = _number_actions(env, spec.id)
+    if screens:
+        env, limit = atari.stack_screens(env), limit or spec.kwargs.get("max_num_frames_per_episode")
+    env = _flatten_observations(env, spec.id)
     return env if limit else gym.wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from tensorbroker_workers.devices import move
 from tensorbroker_workers.envs import Env, Envs
 from tensorbroker_workers.networks import Policy
 
@@ -46,7 +47,7 @@ class Evaluator:
             while playing.any():
                 if time.monotonic() > until:
                     raise TimeoutError
-                actions[playing] = policy.greedy(torch.as_tensor(obs[playing], device=device)).cpu().numpy()
+                actions[playing] = policy.greedy(move(torch.as_tensor(obs[playing]), device)).cpu().numpy()
                 obs, reward, terminated, truncated, _ = envs.step(actions)
                 returns[playing] += reward[playing]
                 playing &= ~(terminated | truncated)

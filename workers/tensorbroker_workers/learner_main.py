@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ EVALUATE_SHARE = 0.15  # Evaluations take at most this share of the learner's ti
 RESUME_SECONDS = 60.0  # All that --resume needs is saved this often.
 HURRIED_SECONDS = 3.0  # The final evaluation of an interrupted run gets this long.
 WATCH_SECONDS = 0.5
+_FIRST_LAYER = r"\.layers\.[01]\.weight$"  # The layer before it, if there is one, only moves the channels.
 
 
 def main(options: LearnerOptions) -> None:
@@ -40,10 +42,12 @@ def main(options: LearnerOptions) -> None:
         algorithm = algorithms.load(options.algorithm)
         earlier = Checkpoint.load(options.out / STATE) if options.resume and group.rank == 0 else None
         asked = _settings(algorithm.preset(options.preset, env), options, earlier)
-        own = Plan(options.algorithm, options.env, asdict(asked))
+        own = Plan(options.algorithm, options.env, asdict(asked), raw_frames=_saw_raw_frames(earlier, env))
         plan = Plan(**json.loads(group.broadcast(json.dumps(asdict(own)).encode())))
         if plan.title != own.title:
             raise Mistake(f"learner-{group.rank} was asked for {own.title}, and learner-0 for {plan.title}")
+        if plan.raw_frames:
+            env = envs.find(options.env, raw_frames=True)
         settings = algorithm.settings_of(plan)
         torch.manual_seed(options.seed)
         with connect(options, "learner" if group.size == 1 else f"learner-{group.rank}") as client:
@@ -59,6 +63,14 @@ def _settings(preset: Any, options: LearnerOptions, earlier: Checkpoint | None) 
         raise Mistake(f"can't resume: {options.out} holds a run of {earlier.plan.title}")
     base = changed(preset, earlier.plan.settings) if earlier else preset
     return changed(base, parse_changes(options.changes))
+
+
+def _saw_raw_frames(earlier: Checkpoint | None, env: envs.Env) -> bool:
+    """Whether a saved network takes an Atari game's whole screens. Its first layer then takes no stack of frames."""
+    if earlier is None or not env.atari:
+        return False
+    first = next((tensor for name, tensor in earlier.tensors.items() if re.search(_FIRST_LAYER, name)), None)
+    return first is not None and first.shape[1] != env.observations.shape[0]
 
 
 class LeadingRun(LearnerRun):
@@ -90,6 +102,7 @@ class LeadingRun(LearnerRun):
         self._coordinator = Coordinator(client)
         self._tally = Tally({})
         self._solved = False
+        self._concluding = threading.Lock()
         self._background = contextlib.ExitStack()
         self._started = self._deadline = self._evaluate_at = self._save_at = math.inf
 
@@ -104,6 +117,7 @@ class LeadingRun(LearnerRun):
         self._evaluate_at = self._started + self._pause
         self._save_at = self._started + RESUME_SECONDS
         self._background.enter_context(self._watching())
+        self.group.on_stranded = self._conclude_without_device
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
@@ -151,7 +165,9 @@ class LeadingRun(LearnerRun):
             self._tally.update(self._coordinator.totals())
         except (KeyboardInterrupt, tb.Unavailable, RankFailed):
             # The namespace stays open: its actors and its experience wait for another learner.
-            if self._started < math.inf:
+            if self._started < math.inf and self.group.device_in_doubt:
+                self._conclude_without_device()
+            elif self._started < math.inf:
                 self._conclude("interrupted", HURRIED_SECONDS)
             raise
         stopped = "seconds" if time.monotonic() >= self._deadline else "finished"
@@ -193,6 +209,14 @@ class LeadingRun(LearnerRun):
         if score is not None:
             click.echo(f"The saved policy scores {score:,.1f} over {EPISODES} fresh episodes.")
         click.echo(f"Results are in {self._options.out}")
+
+    def _conclude_without_device(self) -> None:
+        """Writes the summary and the curve, and leaves the checkpoints as they were last saved."""
+        with self._concluding:  # The lifeline's thread may get here while the main thread is writing.
+            self._background.close()
+            end = replace(self._now(), eval_return=None)
+            self._results.write(end, stopped="interrupted", target=self._target, seed=self._options.seed)
+        click.echo(f"Interrupted in an update. Results are in {self._options.out}, with the checkpoints saved earlier.")
 
 
 _ENDINGS = {

@@ -23,11 +23,12 @@ class LearnerRun:
 
     run.start(network, optimizer)
     trained = run.group.wrap(network)
-    batches = run.client.replay(...).batches(..., device=run.device, timeout=run.group.batch_timeout)
-    for sample in run.group.lockstep(batches):
-        ...  # Make one update of `trained`, with no call to the broker.
-        run.step(loss=loss.item())
-        run.publish("policy", network)
+    with replay.batches(..., device=delivery_device(run.device), timeout=run.group.batch_timeout) as batches:
+        for sample in run.group.lockstep(batches):
+            batch = move_fields(sample.data, run.device)
+            ...  # Make one update of `trained`, with no call to the broker.
+            run.step(loss=loss.item())
+            run.publish("policy", network)
     """
 
     _policy: Policy | None = None
@@ -82,7 +83,7 @@ class LearnerRun:
             with contextlib.suppress(tb.Finished), self.group.stopping_together():
                 learn()
         finally:
-            if self.group.size > 1 and self._policy is not None:
+            if self.group.size > 1 and self._policy is not None and not self.group.device_in_doubt:
                 click.echo(f"learner-{self.group.rank} made {self.updates:,} updates; weights {digest(self._policy)}")
 
     def _open(self) -> None:

@@ -7,15 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.errors import Mistake
-
-
-def find_device(name: str) -> torch.device:
-    try:
-        torch.zeros(1, device=name).cpu()
-    except (RuntimeError, AssertionError, ImportError) as error:  # Torch raises any of these for a missing device.
-        raise Mistake(f"can't use device {name}: {str(error).splitlines()[0].split('. ')[0]}") from None
-    return torch.device(name)
 
 
 class Policy(nn.Module, abc.ABC):

@@ -60,7 +60,7 @@ class Results:
         Checkpoint(self._plan, progress, tensors).save(self._directory / STATE)
 
     def write(self, end: Point, *, stopped: str, target: float | None, seed: int) -> None:
-        summary = asdict(end) | {"stopped": stopped, "target": target, "seed": seed} | asdict(self._plan)
+        summary = asdict(end) | {"stopped": stopped, "target": target, "seed": seed} | self._plan.record()
         summary["curve"] = [asdict(point) for point in self._curve]
         with replacing(self._directory / SUMMARY) as file:
             file.write(json.dumps(summary, indent=2).encode() + b"\n")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 
 import torch
@@ -13,6 +14,7 @@ from tensorbroker_workers.acer.network import ActorCritic
 from tensorbroker_workers.acer.rollouts import WEIGHTS, Rollouts, open_queue, open_table
 from tensorbroker_workers.acer.settings import Settings
 from tensorbroker_workers.ddp import LearnerGroup
+from tensorbroker_workers.devices import delivery_device, fused, move_fields
 from tensorbroker_workers.learner_run import LearnerRun
 
 
@@ -22,22 +24,25 @@ def learn(run: LearnerRun, settings: Settings) -> None:
     run.start(learner.network, learner.optimizer, average=learner.average)
 
     run.publish(WEIGHTS, learner.network.policy)
-    fresh = group.lockstep(_fresh(open_queue(run.client, settings), group))
-    table = open_table(run.client, settings)
-    replayed = group.lockstep(table.batches(settings.batch_size, device=run.device, timeout=group.batch_timeout))
+    queue, table = open_queue(run.client, settings), open_table(run.client, settings)
+    with (
+        _fresh(queue, group) as fresh,
+        table.batches(settings.batch_size, device=delivery_device(run.device), timeout=group.batch_timeout) as samples,
+    ):
+        replayed = group.lockstep(samples)
+        for [rollouts] in group.lockstep(fresh):
+            run.step(**learner.update(move_fields(rollouts, run.device)))
+            for sample in islice(replayed, settings.replay_ratio):
+                run.step(**learner.update(move_fields(sample.data, run.device)))
+            run.publish(WEIGHTS, learner.network.policy)
 
-    for [rollouts] in fresh:
-        run.step(**learner.update(rollouts))
-        for sample in islice(replayed, settings.replay_ratio):
-            run.step(**learner.update(sample.data))
-        run.publish(WEIGHTS, learner.network.policy)
 
-
-def _fresh(queue: tb.Queue, group: LearnerGroup) -> Iterator[list[Rollouts]]:
+def _fresh(queue: tb.Queue, group: LearnerGroup) -> AbstractContextManager[Iterator[list[dict[str, Tensor]]]]:
+    device = delivery_device(group.device)
     if group.size == 1:
-        return queue.batches(1, prefetch=1, collate="list", device=group.device)
+        return queue.batches(1, prefetch=1, collate="list", device=device)
     # Items are acknowledged at once. Ranks that held theirs could fill the queue while they wait for a rank with none.
-    return iter(lambda: [queue.pop(device=group.device, timeout=group.batch_timeout)], None)
+    return nullcontext(iter(lambda: [queue.pop(device=device, timeout=group.batch_timeout)], None))
 
 
 class Learner:
@@ -50,7 +55,7 @@ class Learner:
             {"params": network.policy.parameters(), "lr": settings.policy_learning_rate},
             {"params": network.critic.parameters(), "lr": settings.critic_learning_rate},
         ]
-        self.optimizer = torch.optim.Adam(param_groups, fused=True)
+        self.optimizer = torch.optim.Adam(param_groups, fused=fused(group.device))
         self._settings = settings
         self._group = group
         self._trained = group.wrap(network)
@@ -92,5 +97,5 @@ class Learner:
         self.optimizer.zero_grad()
         torch.autograd.backward(loss)
         for param_group in self.optimizer.param_groups:
-            nn.utils.clip_grad_norm_(param_group["params"], self._settings.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(param_group["params"], self._settings.max_grad_norm)
         self.optimizer.step()
