@@ -11,7 +11,7 @@ from tensorbroker_workers import algorithms, envs
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
-from tests.workers.commands import command, result
+from tests.workers.commands import command
 
 STACKS = (4, 84, 84)
 slow = pytest.mark.system
@@ -112,4 +112,4 @@ def test_a_run_resumes_on_the_frames_that_it_was_trained_on(tmp_path, raw_frames
         run.wait_until(lambda: re.search(r"updates +[1-9]", run.output))
         run.process.terminate()
         assert run.wait() == 130, run.output
-    assert result(tmp_path)["updates"] > 0
+    assert Checkpoint.load(tmp_path / "resume.npz").progress["now"]["updates"] > 0
