@@ -34,6 +34,8 @@ class NoPool:
 class Harness:
     """Drives one table, "t", whose items are their own numbers."""
 
+    settles = True  # Each request is followed by as many turns of the loop as its work takes.
+
     def __init__(self, limits=None, **settings):
         self.now, self.inserted = 1e9, 0
         self.context = Context(limits or Limits(), Budget(1 << 30), _buffer, 8e8)
@@ -58,6 +60,8 @@ class Harness:
             request.reassembler = multipart.Reassembler([[tree.layout, 0, None] for tree in trees], Limits(), None)
             request.values = request.reassembler.finish(bytes)
         self.engine.submit(request, self.now)
+        while self.engine.busy and self.settles:
+            self.engine.turn(self.now)
         self.context.change_log.effects.clear()
         return request
 

@@ -14,6 +14,8 @@ from tests.journal.harness import value_of
 
 
 class Turning(Harness):
+    settles = False
+
     def call(self, op, *trees, session=None, **fields):
         """Submits a request to a resource of any kind."""
         return self.submit(op, session=session, trees=list(map(value_of, trees)), **{"settings": None} | fields)

@@ -11,7 +11,7 @@ from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
-from tensorbroker.journal import folder
+from tensorbroker.journal import clean_stop, folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.records import scan
 from tensorbroker.journal.recovery import Recovery
@@ -79,6 +79,11 @@ def files_of(path, kind, suffix=".log"):
 
 def records_of(file, *types):
     return [record for record in scan(file) if record.header["type"] in types]
+
+
+def crashed(path):
+    """Makes a folder that was closed cleanly look as if its broker had been killed."""
+    (path / clean_stop.NAME).unlink()
 
 
 def flip(file, offset):

@@ -7,7 +7,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker.journal.records import FILE_HEADER, FORMAT
-from tests.journal.harness import Harness, files_of, flip, held, image, records_of, recover
+from tests.journal.harness import Harness, crashed, files_of, flip, held, image, records_of, recover
 
 STORE, TABLE = ("store", "store"), ("replay", "replay")
 
@@ -36,6 +36,7 @@ def keys_in(path, **options):
 
 
 def test_a_file_cut_at_any_byte_keeps_its_whole_records_and_reports_the_rest(path, three_keys):
+    crashed(path)
     whole, changes = three_keys.read_bytes(), records_of(three_keys, "change")
     starts = [0, *(record.offset for record in records_of(three_keys, "begin", "change", "stop"))]
     for size in range(1, len(whole)):
@@ -50,6 +51,7 @@ def test_a_file_cut_at_any_byte_keeps_its_whole_records_and_reports_the_rest(pat
 @pytest.mark.parametrize("filler", [b"", bytes(5000)], ids=["cut", "zeroed"])
 @pytest.mark.parametrize("where", ["file header", "begin", "head", "map", "value", "checksum"])
 def test_a_torn_tail_is_cut_and_logged_once_and_the_log_goes_on(path, three_keys, caplog, where, filler):
+    crashed(path)
     last = records_of(three_keys, "change")[-1]
     end = last.offset + last.size
     sizes = {"file header": 5, "begin": 50, "head": last.offset + 9, "map": last.offset + 30, "value": end - 12}
@@ -67,6 +69,7 @@ def test_priorities_of_items_that_were_cut_do_not_fall_on_their_successors(path)
         harness.insert(0, 1, [1], capacity=9, alpha=1.0)
         harness.insert(1, 2, [1])
         harness.update([0, 1], [5, 5])
+    crashed(path)
     (file,) = files_of(path, "replay")
     file.write_bytes(file.read_bytes()[: records_of(file, "rows")[1].offset + 1])
     with Harness(path) as harness:
@@ -77,6 +80,7 @@ def test_priorities_of_items_that_were_cut_do_not_fall_on_their_successors(path)
 def test_a_record_inside_a_torn_value_is_not_taken_for_one_of_the_logs(path, three_keys):
     with Harness(path) as harness:
         harness.set({"d": three_keys.read_bytes()})
+    crashed(path)
     last = records_of(three_keys, "change")[-1]
     three_keys.write_bytes(three_keys.read_bytes()[: last.offset + last.size])
     flip(three_keys, last.offset)

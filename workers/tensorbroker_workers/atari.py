@@ -48,14 +48,13 @@ def make_vector(spec: EnvSpec, count: int) -> Envs:
 
     frameskip = _frameskip(spec)
     limits = spec.kwargs.get("max_num_frames_per_episode"), (spec.max_episode_steps or 0) * frameskip
+    sticky = spec.kwargs.get("repeat_action_probability", 0.25)  # The two classes' defaults differ.
     return AtariVectorEnv(
         spec.kwargs["game"],
         count,
         frameskip=frameskip,
         maxpool=frameskip > 1,
-        repeat_action_probability=spec.kwargs.get(
-            "repeat_action_probability", 0.25
-        ),  # The two classes' defaults differ.
+        repeat_action_probability=sticky,
         full_action_space=bool(spec.kwargs.get("full_action_space")),
         max_num_frames_per_episode=min(filter(None, limits), default=MAX_FRAMES),
         reward_clipping=False,

@@ -149,11 +149,12 @@ class Log:
     def close(self) -> tuple[Path, int]:
         """Ends with a `stop` record, so that damage to an earlier one is not taken for a torn tail.
 
-        Returns the newest file, and the size that it will have.
+        Returns the newest file, and its size without that record.
         """
+        end = self._path(self.newest), self.newest.size
         self.append({"type": "stop"})
         self._close(self._sink)
-        return self._path(self.newest), self.newest.size
+        return end
 
     def _append(self, file: File, sink: Sink, draft: Draft) -> None:
         self.volume.submit(functools.partial(sink.append, draft), draft.size)

@@ -106,7 +106,7 @@ class Recovery:
         if (last := max(paths, default=0)) < max(newest, ended):
             self._missing(found, last + 1 if last else ended, suffix)
         elif ended and last == ended and (cut := paths[last].stat().st_size) < size:
-            self._damaged(found, paths[last], cut, f"the file had {size:,} bytes when the broker stopped")
+            self._damaged(found, paths[last], cut, f"the file had {size:,} bytes of records when the broker stopped")
 
     def _require_all_logs(self, found: Found) -> None:
         """A volume's logs are made one after the other, and all of them before its first record of data."""
