@@ -5,19 +5,14 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from tensorbroker._errors import Invalid, LimitExceeded, quote
-from tensorbroker.client.buffers import Buffers
-from tensorbroker.client.connection import Connection
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.handle import Handle, declare
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
+from tensorbroker.client.queue.reservation import Reservation
 from tensorbroker.client.queue.source import Collate, ItemSource, QueueState
 from tensorbroker.protocol import Settings, integer
-from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Value, codec
 
 _consumers = itertools.count(1)
 
@@ -112,38 +107,3 @@ class Queue(Handle):
 
 def _version(version: int | None) -> int | None:
     return None if version is None else integer("version", version, least=0)
-
-
-class Reservation:
-    """The buffer behind `reserve`: a tree of views that the user fills, and that becomes a value without a copy."""
-
-    def __init__(
-        self, connection: Connection, buffers: Buffers, like: Any, max_bytes: int | None, deadline: float | None
-    ) -> None:
-        self._connection, self._limits = connection, connection.connected(deadline)
-        model = codec.Flat(like, self._limits)
-        self._layout = layout = model.layout
-        if max_bytes is not None and layout.size > max_bytes:  # The user must not fill it for nothing.
-            raise LimitExceeded(
-                f"an item of {layout.size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}"
-            )
-        segment = connection.borrow(layout.size) if layout.size >= SHARED else None
-        self._value = segment or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])
-        self._slots = codec.arrays_of(self._value, layout)
-        for index, source in zip(layout.order, model.arrays, strict=True):
-            if layout.leaves[index].kind not in ("numpy", "torch"):  # Such a leaf cannot be filled in place.
-                self._slots[index][...] = source
-        self.out = layout.build(list(map(codec.as_sent, layout.leaves, self._slots)))
-
-    def seal(self) -> Value:
-        """The value of `out` as it stands. Leaves that the user replaced, in place of filling them, are copied."""
-        filled = codec.Flat(self.out, self._limits)
-        if filled.layout.leaves == self._layout.leaves:
-            pairs = zip((self._slots[index] for index in self._layout.order), filled.arrays, strict=True)
-            replaced = [(slot, array) for slot, array in pairs if slot.__array_interface__ != array.__array_interface__]
-            if not any(np.may_share_memory(array, self._value.frames[0]) for _, array in replaced):
-                for slot, array in replaced:
-                    slot[...] = array
-                self._value.layout = filled.data
-                return self._value
-        return self._connection.snapshot(filled.data, filled.layout.size, filled.arrays)
