@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import tensorbroker as tb
 from tests.helpers import PATIENCE, client_on_each_transport, in_thread, run_script
 from tests.shm.helpers import CHUNKED, block, mark_of, without_gc
 
@@ -90,6 +91,48 @@ def test_reserve_like_a_cuda_tensor_is_filled_from_the_gpu(queue):
     with queue.reserve(like=source) as out:
         out.copy_(source)
     assert mark_of(queue.pop()) == 3
+
+
+def test_reserve_does_not_download_like(queue):
+    like = torch.zeros(512, 512, device="cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with queue.reserve(like=like) as out:
+            out.fill_(3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert mark_of(queue.pop()) == 3
+
+
+@pytest.mark.parametrize("cast", [None, torch.bfloat16, torch.float16], ids=str)
+def test_publish_copies_straight_from_the_gpu(client, monkeypatch, cast):
+    source, weights = torch.randn(5000, 4000, device="cuda").T, client.weights("w")
+    with monkeypatch.context() as patch:
+        for temporary in "cpu", "numpy":
+            patch.setattr(torch.Tensor, temporary, lambda *_, **__: pytest.fail("a second copy was made on the host"))
+        weights.publish([source, source], cast=cast)
+    assert all(torch.equal(got, source.to(cast or source.dtype).cpu()) for got in weights.subscribe().latest().data)
+
+
+def test_a_target_on_the_gpu_that_cannot_be_filled_is_untouched(client):
+    target, weights = torch.zeros(2, 2, device="cuda"), client.weights("w")
+    weights.publish([torch.ones(2, 2), torch.zeros(2, 2)])
+    for last in target.T, torch.zeros(2, device="cuda").expand(2, 2), target.to_sparse():
+        with pytest.raises(tb.Invalid, match="'1'"):
+            weights.subscribe().load_into([target, last], wait=True)
+    assert not target.any()
+
+
+def test_a_graph_is_captured_while_batches_are_prefetched(queue):
+    graph, static = torch.cuda.CUDAGraph(), torch.zeros(4, device="cuda")
+    queue.put(block(0))
+    with queue.batches(1, device="cuda") as batches:
+        next(batches)
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            queue.put(block(1))
+            static += 1
+        graph.replay()
+        assert (mark_of(next(batches).cpu()), static.tolist()) == (1, [1] * 4)
 
 
 @pytest.mark.parametrize(("learner", "actor"), [("cuda", "cpu"), ("cpu", "cuda"), ("cuda", "cuda")])

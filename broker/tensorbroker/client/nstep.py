@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, a_type
-from tensorbroker.wire import Array
+from tensorbroker.wire import Array, mismatch
 from tensorbroker.wire.tree import Path, as_branch, flatten, map_leaves, walk
 
 _Leaves = dict[Path, Array]
@@ -67,6 +67,7 @@ class NStep:
         self._playing = np.ones(num_envs or 1, bool)  # It is False where the coming step only resets.
         self._rings: _Leaves = {}
         self._layout: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
+        self._skeleton: Any = None  # This is the tree of the first step's fields, with empty leaves.
 
     def add(
         self,
@@ -103,8 +104,8 @@ class NStep:
         terminated = self._column("terminated", terminated).astype(bool, copy=False)
         done = terminated | self._column("truncated", truncated).astype(bool, copy=False)
         if final_obs is not None:
-            ends = self._with_final_obs(ends, final_obs, done)
-        self._fix_layout(starts, ends)
+            ends = self._with_final_obs(ends, next_obs, final_obs, done)
+        self._fix_layout(first | last, starts, ends)
 
         n, slot = self._n, self._clock % self._n
         self._clock += 1
@@ -153,7 +154,7 @@ class NStep:
             )
         return column
 
-    def _with_final_obs(self, ends: _Leaves, final_obs: Any, done: Array) -> _Leaves:
+    def _with_final_obs(self, ends: _Leaves, next_obs: Any, final_obs: Any, done: Array) -> _Leaves:
         if self._mode != "same_step":
             raise Invalid(f"final_obs is for autoreset='same_step', and this is {self._mode!r}")
         if self._num_envs is None:
@@ -163,19 +164,23 @@ class NStep:
         patched = {path: leaf.copy() for path, leaf in ends.items() if path[0] == "next_obs"}
         for env in done.nonzero()[0]:
             final = flatten({"next_obs": final_obs[env]}, _branch_of)
+            if final_obs[env] is not None and not final.keys() >= patched.keys():
+                places = f"in final_obs for environment {env}", "as it was passed"
+                _require_same_branches({"next_obs": final_obs[env]}, {"next_obs": next_obs}, places)
             for path, leaf in patched.items():
                 if final.get(path) is None or np.shape(final[path]) != leaf.shape[1:]:
                     raise Invalid(f"final_obs has no {_name(path)} of shape {leaf.shape[1:]} for environment {env}")
                 leaf[env] = _as_array(path, final[path])
         return ends | patched
 
-    def _fix_layout(self, starts: _Leaves, ends: _Leaves) -> None:
+    def _fix_layout(self, fields: dict[str, Any], starts: _Leaves, ends: _Leaves) -> None:
         """Allocates the rings at the first step, and holds later steps to the same fields, shapes and dtypes."""
         layout = {path: (leaf.shape[1:], leaf.dtype) for path, leaf in (starts | ends).items()}
         if not self._layout:
             self._rings = {path: np.empty((self._n, *leaf.shape), leaf.dtype) for path, leaf in starts.items()}
-            self._layout = layout
+            self._layout, self._skeleton = layout, map_leaves(lambda *_: np.empty(0), fields, _branch_of)
         if layout != self._layout:
+            _require_same_branches(fields, self._skeleton, ("now", "at the first step"))
             path = next(path for path in layout | self._layout if layout.get(path) != self._layout.get(path))
             now, before = (
                 f"{each[path][1]} of shape {each[path][0]}" if path in each else "absent"
@@ -204,6 +209,12 @@ def _name_fields(
     return first, last
 
 
+def _require_same_branches(given: Any, known: Any, places: tuple[str, str]) -> None:
+    """Raises if the paths differ in a way that naming one of them would not explain."""
+    if causes := mismatch.compare(given, known, places, _branch_of, _name).causes:
+        raise Invalid("; ".join(causes[:10]))
+
+
 def _branch_of(node: Any) -> Any:
     """Here a list is a leaf, since it stands for an array."""
     return None if isinstance(node, list) else as_branch(node)
@@ -220,7 +231,7 @@ def _as_array(path: Path, value: Any) -> Array:
 
 
 def _name(path: Path) -> str:
-    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the step"
 
 
 def _is_count(value: object) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tensorbroker.protocol.operations import list_of
 from tensorbroker.wire import Header, Limits, Value
-from tensorbroker.wire.codec import select
+from tensorbroker.wire.selection import select
 
 PUSH_LIMIT = 256 << 20  # Larger versions are always fetched: PUB would pin several of them for each slow subscriber.
 

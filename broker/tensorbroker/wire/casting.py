@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire.deferred import Deferred
 from tensorbroker.wire.dtypes import NAMES, STORAGE, Array
 
 BFLOAT16, FLOAT32 = "bfloat16", NAMES[np.dtype(np.float32)]
@@ -56,16 +57,14 @@ def widened(bfloat16: Array) -> Array:
     return out
 
 
-class Narrowed:
+class Narrowed(Deferred):
     """Stands for an array in a narrower dtype. The cast happens during the snapshot, so it costs no second model."""
 
     def __init__(self, source: Array, to: str) -> None:
+        super().__init__(source.shape, to)
         self._source, self._to = source, to
-        self.shape, self.dtype = source.shape, STORAGE[to]
-        self.nbytes = source.size * self.dtype.itemsize
 
-    def __array__(self, dtype: object = None, copy: object = None) -> Array:
-        source, out = self._source.reshape(-1), np.empty(self._source.size, self.dtype)
-        for start in range(0, len(out), BLOCK):
-            convert(source[start : start + BLOCK], NAMES[source.dtype], out[start : start + BLOCK], self._to)
-        return out.reshape(self.shape)
+    def copy_to(self, out: Array) -> None:
+        source, flat = self._source.reshape(-1), out.reshape(-1)
+        for start in range(0, len(flat), BLOCK):
+            convert(source[start : start + BLOCK], NAMES[source.dtype], flat[start : start + BLOCK], self._to)

@@ -1,16 +1,18 @@
 """Trees to values and back. `Flat` only looks at the caller's memory; its snapshot is the one copy."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid
 from tensorbroker._limits import Limits
-from tensorbroker.wire import casting, header, leaves
+from tensorbroker.wire import casting, deferred, header, leaves
+from tensorbroker.wire.casting import narrows
 from tensorbroker.wire.dtypes import STORAGE, Array
 from tensorbroker.wire.layout import Layout, Leaf, parse
-from tensorbroker.wire.tree import Path, name_of, outline, renumber, to_tagged, walk, zip_leaves
+from tensorbroker.wire.selection import select as select
+from tensorbroker.wire.tree import Path, name_of, outline, to_tagged, walk, zip_leaves
 from tensorbroker.wire.value import Value, flat_bytes, snapshot
 
 Revive = Callable[[Leaf, Array], Any]
@@ -19,15 +21,17 @@ Revive = Callable[[Leaf, Array], Any]
 class Flat:
     """A tree taken apart into its layout and views of its leaves.
 
-    With `tie`, aliases share one leaf. With `cast`, arrays of wider floats take that dtype.
+    With `tie`, aliases share one leaf. With `cast`, arrays of wider floats take that dtype. A leaf that is cast, or
+    is on a device, is `Deferred`: nothing reads it before the snapshot.
     """
 
     def __init__(self, tree: Any, limits: Limits, *, tie: bool = False, cast: str | None = None) -> None:
         self._cast = cast
         self._entries: list[tuple[Any, ...]] = []
         self._arrays: list[Any] = []
-        self._seen: dict[Hashable, int] | None = {} if tie else None
-        self.data = header.dumps((to_tagged(tree, self._add, limits, leaves.array_types()), self._entries))
+        self._seen: dict[Hashable, tuple[int, Any]] | None = {} if tie else None
+        self._plain_types = leaves.array_types()
+        self.data = header.dumps((to_tagged(tree, self._add, limits, self._plain_types), self._entries))
         self.layout = parse(self.data, limits)
         self.arrays: list[Array] = [self._arrays[index] for index in self.layout.order]
 
@@ -35,18 +39,23 @@ class Flat:
         return Value(self.data, self.layout.size, snapshot(self.arrays))
 
     def _add(self, path: Path, leaf: Any) -> int:
-        index = len(self._arrays)
-        if self._seen is not None and type(leaf) is not np.ndarray and (identity := _identity(leaf)):
-            if identity in self._seen:
-                return self._seen[identity]
-            self._seen[identity] = index
-        kind, dtype, array = dissect_at(leaf, path)
-        if self._cast and kind in ("numpy", "torch") and casting.narrows(dtype, self._cast):
-            self._entries.append((kind, self._cast, array.shape, "cast"))
-            self._arrays.append(casting.Narrowed(array, self._cast))
-        else:
-            self._entries.append((kind, dtype, array.shape))
-            self._arrays.append(array)
+        index, remote = len(self._arrays), None
+        if type(leaf) is not np.ndarray:
+            if self._seen is not None and leaves.is_tensor(leaf):
+                # The tensor is kept, or one that is made later could take its address.
+                first, _ = self._seen.setdefault(_identity(leaf, self._plain_types), (index, leaf))
+                if first != index:
+                    return first
+            remote = deferred.device_dtype(leaf)
+        array: Any
+        kind, dtype, array = ("torch", remote, None) if remote else dissect_at(leaf, path)
+        narrower = self._cast if self._cast and kind in ("numpy", "torch") and narrows(dtype, self._cast) else None
+        if remote:
+            array = deferred.OnDevice(leaf, narrower or dtype, name_of(path))
+        elif narrower:
+            array = casting.Narrowed(array, narrower)
+        self._entries.append((kind, narrower, array.shape, "cast") if narrower else (kind, dtype, array.shape))
+        self._arrays.append(array)
         return index
 
 
@@ -57,11 +66,15 @@ def dissect_at(leaf: Any, path: Path) -> tuple[str, str, Array]:
         raise Invalid(f"{name_of(path)}: {error}") from None
 
 
-def _identity(leaf: Any) -> Hashable | None:
-    """What two tensors have in common if they are the same memory, read the same way."""
-    if leaves.is_tensor(leaf) and str(leaf.layout) == "torch.strided" and leaf.numel():
-        return leaf.device, leaf.data_ptr(), leaf.dtype, leaf.shape, leaf.stride(), leaf.is_conj(), leaf.is_neg()
-    return None
+def _identity(tensor: Any, plain_types: set[type]) -> Hashable:
+    """What two tensors have in common if they are the same memory, read the same way.
+
+    A null pointer says nothing, and nor does that of a subclass, so such a tensor is tied only to itself.
+    """
+    plain = type(tensor) in plain_types and not tensor.is_nested
+    if not plain or (address := leaves.address(tensor)) is None:
+        return id(tensor)
+    return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
 
 
 def as_sent(leaf: Leaf, array: Array) -> Any:
@@ -93,23 +106,6 @@ def copied(value: Value) -> Value:
     out = np.empty(value.size, np.uint8)
     value.copy_to(0, out)
     return Value(value.layout, value.size, [out])
-
-
-def select(value: Value, keys: Collection[str], limits: Limits) -> Value:
-    """Some top-level keys of a value, as a value that shares its memory.
-
-    The other keys stay, holding None, so that a subscriber who asked for a wrong key can name the right ones.
-    """
-    layout = parse(value.layout, limits)
-    if not isinstance(layout.tree, dict) or layout.tree.keys() <= set(keys):
-        return value
-    numbers: dict[int, int] = {}
-    tree = {key: renumber(node, numbers) if key in keys else None for key, node in layout.tree.items()}
-    kept = list(numbers)
-    data = header.dumps((tree, [layout.leaves[index].entry for index in kept]))
-    chosen = parse(data, limits)
-    starts = ((layout.offsets[kept[index]], chosen.leaves[index].nbytes) for index in chosen.order)
-    return Value(data, chosen.size, [piece for start, size in starts for piece in value.pieces(start, start + size)])
 
 
 def same(first: Any, second: Any) -> bool:

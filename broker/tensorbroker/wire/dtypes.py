@@ -37,3 +37,11 @@ STORAGE: dict[str, np.dtype[Any]] = {
 def describe(name: str) -> str:
     """The name that users know: float32, not <f4."""
     return name if name in EXOTIC else str(STORAGE[name])
+
+
+_BY_DESCRIPTION = {describe(name): name for name in STORAGE}
+
+
+def wire_name(description: str) -> str | None:
+    """The mirror of `describe`. A dtype that cannot travel has None."""
+    return _BY_DESCRIPTION.get(description)

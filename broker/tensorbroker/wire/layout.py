@@ -2,25 +2,34 @@
 
 It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form that `tree.py` describes.
 The entry of a leaf that was cast from a wider dtype ends with "cast".
+
+The broker's loop parses the layout of every value that arrives. A large model has many leaves but few distinct
+entries, so each of those is checked once, and the result is cached.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import msgpack
+
 from tensorbroker._errors import Invalid, quote
-from tensorbroker._limits import SMALL, Limits, aligned
+from tensorbroker._limits import ALIGN, SMALL, Limits
 from tensorbroker.wire import header
+from tensorbroker.wire.cache import SizedCache
 from tensorbroker.wire.dtypes import STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.tree import check_tagged, from_tagged
 
 MAX_DIMENSIONS = 32
+CACHE_BYTES = 32 << 20  # A process keeps at most this much memory in parsed large layouts.
 
 # NumPy refuses an empty array whose other sides overflow, and no limit on bytes bounds a batch of empty leaves.
 _WIDEST_EMPTY = 1 << 32
+_INTEGERS = frozenset({int})
 
 
 class Leaf(NamedTuple):
@@ -40,11 +49,22 @@ class Leaf(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Layout:
-    tree: Any
+    data: bytes
     leaves: tuple[Leaf, ...]
     order: tuple[int, ...]  # These are the leaves' indices as they lie in memory, the small ones first.
     offsets: tuple[int, ...]
     size: int
+    memory: int  # This bounds the bytes that a large layout takes in the cache.
+    _tree: Any
+
+    @property
+    def tree(self) -> Any:
+        """The tagged form. A large layout unpacks it for each use, since it takes many times the memory of `data`."""
+        return self._tree if len(self.data) < SMALL else self.own_tree()
+
+    def own_tree(self) -> Any:
+        """A copy of the tagged form, which the caller may change."""
+        return _unpack_tree(self.data)
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The tree, with `leaves` in their places."""
@@ -55,43 +75,100 @@ def place(sizes: Iterable[int]) -> tuple[list[int], int]:
     """The offsets of buffers laid end to end, each aligned, and where the last one ends."""
     offsets, end = [], 0
     for size in sizes:
-        offsets.append(aligned(end) if size else end)
-        end = offsets[-1] + size
+        if size:
+            end += -end % ALIGN
+        offsets.append(end)
+        end += size
     return offsets, end
+
+
+def arrange(leaves: Sequence[Leaf]) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The `order`, the `offsets` and the `size` of a layout with these leaves."""
+    sizes = [leaf.nbytes for leaf in leaves]
+    order = [index for index, size in enumerate(sizes) if size < SMALL]
+    order += [index for index, size in enumerate(sizes) if size >= SMALL]
+    placed, total = place(map(sizes.__getitem__, order))
+    offsets = [0] * len(sizes)
+    for index, offset in zip(order, placed, strict=True):
+        offsets[index] = offset
+    return tuple(order), tuple(offsets), total
 
 
 def parse(data: bytes, limits: Limits) -> Layout:
     """Validates a layout, allocating nothing of the sizes that it declares."""
-    return _parse_cached(data, limits) if len(data) < SMALL else _parse(data, limits)
+    return _parse_cached(data, limits) if len(data) < SMALL else _large_layouts.get(_parse, data, limits)
 
 
 def _parse(data: bytes, limits: Limits) -> Layout:
-    match header.loads(data, "the layout"):
-        case [tree, list(entries)]:
-            limits.check("leaves", len(entries), "leaves in one value")
-        case other:
-            raise Invalid(f"a layout must be [tree, leaves], not {quote(other)}")
-    leaves = tuple(map(_leaf, entries))
+    small = len(data) < SMALL
+    tree, leaves, distinct = _read(data, limits) if small else _read_distinct(data, limits)
     check_tagged(tree, len(leaves), limits)
-    order = tuple(sorted(range(len(leaves)), key=lambda index: leaves[index].nbytes >= SMALL))
-    placed, size = place(leaves[index].nbytes for index in order)
+    order, offsets, size = arrange(leaves)
     limits.check("value_bytes", size, "bytes in one value")
-    offsets = tuple(offset for _, offset in sorted(zip(order, placed, strict=True)))
-    return Layout(tree, leaves, order, offsets, size)
+    # A leaf has a place in three tuples, and two integers. A distinct one also has objects of its own.
+    memory = 0 if small else len(data) + 96 * len(leaves) + sum([320 + 48 * len(leaf.shape) for leaf in distinct])
+    return Layout(data, leaves, order, offsets, size, memory, tree if small else None)
 
 
 _parse_cached = functools.lru_cache(maxsize=128)(_parse)
+_large_layouts = SizedCache[Layout](CACHE_BYTES, lambda layout: layout.memory)
+
+
+def _read(data: bytes, limits: Limits) -> tuple[Any, tuple[Leaf, ...], Iterable[Leaf]]:
+    """The tagged tree, its leaves, and the distinct objects among those."""
+    match header.loads(data, "the layout"):
+        case [tree, list(entries)]:
+            limits.check("leaves", len(entries), "leaves in one value")
+            leaves = tuple(map(_leaf, entries))
+            return tree, leaves, leaves
+        case other:
+            raise Invalid(f"a layout must be [tree, leaves], not {quote(other)}")
+
+
+def _read_distinct(data: bytes, limits: Limits) -> tuple[Any, tuple[Leaf, ...], Iterable[Leaf]]:
+    """`_read`, but entries of the same bytes are unpacked and checked once. Unpacked, 1.0 would pass for 1."""
+    scout = _unpacker(data)
+    try:
+        parts = scout.read_array_header()
+        scout.skip()
+        count = scout.read_array_header()
+        limits.check("leaves", count, "leaves in one value")
+        bounds = [scout.tell(), *[scout.skip() or scout.tell() for _ in range(count)]]
+        if parts != 2 or bounds[-1] != len(data):
+            raise ValueError
+        entries = [data[start:stop] for start, stop in itertools.pairwise(bounds)]
+        distinct = dict.fromkeys(entries)
+        leaves = dict(zip(distinct, map(_leaf, _unpacker(b"".join(distinct))), strict=True))
+        return _unpack_tree(data), tuple(map(leaves.__getitem__, entries)), leaves.values()
+    except Invalid:
+        raise
+    except (ValueError, TypeError, msgpack.UnpackException):
+        return _read(data, limits)  # This says what is wrong with the msgpack.
+
+
+def _unpack_tree(data: bytes) -> Any:
+    """Unpacking allocates an array at its declared length, so the tree must already have been skipped over once."""
+    unpacker = _unpacker(data)
+    unpacker.read_array_header()
+    return unpacker.unpack()
+
+
+def _unpacker(data: bytes) -> Any:
+    unpacker = msgpack.Unpacker(max_buffer_size=len(data), strict_map_key=False, max_ext_len=0)
+    unpacker.feed(data)
+    return unpacker
 
 
 def _leaf(entry: Any) -> Leaf:
-    match entry:
-        case [str(kind), str(dtype), list(shape), *marks] if kind in KINDS and marks in ([], ["cast"]):
-            if dtype not in STORAGE:
-                raise Invalid(f"a leaf has the unknown dtype {quote(dtype)}")
-        case _:
-            raise Invalid(f"a leaf must be [kind, dtype, shape], not {quote(entry)}")
-    if len(shape) <= MAX_DIMENSIONS and all(type(side) is int and side >= 0 for side in shape):
-        extent, empty = math.prod(filter(None, shape)) * STORAGE[dtype].itemsize, 0 in shape
+    whole = type(entry) is list and (len(entry) == 3 or entry[3:] == ["cast"])
+    kind, dtype, shape = entry[:3] if whole else (None, None, None)
+    if not (type(kind) is str and kind in KINDS and type(dtype) is str and type(shape) is list):
+        raise Invalid(f"a leaf must be [kind, dtype, shape], not {quote(entry)}")
+    if dtype not in STORAGE:
+        raise Invalid(f"a leaf has the unknown dtype {quote(dtype)}")
+    if len(shape) <= MAX_DIMENSIONS and _INTEGERS.issuperset(map(type, shape)) and not (shape and min(shape) < 0):
+        empty = 0 in shape
+        extent = math.prod(filter(None, shape) if empty else shape) * STORAGE[dtype].itemsize
         if extent < (_WIDEST_EMPTY if empty else 1 << 63) and not (shape and kind in ("scalar", "complex")):
-            return Leaf(kind, dtype, tuple(shape), 0 if empty else extent, bool(marks))
+            return Leaf(kind, dtype, tuple(shape), 0 if empty else extent, len(entry) == 4)
     raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")

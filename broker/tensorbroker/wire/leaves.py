@@ -29,6 +29,24 @@ def array_types() -> set[type]:
     return {np.ndarray, torch.Tensor, torch.nn.Parameter} if torch else {np.ndarray}
 
 
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor has one shape, and an element in each place."""
+    torch = sys.modules["torch"]
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return False
+    return not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def address(tensor: Any) -> int | None:
+    """Where a tensor's first element lies. One on a lazy device, a wrapper or one that was freed has None."""
+    try:
+        pointer, offset = tensor.data_ptr(), tensor.storage_offset()
+        # A view adds its offset even to a null pointer.
+        return pointer if pointer and not (offset and pointer == offset * tensor.element_size()) else None
+    except (RuntimeError, ValueError):
+        return None
+
+
 def dissect(leaf: Any) -> tuple[str, str, Array]:
     """A leaf's kind, its dtype's wire name, and its data: a view, perhaps strided, unless it was on a device."""
     if type(leaf) is np.ndarray and (name := NAMES.get(leaf.dtype)):
@@ -62,18 +80,27 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def unsendable(tensor: Any, reason: object) -> Invalid:
+    return Invalid(f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {reason}")
+
+
 def _dissect_tensor(tensor: Any) -> tuple[str, Array]:
     try:
-        name = dtype_name(tensor.dtype)
+        name, bits = dtype_name(tensor.dtype), tensor
         if name in EXOTIC:
             bits = tensor.detach().resolve_conj().resolve_neg().view(getattr(sys.modules["torch"], EXOTIC[name]))
-            return name, bits.numpy(force=True)
-        array = tensor.numpy(force=True)
-    except (TypeError, RuntimeError) as error:
-        raise Invalid(
-            f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {error}"
-        ) from None
-    return NAMES[array.dtype], array
+        array = bits.numpy(force=True)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise unsendable(tensor, error) from None
+    # Given a null pointer, torch makes an array of arbitrary memory, and raises nothing.
+    if address(tensor) is None and array.size and tensor.is_cpu and _lacks_memory(tensor):
+        raise unsendable(tensor, "it has no memory of its own")
+    return name if name in EXOTIC else NAMES[array.dtype], array
+
+
+def _lacks_memory(tensor: Any) -> bool:
+    """For a tensor with no address. A zero tensor needs none, and a wrapper that gave an array knows its own data."""
+    return type(tensor) in array_types() and not tensor._is_zerotensor()
 
 
 def revive(kind: str, dtype: str, array: Array, numpy: bool = False) -> Any:

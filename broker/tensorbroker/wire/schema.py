@@ -5,18 +5,18 @@ A batch travels as columns, in the order of their paths, so that the order of a 
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorbroker._errors import Invalid, a_type
 from tensorbroker._limits import Limits
-from tensorbroker.wire import header, leaves
+from tensorbroker.wire import header, leaves, mismatch
 from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
-from tensorbroker.wire.tree import Path, flatten, map_leaves, name_of
+from tensorbroker.wire.tree import Path, dotted, flatten, map_leaves, name_of
 from tensorbroker.wire.value import ArraySpec, Value
 
 
@@ -73,7 +73,7 @@ class Schema:
             if leaf.kind not in ("numpy", "torch") or len(leaf.shape) >= MAX_DIMENSIONS - 1:
                 raise Invalid(f"{name_of(path)} is a {leaf.kind} of {leaf}, which a table cannot hold")
         self.columns = [Column(STORAGE[leaf.dtype], leaf.shape, leaf.nbytes) for leaf in self.fields.values()]
-        self.names = [".".join(map(str, path)) for path in self.fields]
+        self.names = [dotted(path) for path in self.fields]
         self.item_bytes = sum(column.nbytes for column in self.columns)
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
         self._indices = [found[path] for path in self.fields]
@@ -87,7 +87,8 @@ class Schema:
 
     def require(self, other: "Schema") -> None:
         """Raises unless items of `other` fit a table of this schema."""
-        self._require_paths(other.fields)
+        if other.fields.keys() != self.fields.keys():
+            raise self._misfit(other._skeleton(), "in the item")
         for path, leaf in self.fields.items():
             _require_leaf(path, leaf, other.fields[path].dtype, other.fields[path].shape)
 
@@ -99,7 +100,8 @@ class Schema:
                 return len(found[0]), found
         else:
             by_path = flatten(batch)
-            self._require_paths(by_path)
+            if by_path.keys() != self.fields.keys():
+                raise self._misfit(batch, "in the batch")
             found = [by_path[path] for path in self.fields]
         count = -1
         arrays: list[Array] = []
@@ -131,13 +133,16 @@ class Schema:
     def describe(self) -> dict[str, str]:
         return dict(zip(self.names, map(str, self.fields.values()), strict=True))
 
-    def _require_paths(self, given: Mapping[Path, Any]) -> None:
-        if given.keys() != self.fields.keys():
-            absent = (path for path in self.fields if path not in given)
-            missing = [f"{name_of(path)} ({self.fields[path]}) is missing" for path in absent]
-            extra = [f"{name_of(path)} is not a field" for path in given if path not in self.fields]
-            known = ", ".join(map(name_of, list(self.fields)[:20]))
-            raise Invalid(f"{'; '.join((missing + extra)[:10])}. The table's fields are {known}")
+    def _skeleton(self) -> Any:
+        return self._layout.build([np.empty(0)] * len(self.fields))
+
+    def _misfit(self, given: Any, place: str) -> Invalid:
+        """The error for a tree whose paths are not the table's."""
+        causes, extra, absent = mismatch.compare(given, self._skeleton(), (place, "in the table"))
+        causes += [f"{name_of(path)} ({self.fields[path]}) is missing" for path in absent]
+        causes += [f"{name_of(path)} is not a field" for path in extra]
+        known = ", ".join(map(name_of, list(self.fields)[:20]))
+        return Invalid(f"{'; '.join(causes[:10])}. The table's fields are {known}")
 
 
 class _LeafIndex(int):

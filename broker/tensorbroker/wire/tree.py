@@ -8,7 +8,7 @@ In the tagged form a mapping is a dict, a small scalar is itself, and anything e
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,12 +25,17 @@ Slot = tuple[Path, Any, Any]
 _SEQUENCES = list, tuple
 _BRANCHES = dict, list, tuple, Mapping
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_KEYS = frozenset({str, int})
 _USUAL_LEAVES = _SCALARS | {np.ndarray}  # They are ruled out first, since asking about Mapping is slow.
 _INLINE_TEXT = 256  # Longer strings and bytes are leaves, which keeps headers small.
 
 
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
 def name_of(path: Path) -> str:
-    return quote(".".join(map(str, path))) if path else "the value"
+    return quote(dotted(path)) if path else "the value"
 
 
 def as_branch(node: Any) -> Any:
@@ -69,6 +74,15 @@ def walk(tree: Any, branch_of: BranchOf = as_branch, path: Path = (), holder: An
 def flatten(tree: Any, branch_of: BranchOf = as_branch) -> dict[Path, Any]:
     """The leaves, by their paths."""
     return {path: leaf for path, leaf, _ in walk(tree, branch_of)}
+
+
+def nodes_of(tree: Any, branch_of: BranchOf = as_branch, path: Path = ()) -> dict[Path, tuple[Any, Any]]:
+    """Every node by its path, with the branch that holds its children. A leaf has None for that."""
+    branch = branch_of(tree)
+    found = {path: (tree, branch)}
+    for key, child in () if branch is None else _children(branch, len(path)):
+        found |= nodes_of(child, branch_of, (*path, key))
+    return found
 
 
 def find_arrays(tree: Any, also: Callable[[Any], bool], depth: int = 0) -> list[Any]:
@@ -157,20 +171,27 @@ def check_tagged(node: Any, leaves: int, limits: Limits, depth: int = 0) -> None
     """Raises unless a tagged form from a peer is sound. The two walks below rely on this check."""
     if type(node) in _SCALARS:
         return
-    match node:
-        case ["leaf", int(index)] if 0 <= index < leaves:
-            return
-        case ["int", str(digits)] if _is_hex(digits):
-            return
-        case ["list" | "tuple", *children]:
-            pass
-        case dict() if all(type(key) in (str, int) for key in node):
-            children = list(node.values())
-        case _:
-            raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
-    limits.check("tree_depth", depth + 1, "levels in one tree")
-    if not _SCALARS.issuperset(map(type, children)):  # A long list of numbers needs no loop.
-        for child in children:
+    children: Collection[Any]
+    if type(node) is dict and _KEYS.issuperset(map(type, node)):
+        children = node.values()
+    else:
+        match node:
+            case ["list" | "tuple", *rest]:
+                children = rest
+            case ["leaf", int(index)] if 0 <= index < leaves:
+                return
+            case ["int", str(digits)] if _is_hex(digits):
+                return
+            case _:
+                raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
+    if depth >= limits.tree_depth:
+        limits.check("tree_depth", depth + 1, "levels in one tree")
+    if _SCALARS.issuperset(map(type, children)):  # A long list of numbers needs no loop.
+        return
+    for child in children:
+        # A model has thousands of leaves, so they are spared a call each.
+        is_leaf = type(child) is list and len(child) == 2 and child[0] == "leaf"
+        if not (is_leaf and type(child[1]) is int and 0 <= child[1] < leaves):
             check_tagged(child, leaves, limits, depth + 1)
 
 
@@ -197,11 +218,10 @@ def from_tagged(node: Any, leaves: Sequence[Any]) -> Any:
 
 
 def renumber(node: Any, numbers: dict[int, int]) -> Any:
-    """A tagged form with its leaves numbered as they are met. `numbers` gains the new index of each old one."""
-    if type(node) is dict:
-        return {key: renumber(child, numbers) for key, child in node.items()}
-    if type(node) is not list:
-        return node
-    if node[0] == "leaf":
-        return "leaf", numbers.setdefault(node[1], len(numbers))
-    return [renumber(child, numbers) for child in node]
+    """Numbers the leaves of a tagged form as they are met, in place. `numbers` gains the new index of each old one."""
+    if type(node) is list and node[0] == "leaf":
+        node[1] = numbers.setdefault(node[1], len(numbers))
+    elif type(node) is dict or type(node) is list:
+        for child in node.values() if type(node) is dict else node:
+            renumber(child, numbers)
+    return node

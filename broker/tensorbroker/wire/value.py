@@ -13,6 +13,7 @@ import numpy as np
 import zmq
 
 from tensorbroker._limits import ALIGN, CHUNK, SMALL, aligned
+from tensorbroker.wire import deferred
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.layout import place
 
@@ -102,9 +103,10 @@ def snapshot(arrays: Sequence[Array]) -> list[Frame]:
     sending it nor sending it again needs another copy or the GIL.
 
     A value of several chunks goes into one array instead: huge pages fill several times faster, and few frames cost
-    each of its receivers few system calls.
+    each of its receivers few system calls. So does a value with deferred leaves, which need memory to write into.
     """
-    if (size := span(arrays)) > CHUNK:
+    size = span(arrays)
+    if size > CHUNK or (size >= SMALL and not all(isinstance(array, np.ndarray) for array in arrays)):
         whole = np.zeros(size, np.uint8)
         fill(whole, arrays)
         return [whole]
@@ -120,7 +122,7 @@ def span(arrays: Iterable[Array]) -> int:
 def fill(out: Array, arrays: Sequence[Array]) -> None:
     """Copies arrays into the uint8 array `out`, at the offsets that `snapshot` would give them."""
     for offset, array in zip(place(array.nbytes for array in arrays)[0], arrays, strict=True):
-        np.copyto(np.ndarray(array.shape, array.dtype, out, offset), array)
+        deferred.copy(array, np.ndarray(array.shape, array.dtype, out, offset))
 
 
 def cut(frame: Frame) -> list[Frame]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves
+from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves, mismatch
 from tensorbroker.wire.codec import as_sent, decode
 from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
 
@@ -32,10 +32,8 @@ def _stack_leaves(path: Path, nodes: Sequence[Any], buffers: Buffers, revive: Re
     first, form = nodes[0], _form(nodes[0])
     for node in nodes:
         if _form(node) != form:
-            raise Invalid(
-                f"cannot stack {name_of(path)}: one item has {form} and another {_form(node)}; "
-                'use collate="list" for items that vary'
-            )
+            cause = _difference(path, first, node)
+            raise Invalid(f'cannot stack {name_of(path)}: {cause}; use collate="list" for items that vary')
     if isinstance(first, _Unstacked):
         out = buffers.take((len(nodes), *first.leaf.shape), first.array.dtype)
         np.stack([node.array for node in nodes], out=out)
@@ -45,12 +43,24 @@ def _stack_leaves(path: Path, nodes: Sequence[Any], buffers: Buffers, revive: Re
     return list(nodes)
 
 
-def _form(node: Any) -> str:
+def _form(node: Any) -> object:
+    """What the nodes at one path must share: the words for a leaf, or a branch's outline."""
     if isinstance(node, _Unstacked):
         return str(node.leaf)
     if (keys := outline(node)) is not None:
-        return f"{keys} elements" if isinstance(keys, int) else f"the keys {sorted(map(quote, keys))}"
+        return keys
     return "a number" if isinstance(node, int | float | complex) else "text or None"
+
+
+def _difference(path: Path, first: Any, other: Any) -> str:
+    if isinstance(first, dict) and isinstance(other, dict):
+        trees = (map_leaves(lambda _, leaf: getattr(leaf, "array", leaf), node) for node in (first, other))
+        places = "in one item", "in another"
+        causes = mismatch.compare(next(trees), next(trees), places, name=lambda rest: name_of(path + rest)).causes
+        alone = [key for key in first | other if (key in first) != (key in other)]
+        return "; ".join([*causes[:3], f"only some items have the keys {quote(alone)}"])
+    one, another = (_form(node) if outline(node) is None else mismatch.describe(node, node) for node in (first, other))
+    return f"one item has {one} and another {another}"
 
 
 def revive_arrays(tree: Any, revive: Revive) -> Any:

@@ -8,11 +8,14 @@ from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Value, codec
+from tensorbroker.wire import Array, Value, codec, deferred
 
 
 class Reservation:
-    """The buffer behind `reserve`: a tree of views that the user fills, and that becomes a value without a copy."""
+    """The buffer behind `reserve`: a tree of views that the user fills, and that becomes a value without a copy.
+
+    Only the shapes and dtypes of the arrays in `like` are read, so those on a device stay there.
+    """
 
     def __init__(
         self, connection: Connection, buffers: Buffers, like: Any, max_bytes: int | None, deadline: float | None
@@ -37,10 +40,15 @@ class Reservation:
         filled = codec.Flat(self.out, self._limits)
         if filled.layout.leaves == self._layout.leaves:
             pairs = zip((self._slots[index] for index in self._layout.order), filled.arrays, strict=True)
-            replaced = [(slot, array) for slot, array in pairs if slot.__array_interface__ != array.__array_interface__]
-            if not any(np.may_share_memory(array, self._value.frames[0]) for _, array in replaced):
+            replaced = [(slot, array) for slot, array in pairs if not _is_view(array, slot)]
+            on_host = (array for _, array in replaced if isinstance(array, np.ndarray))
+            if not any(np.may_share_memory(array, self._value.frames[0]) for array in on_host):
                 for slot, array in replaced:
-                    slot[...] = array
+                    deferred.copy(array, slot)
                 self._value.layout = filled.data
                 return self._value
         return self._connection.snapshot(filled.data, filled.layout.size, filled.arrays)
+
+
+def _is_view(array: Any, slot: Array) -> bool:
+    return isinstance(array, np.ndarray) and array.__array_interface__ == slot.__array_interface__

@@ -1,30 +1,34 @@
-"""Fills a module or a tree in place from a version of weights. Nothing is written until everything matches."""
+"""Fills a module or a tree in place from a version of weights. Nothing is written until everything can be."""
 
 import functools
-import sys
 from collections.abc import Mapping, MutableMapping, MutableSequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, quote
-from tensorbroker.client.weights.state_dict import is_module, plain_key, plain_state
-from tensorbroker.wire import CHUNK, Leaf, Limits, Value, casting, codec, flat_bytes, leaves
+from tensorbroker._errors import Invalid, a_type, quote
+from tensorbroker.client.weights.destination import Destination, Stored, destination, plain_destination, write
+from tensorbroker.client.weights.indirect import Indirect, indirect
+from tensorbroker.client.weights.overlap import conflicts
+from tensorbroker.client.weights.state_dict import is_module, plain_state
+from tensorbroker.wire import Limits, Value, casting, codec, leaves, mismatch
 from tensorbroker.wire.dtypes import STORAGE, describe
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.tree import Path, Slot, as_branch, find_arrays, flatten, name_of, walk
+from tensorbroker.wire.tree import Path, Slot, as_branch, find_arrays, flatten, map_leaves, name_of, walk
 
 _FLOATS = {describe(name) for name in STORAGE if casting.is_float(name)}
 
 
-class _Stored:
-    """A leaf of the weights: where it lies in the value, and for an array the dtype and shape that a target needs."""
+class _Writes(NamedTuple):
+    """What a load has checked: the arrays to fill, and each other leaf's path, new value and holder."""
 
-    __slots__ = ("form", "leaf", "part")
+    arrays: list[Destination]
+    others: list[Slot]
 
-    def __init__(self, leaf: Leaf, offset: int) -> None:
-        self.leaf, self.part = leaf, (offset, STORAGE[leaf.dtype], leaf.shape, leaf.nbytes)
-        self.form = (describe(leaf.dtype), leaf.shape) if leaf.kind in ("numpy", "torch") else None
+    def apply(self, value: Value) -> None:
+        write(self.arrays, value)
+        for path, leaf, holder in self.others:
+            holder[path[-1]] = leaf
 
 
 def anchors(target: Any) -> list[Any]:
@@ -35,9 +39,11 @@ def anchors(target: Any) -> list[Any]:
 def select(tree: Any, only: tuple[str, ...] | None) -> Any:
     if only is None:
         return tree
-    keys = list(tree) if isinstance(tree, dict) else []
-    if missing := [key for key in only if key not in keys]:
-        raise Invalid(f"only= names {quote(missing)}, but the weights have the keys {quote(keys)}")
+    if not isinstance(tree, dict):
+        found = "a single leaf" if as_branch(tree) is None else a_type(tree)
+        raise Invalid(f"only= names {quote(list(only))}, but the weights are {found}, not a dict, and have no keys")
+    if missing := [key for key in only if key not in tree]:
+        raise Invalid(f"only= names {quote(missing)}, but the weights have the keys {quote(list(tree))}")
     return {key: tree[key] for key in only}
 
 
@@ -46,94 +52,118 @@ def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None
     if only and keyed:
         target = {key: target[key] for key in only if key in target}
     bare = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
-    sources = _sources(value.layout, limits, only, bare)
-    indirect: list[Any] = []
-    slots = walk(target, functools.partial(_branch_of, indirect))
-    _require_match(slots, sources)
-    for path, current, holder in slots:
-        source = sources[path]
-        if type(source) is not _Stored:
-            if isinstance(holder, MutableMapping | MutableSequence):
-                holder[path[-1]] = source
-        elif source.form:
-            _copy(current, value, source)
-        else:
-            holder[path[-1]] = codec.as_sent(source.leaf, value.array(*source.part).copy())
-    for module, state, plain in indirect:
-        state.update({key: plain[plain_key(module, key)] for key in state})
-        module.load_state_dict(state)
+    tree, sources = _sources(value.layout, limits, only, bare)
+    modules: list[Indirect] = []
+    slots = walk(target, functools.partial(_branch_of, modules))
+    known = [slot for slot in slots if slot[0] in sources]
+    writes, problems = _check(known, sources, value)
+    if not len(known) == len(slots) == len(sources):
+        problems = _path_problems(tree, target) + problems
+    if problems:
+        raise _misfit(problems)
+    if modules:
+        writes = _load_indirect(modules, writes, value)
+    writes.apply(value)
 
 
 @functools.lru_cache(maxsize=16)
-def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, bare: bool) -> dict[Path, Any]:
+def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, bare: bool) -> tuple[Any, dict[Path, Any]]:
+    """The tree of the weights, and its leaves by their paths."""
     layout = parse(data, limits)
-    tree = select(layout.build(list(map(_Stored, layout.leaves, layout.offsets))), only)
-    return flatten(tree[only[0]] if only and bare else tree)
+    tree = select(layout.build(list(map(Stored, layout.leaves, layout.offsets))), only)
+    tree = tree[only[0]] if only and bare else tree
+    return tree, flatten(tree)
 
 
-def _branch_of(indirect: list[Any], node: Any) -> Any:
-    """Here a module is a branch. It joins `indirect` if writing to its state would not reach it."""
+def _branch_of(modules: list[Indirect], node: Any) -> Any:
+    """Here a module is a branch. It joins `modules` if writing to its state would not fill it."""
     if not is_module(node):
         return as_branch(node)
     state = node.state_dict(keep_vars=True)
     plain = plain_state(node, state)
-    live = {id(tensor) for tensor in (*node.parameters(), *node.buffers())}
-    if not live.issuperset(map(id, state.values())):  # The module has extra state, or a hook has made copies.
-        indirect.append((node, state, plain))
+    if found := indirect(node, state, plain):
+        modules.append(found)
     return plain
 
 
-def _require_match(slots: list[Slot], sources: dict[Path, Any]) -> None:
-    missing, mismatches, unexpected = [], [], sources.copy()
+def _check(slots: list[Slot], sources: dict[Path, Any], value: Value) -> tuple[_Writes, list[str]]:
+    """The writes that the slots need, and what is wrong with those that cannot be made."""
+    writes, paths, problems, plain_types = _Writes([], []), [], [], leaves.array_types()
     for path, current, holder in slots:
-        if path not in unexpected:
-            missing.append(path)
-        elif problem := _mismatch(holder, current, unexpected.pop(path)):
-            mismatches.append(f"{name_of(path)} {problem}")
-    problems = [f"the weights lack {_names(missing)}"] if missing else []
-    if unexpected:
-        problems.append(f"the target lacks {_names(list(unexpected))}")
-    problems += mismatches
-    if problems:
-        raise Invalid(f"the weights do not fit the target, which is unchanged: {'; '.join(problems[:10])}")
+        source = sources[path]
+        if type(source) is Stored and type(current) in plain_types and (found := plain_destination(current, source)):
+            writes.arrays.append(found)
+            paths.append(path)
+            continue
+        try:
+            if leaves.is_array(current):
+                _require_form(current, source)
+                writes.arrays.append(destination(current, source, value))
+                paths.append(path)
+            elif type(source) is Stored and source.form:
+                raise Invalid(f"is {source.leaf} in the weights, but {a_type(current)} in the target")
+            elif isinstance(holder, MutableMapping | MutableSequence):
+                if type(source) is Stored:
+                    source = codec.as_sent(source.leaf, value.array(*source.part).copy())
+                writes.others.append((path, source, holder))
+            elif type(source) is Stored or source != current:
+                raise Invalid("cannot be set in place")
+        except Invalid as error:
+            problems.append(f"{name_of(path)} {error}")
+    for group in conflicts(writes.arrays, value):
+        names = _names([paths[index] for index in group])
+        problems.append(f"elements of {names} share memory in the target, but differ in the weights")
+    return writes, problems
 
 
-def _mismatch(holder: Any, current: Any, source: Any) -> str | None:
-    sent = source.form if type(source) is _Stored else None
-    if type(current) is np.ndarray or leaves.is_array(current):
-        has = leaves.dtype_name(current.dtype), current.shape
-        widens = sent and source.leaf.cast and has[0] in _FLOATS and has[1] == sent[1]
-        if has != sent and not widens:
-            found = source.leaf if sent else "not an array"
-            return f"is {found} in the weights, but {has[0]} {tuple(has[1])} in the target"
-        return "is read-only in the target" if isinstance(current, np.ndarray) and not current.flags.writeable else None
-    if sent is not None:
-        return f"is {source.leaf} in the weights, but a {type(current).__name__} in the target"
-    settable = isinstance(holder, MutableMapping | MutableSequence)
-    return None if settable or (type(source) is not _Stored and source == current) else "cannot be set in place"
+def _require_form(current: Any, source: Any) -> None:
+    if not isinstance(current, np.ndarray) and not leaves.is_dense(current):
+        layout = str(current.layout).removeprefix("torch.")
+        kind = "a nested" if current.is_nested else "an uninitialized" if layout == "strided" else f"a {layout}"
+        raise Invalid(f"is {kind} tensor in the target, which cannot be filled in place")
+    sent = source.form if type(source) is Stored else None
+    has = leaves.dtype_name(current.dtype), current.shape
+    if has != sent and not (sent and source.leaf.cast and has[0] in _FLOATS and has[1] == sent[1]):
+        found = source.leaf if sent else "not an array"
+        raise Invalid(f"is {found} in the weights, but {has[0]} {tuple(has[1])} in the target")
 
 
-def _copy(target: Any, value: Value, source: _Stored) -> None:
-    sent, (offset, stored, _, nbytes) = source.leaf.dtype, source.part
-    if not isinstance(target, np.ndarray):
-        if target.device.type != "cpu" or target.is_conj() or target.is_neg():
-            target.detach().copy_(leaves.to_tensor(sent, value.array(*source.part)))
-            return
-        sys.modules["torch"].autograd.graph.increment_version(target)
-    # The copy goes through NumPy, since torch's own copy starts OpenMP, which hangs in a forked child.
-    _, dtype, array = leaves.dissect(target)
-    if dtype == sent and nbytes <= CHUNK:
-        array[...] = value.array(*source.part)
-    elif not array.flags.c_contiguous:
-        casting.convert(value.array(*source.part), sent, array, dtype)
-    elif dtype == sent:
-        value.copy_to(offset, flat_bytes(array))
-    else:
-        flat = array.reshape(-1)
-        for start in range(0, len(flat), casting.BLOCK):
-            out = flat[start : start + casting.BLOCK]
-            block = value.array(offset + start * stored.itemsize, stored, out.shape, len(out) * stored.itemsize)
-            casting.convert(block, sent, out, dtype)
+def _path_problems(tree: Any, target: Any) -> list[str]:
+    sent = map_leaves(lambda _, leaf: np.empty(0) if type(leaf) is Stored else leaf, tree)
+    places = "in the weights", "in the target"
+    causes, unexpected, missing = mismatch.compare(sent, target, places, functools.partial(_branch_of, []))
+    problems = causes[:4] + ([f"the weights lack {_names(missing)}"] if missing else [])
+    return problems + ([f"the target lacks {_names(unexpected)}"] if unexpected else [])
+
+
+def _load_indirect(modules: list[Indirect], writes: _Writes, value: Value) -> _Writes:
+    """Fills these modules before the rest of the target, so that only they need undoing. Returns the other writes."""
+    arrays = {id(leaf) for module in modules for _, leaf, _ in module.slots}
+    holders = {id(holder) for module in modules for _, _, holder in module.slots}
+    own, rest = _Writes([], []), _Writes([], [])
+    for each in writes.arrays:
+        (own if id(each[0]) in arrays else rest).arrays.append(each)
+    for slot in writes.others:
+        (own if id(slot[2]) in holders else rest).others.append(slot)
+    for module in modules:
+        try:
+            module.back_up()
+        except Invalid as error:
+            raise _misfit([f"{a_type(module.module)} cannot be filled: {error}"]) from None
+    own.apply(value)
+    for module in modules:
+        try:
+            module.load()
+        except Exception as error:  # The module's own code may raise anything.
+            for written in modules:
+                written.restore()
+            reason = " ".join(str(error).split())
+            raise _misfit([f"{a_type(module.module)} refused them with {a_type(error)}: {reason}"]) from error
+    return rest
+
+
+def _misfit(problems: list[str]) -> Invalid:
+    return Invalid(f"the weights do not fit the target, which is unchanged: {'; '.join(problems[:10])}")
 
 
 def _names(paths: list[Path]) -> str:
