@@ -1,12 +1,14 @@
 """`device=` without a GPU. The meta device, which holds no data, shows what is moved."""
 
 import collections
+import threading
 
 import numpy as np
 import pytest
 import torch
 
 import tensorbroker as tb
+from tensorbroker.client import connection, device as devices
 from tests.helpers import client_on_each_transport, stats_of
 from tests.shm.helpers import block, mark_of, one_transport
 
@@ -112,3 +114,26 @@ def test_a_device_that_cannot_be_used_is_refused_before_an_item_is_taken(queue, 
         take(queue, device)
     stats = stats_of(queue)
     assert (stats["size"], stats["leased"]) == (1, 0)
+
+
+@takes
+@pytest.mark.parametrize("device", ["mps", "xpu:1"])
+@one_transport
+def test_only_the_consumers_thread_uses_a_device_other_than_cuda(queue, take, device, monkeypatch):
+    moves, move = [], torch.Tensor.to
+
+    def to(tensor, device):
+        moves.append((threading.current_thread(), device))
+        return move(tensor, "meta")
+
+    monkeypatch.setattr(connection, "resolve", torch.device)
+    monkeypatch.setattr(torch.Tensor, "to", to)
+    queue.put([block(1), torch.ones(2, dtype=torch.bfloat16)])
+    assert [tensor.is_meta for tensor in take(queue, device)] == [True, True]
+    assert moves == [(threading.current_thread(), torch.device(device))] * 2
+
+
+def test_xpu_means_the_callers_current_device(monkeypatch):
+    monkeypatch.setattr(torch.xpu, "current_device", lambda: 3)
+    monkeypatch.setattr(torch, "empty", lambda *_, device: None)
+    assert [devices.resolve(name).index for name in ("xpu", "xpu:1")] == [3, 1]

@@ -2,6 +2,9 @@
 
 A pinned buffer is reused only once the event behind its copy has completed. The consumer's stream waits for that
 event, and `record_stream` keeps the allocator from reusing a tensor that the consumer's kernels have yet to read.
+
+Any other device is used only by the consumer's thread. MPS can crash when two threads use it, and each thread has its
+own current XPU device and stream.
 """
 
 import threading
@@ -37,6 +40,27 @@ class Delivery:
 
     def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
         return Staged(build(self._revive))
+
+
+class OnClaim(Delivery):
+    """Builds results on the host, on any thread. The thread that claims one moves its tensors to the device."""
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        self._torch, self._device, self.slow = torch, device, False
+
+    def stage(self, build: Callable[[Revive], T]) -> Staged[T]:
+        tensors = []
+
+        def keep(tensor: Any) -> Any:
+            tensors.append(tensor)
+            return tensor
+
+        def move() -> None:
+            for tensor in tensors:
+                if (moved := tensor.to(self._device)) is not tensor:
+                    self._torch.utils.swap_tensors(tensor, moved)  # The result already holds `tensor`.
+
+        return Staged(build(_arrays_through(keep)), move)
 
 
 class StagingPool:
@@ -108,8 +132,8 @@ def resolve(device: Any) -> Any:
         import torch
 
         found = torch.device(device)
-        if found.type == "cuda" and found.index is None:
-            found = torch.device("cuda", torch.cuda.current_device())
+        if found.type in ("cuda", "xpu") and found.index is None:  # Each thread has a current device of its own.
+            found = torch.device(found.type, getattr(torch, found.type).current_device())
         torch.empty(0, device=found)
     except (ImportError, RuntimeError, TypeError, AssertionError) as error:
         raise Invalid(f"device={quote(device)} cannot be used: {str(error).splitlines()[0]}") from None
@@ -121,7 +145,7 @@ def delivery_to(device: Any) -> Delivery:
 
     if device.type == "cuda":
         return ToCuda(torch, device)
-    return Delivery(_arrays_through(lambda tensor: tensor.to(device)), slow=device.type != "cpu")
+    return Delivery(_arrays_through(lambda tensor: tensor)) if device.type == "cpu" else OnClaim(torch, device)
 
 
 def _arrays_through(move: Callable[[Any], Any]) -> Revive:
