@@ -133,6 +133,13 @@ def test_only_the_consumers_thread_uses_a_device_other_than_cuda(queue, take, de
     assert moves == [(threading.current_thread(), torch.device(device))] * 2
 
 
+@one_transport
+def test_a_batch_that_was_prepared_ahead_is_moved_in_inference_mode(queue):
+    queue.put(torch.ones(2, dtype=torch.bfloat16))
+    with torch.inference_mode():
+        assert TAKES["stack"](queue, "meta").is_meta
+
+
 def test_xpu_means_the_callers_current_device(monkeypatch):
     monkeypatch.setattr(torch.xpu, "current_device", lambda: 3)
     monkeypatch.setattr(torch, "empty", lambda *_, device: None)

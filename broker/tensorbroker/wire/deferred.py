@@ -57,6 +57,8 @@ class OnDevice(Deferred):
         host = leaves.to_tensor(self._wire_dtype, out)
         try:
             tensor = self._tensor.detach()
+            if leaves.lacks_memory(tensor):
+                raise leaves.unsendable(tensor, "it has no memory")
             if leaves.address(tensor) is None:
                 # A lazy device cannot copy into given memory, so it costs a copy of one tensor at a time.
                 np.copyto(out, leaves.dissect(tensor.to(host.dtype))[2])

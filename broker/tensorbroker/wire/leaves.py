@@ -12,6 +12,7 @@ from tensorbroker._errors import Invalid, a_type
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array
 
 KINDS = frozenset({"numpy", "torch", "scalar", "complex", "bytes", "str"})
+_EAGER_DEVICES = frozenset({"cpu", "cuda", "meta", "mps", "xpu"})  # On a lazy device, a null pointer is no fault.
 
 
 def is_tensor(thing: object) -> bool:
@@ -45,6 +46,14 @@ def address(tensor: Any) -> int | None:
         return pointer if pointer and not (offset and pointer == offset * tensor.element_size()) else None
     except (RuntimeError, ValueError):
         return None
+
+
+def lacks_memory(tensor: Any) -> bool:
+    """Whether a tensor should have memory of its own and has none: it is on `meta`, say, or its storage was freed."""
+    if address(tensor) is not None or not is_dense(tensor) or not tensor.numel():
+        return False
+    is_wrapper = type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    return tensor.device.type in _EAGER_DEVICES and not is_wrapper
 
 
 def dissect(leaf: Any) -> tuple[str, str, Array]:
@@ -85,22 +94,18 @@ def unsendable(tensor: Any, reason: object) -> Invalid:
 
 
 def _dissect_tensor(tensor: Any) -> tuple[str, Array]:
+    # Given a null pointer, torch would make an array of arbitrary memory, and raise nothing.
+    if lacks_memory(tensor) and not tensor._is_zerotensor():
+        raise unsendable(tensor, "it has no memory")
     try:
-        name, bits = dtype_name(tensor.dtype), tensor
+        name = dtype_name(tensor.dtype)
         if name in EXOTIC:
             bits = tensor.detach().resolve_conj().resolve_neg().view(getattr(sys.modules["torch"], EXOTIC[name]))
-        array = bits.numpy(force=True)
+            return name, bits.numpy(force=True)
+        array = tensor.numpy(force=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise unsendable(tensor, error) from None
-    # Given a null pointer, torch makes an array of arbitrary memory, and raises nothing.
-    if address(tensor) is None and array.size and tensor.is_cpu and _lacks_memory(tensor):
-        raise unsendable(tensor, "it has no memory of its own")
-    return name if name in EXOTIC else NAMES[array.dtype], array
-
-
-def _lacks_memory(tensor: Any) -> bool:
-    """For a tensor with no address. A zero tensor needs none, and a wrapper that gave an array knows its own data."""
-    return type(tensor) in array_types() and not tensor._is_zerotensor()
+    return NAMES[array.dtype], array
 
 
 def revive(kind: str, dtype: str, array: Array, numpy: bool = False) -> Any:

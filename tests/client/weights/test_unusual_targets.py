@@ -163,6 +163,15 @@ def test_a_module_that_refuses_its_extra_state_leaves_the_whole_target_as_it_was
     assert values(*target) == before
 
 
+def test_a_wrapper_is_restored_with_the_module_that_holds_it(load):
+    source, target = Counted(-1), Counted()
+    source.register_buffer("grid", GRID)
+    target.register_buffer("grid", Wrapper(zeros()))
+    with pytest.raises(tb.Invalid, match="no such count"):
+        load(source, target)
+    assert not target.grid.inner.any()
+
+
 def test_a_module_with_extra_state_that_was_made_in_inference_mode_is_filled_outside_it(load):
     source, target = [nn.Linear(2, 2), Counted(5)], in_inference_mode(lambda: [nn.Linear(2, 2), Counted()])
     load(source, target)
@@ -207,3 +216,10 @@ def test_a_hook_that_follows_a_load_sees_the_new_weights(load):
     target[0].register_load_state_dict_post_hook(lambda module, keys: seen.append(values(module)))
     load(source, target)
     assert seen == [values(source)]
+
+
+def test_a_hook_that_follows_a_load_does_not_ask_for_the_keys_that_another_drops(load):
+    source, target = (with_state_hook(lambda state: state.__delitem__("bias")) for _ in range(2))
+    target.register_load_state_dict_post_hook(lambda module, keys: None)
+    load(source, target)
+    assert torch.equal(target.weight, source.weight)

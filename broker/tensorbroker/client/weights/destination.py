@@ -56,17 +56,15 @@ def destination(target: Any, source: Stored, value: Value) -> Destination:
             raise Invalid("is read-only in the target")
     elif not source.leaf.nbytes:
         return target, source, "", None
-    elif type(target) not in leaves.array_types() and not _shows_its_memory(target):
+    elif leaves.lacks_memory(target):
+        raise Invalid(f"is a tensor on {target.device} with no memory in the target")
+    elif is_wrapper(target):
         _try_a_copy(target, source, value)
         return target, source, "", None
     elif not target.is_cpu or target.is_conj() or target.is_neg():
-        if target.is_meta or (leaves.address(target) is None and not target.untyped_storage().nbytes()):
-            raise Invalid(f"is a tensor on {target.device} with no memory in the target")
         if _is_expanded(target):
             raise Invalid("is expanded in the target, so that its elements share memory")
         return target, source, "", None
-    elif target._is_zerotensor():
-        raise Invalid("is a tensor with no memory in the target")
     try:
         _, dtype, array = leaves.dissect(target)
     except Invalid as error:
@@ -79,14 +77,16 @@ def _is_expanded(tensor: Any) -> bool:
     return any(side > 1 and not stride for side, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _shows_its_memory(tensor: Any) -> bool:
-    """Whether a subclass is an ordinary tensor. A wrapper keeps its data elsewhere, and may hand out copies."""
-    try:
-        if (address := leaves.address(tensor)) is None:
-            return False
-        return not tensor.is_cpu or leaves.dissect(tensor)[2].ctypes.data == address
-    except Invalid:
+def is_wrapper(tensor: Any) -> bool:
+    """Whether it is of a subclass that keeps its data elsewhere, or hands out copies of it."""
+    if type(tensor) in leaves.array_types():
         return False
+    if (address := leaves.address(tensor)) is None:
+        return True
+    try:
+        return bool(tensor.is_cpu) and leaves.dissect(tensor)[2].ctypes.data != address
+    except Invalid:
+        return True
 
 
 def _try_a_copy(target: Any, source: Stored, value: Value) -> None:

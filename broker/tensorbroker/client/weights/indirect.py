@@ -4,45 +4,49 @@ That runs the module's own code, which may refuse the weights halfway. So such a
 """
 
 import contextlib
+import functools
 import sys
-from collections.abc import MutableMapping, MutableSequence
+from collections.abc import Callable, MutableMapping, MutableSequence
 from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid
-from tensorbroker.client.weights.destination import write_tensor
+from tensorbroker.client.weights.destination import is_wrapper, write_tensor
 from tensorbroker.client.weights.state_dict import plain_key
-from tensorbroker.wire import Array, leaves
+from tensorbroker.wire import leaves
 from tensorbroker.wire.tree import Slot, walk
 
 
 class Indirect:
-    """A module during one load. `plain` is its `state` under plain keys, and is what the load fills."""
+    """A module during one load. `plain` is its `state` under plain keys, and is what the load fills.
 
-    def __init__(self, module: Any, state: dict[str, Any], plain: dict[str, Any], live: list[Any]) -> None:
-        self.module, self._state, self._plain, self._live = module, state, plain, live
+    `live` holds its parameters and buffers. Unless `strict`, its state is already in those, and only hooks are left.
+    """
+
+    def __init__(
+        self, module: Any, state: dict[str, Any], plain: dict[str, Any], live: list[Any], *, strict: bool
+    ) -> None:
+        self.module, self._state, self._plain, self._live, self._strict = module, state, plain, live, strict
         self.slots: list[Slot] = walk(plain)
-        self._saved: list[tuple[Any, str, Array]] = []
+        self._undo: list[Callable[[], None]] = []
 
     def back_up(self) -> None:
         """Raises if a parameter that a hook hides from the state could not take its values."""
         for name, parameter in self.module.named_parameters():
-            if parameter.is_meta and parameter.numel():
-                raise Invalid(f"its parameter {name!r} is a tensor on meta with no memory")
+            if self._strict and leaves.lacks_memory(parameter):
+                raise Invalid(f"its parameter {name!r} is a tensor on {parameter.device} with no memory")
         arrays = [*self._live, *(leaf for _, leaf, _ in self.slots if leaves.is_array(leaf))]
         for array in {id(array): array for array in arrays}.values():
             with contextlib.suppress(Invalid):  # A buffer outside the state may be anything, and is not written.
-                _, dtype, data = leaves.dissect(array)
-                on_host = isinstance(array, np.ndarray) or array.is_cpu
-                self._saved.append((array, dtype, data.copy() if on_host else data))
+                self._undo.append(_undoing(array))
 
     def load(self) -> None:
         """Hands the module its state, as that now stands."""
         self._state.update({key: self._plain[plain_key(self.module, key)] for key in self._state})
         frozen = any(tensor.is_inference() for tensor in self._live)
         with sys.modules["torch"].inference_mode() if frozen else contextlib.nullcontext():
-            self.module.load_state_dict(self._state)
+            self.module.load_state_dict(self._state, **({} if self._strict else {"strict": False}))
 
     def restore(self) -> None:
         for path, leaf, holder in self.slots:
@@ -54,11 +58,20 @@ class Indirect:
         self._restore_arrays()  # A hook's copies may have fewer bits than the tensors that they stand for.
 
     def _restore_arrays(self) -> None:
-        for target, dtype, data in self._saved:
-            if isinstance(target, np.ndarray) or (target.is_cpu and not (target.is_conj() or target.is_neg())):
-                leaves.dissect(target)[2][...] = data
-            else:
-                write_tensor(target, leaves.to_tensor(dtype, data))
+        for undo in self._undo:
+            with contextlib.suppress(RuntimeError):  # A buffer that cannot be written has not been written.
+                undo()
+
+
+def _undoing(target: Any) -> Callable[[], None]:
+    """A function that gives an array or a tensor back the values that it has now."""
+    is_tensor = not isinstance(target, np.ndarray)
+    if is_tensor and leaves.is_dense(target) and is_wrapper(target):
+        return functools.partial(write_tensor, target, target.detach().clone())
+    _, dtype, data = leaves.dissect(target)
+    if is_tensor and (not target.is_cpu or target.is_conj() or target.is_neg()):  # Then `data` is already a copy.
+        return functools.partial(write_tensor, target, leaves.to_tensor(dtype, data))
+    return functools.partial(np.copyto, data, data.copy())
 
 
 def indirect(module: Any, state: dict[str, Any], plain: dict[str, Any]) -> Indirect | None:
@@ -69,6 +82,5 @@ def indirect(module: Any, state: dict[str, Any], plain: dict[str, Any]) -> Indir
         live += each._buffers.values()
         hooked = hooked or bool(each._load_state_dict_post_hooks)
     live = [tensor for tensor in live if tensor is not None]
-    if not hooked and set(map(id, live)).issuperset(map(id, state.values())):
-        return None
-    return Indirect(module, state, plain, live)
+    direct = set(map(id, live)).issuperset(map(id, state.values()))
+    return None if direct and not hooked else Indirect(module, state, plain, live, strict=not direct)
