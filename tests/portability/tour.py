@@ -1,17 +1,28 @@
-"""Uses each part of the product once, in the current folder, where there is no shared memory."""
+"""Uses each part of the product once, in the current folder. It needs only the required libraries."""
 
+import contextlib
 import re
 import subprocess
 import sys
 
 import numpy as np
-import pytest
 
 import tensorbroker as tb
 from tensorbroker import _posix
 
 LARGE = np.arange(1 << 20, dtype=np.float64)  # it would take shared memory, and does take chunks
 FRAMES = np.random.default_rng(0).integers(0, 255, (64, 4, 32, 32), np.uint8)
+FRAMES[:, :2, 4:] = 0  # half of the frames compress, and the others travel as they are
+
+
+@contextlib.contextmanager
+def refused(words):
+    try:
+        yield
+    except tb.Error as error:
+        assert words in str(error), error
+    else:
+        raise AssertionError(f"nothing was refused with {words!r}")
 
 
 def command(line):
@@ -35,14 +46,18 @@ def write(client):
         client.weights("w").publish({"w": LARGE})
     client.store("deleted")["k"] = 1
     client.store("deleted").delete()
-    with pytest.raises(tb.Error, match="shared memory"):
+    with contextlib.nullcontext() if _posix.HAS_SHARED_MEMORY else refused("shared memory"):
         client.store().shared("live", like=LARGE)
 
 
 def read(client):
     sample = client.replay("t").sample(16).data
     assert np.array_equal(sample["obs"], FRAMES[sample["n"]])
-    assert np.array_equal(next(iter(client.queue("q").batches(2))), [LARGE, LARGE])
+    with client.replay("t").batches(16) as batches:
+        sample = next(batches).data
+        assert np.array_equal(sample["obs"], FRAMES[sample["n"]])
+    with client.queue("q").batches(2) as batches:
+        assert np.array_equal(next(batches), [LARGE, LARGE])
     assert np.array_equal(client.store()["k"], LARGE) and not len(client.store("deleted"))
     target = {"w": np.zeros_like(LARGE)}
     assert client.weights("w").subscribe().load_into(target, wait=True) == 6
@@ -50,7 +65,7 @@ def read(client):
 
 
 def main():
-    assert not _posix.HAS_SHARED_MEMORY
+    assert ("--shared-memory" in sys.argv) == _posix.HAS_SHARED_MEMORY
     command("keygen keys")
     try:
         started = command(
@@ -60,7 +75,7 @@ def main():
         address = re.search(r"tcp://[\d.:]+", started)[0]
         with tb.connect(address, key="keys/client.key") as client:
             write(client)
-        with pytest.raises(tb.Error, match="another broker"):
+        with refused("another broker"):
             tb.serve(data_dir="data")
         assert "default" in command(f"stats --connect {address} --key keys/client.key")
     finally:

@@ -156,7 +156,8 @@ def check(images: Images, group: ImageGroup, compress: bool) -> None:
 
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
     """Fills `out` with the images at these positions of `images`, one after another."""
-    size, data, target = group.image_bytes, images.blocks.reshape(-1).data, out.reshape(-1).view(np.uint8).data
+    array: Any = out.reshape(-1).view(np.uint8)
+    size, data, target = group.image_bytes, images.blocks.reshape(-1).data, array.data
     starts = images.starts()[places] * group.block
     ends = starts + images.lengths[places]
     at = 0
@@ -164,7 +165,8 @@ def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> Non
         if end - start == size:
             target[at : at + size] = data[start:end]
         else:
-            _expand_into(data[start:end], target[at : at + size], size)
+            # On free-threaded Python, cramjam refuses a memoryview as its output.
+            _expand_into(data[start:end], array[at : at + size], size)
         at += size
 
 
