@@ -41,7 +41,7 @@ def run(*command, timeout=PATIENCE, **options):
                 for each in [*psutil.Process(process.pid).children(recursive=True), process]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         each.kill()
-                raise Failed(f"{' '.join(process.args)[:200]} took over {timeout} s") from None
+                raise Failed(f"it took over {timeout} s: {' '.join(process.args)[:200]}") from None
         output.seek(0)
         text = output.read()
     if process.returncode:
@@ -58,19 +58,17 @@ def offered(suffix):
 
 
 def create(minor, suffix, folder):
-    """An environment with that Python and the required libraries."""
-    wanted = f"python=3.{minor}.*=*_cp3{minor}{suffix}", "pip"
+    """An environment with that Python and the required libraries.
+
+    lz4 has no wheel for a new Python. Where pkg-config finds liblz4, only its bindings are compiled, in seconds.
+    Such a wheel is of no use outside this environment, so pip must not cache it.
+    """
+    wanted = f"python=3.{minor}.*=*_cp3{minor}{suffix}", "pip", "lz4-c", "pkg-config"
     run("micromamba", "create", "--quiet", "--yes", "--prefix", folder, *CONDA_FORGE, *wanted)
     python = folder / ("python.exe" if os.name == "nt" else "bin/python")
-    options = (
-        "--quiet",
-        "--no-compile",
-        "--disable-pip-version-check",
-        "--prefer-binary",
-        "--only-binary",
-        SLOW_TO_BUILD,
-    )
-    run(python, "-I", "-m", "pip", "install", *options, *REQUIRED, timeout=4 * PATIENCE)
+    options = "--quiet", "--no-compile", "--no-cache-dir", "--prefer-binary", "--only-binary", SLOW_TO_BUILD
+    environment = {**os.environ, "PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}"}
+    run(python, "-I", "-m", "pip", "install", *options, *REQUIRED, env=environment, timeout=4 * PATIENCE)
     return python
 
 
