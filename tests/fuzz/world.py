@@ -29,12 +29,14 @@ class World:
         """Delivers a message, and returns the headers of all that the broker sent because of it, to anyone."""
         self.replies = []
         self.dispatcher.receive(route, header if type(header) is bytes else TAG + pack(header), frames, self.now)
+        while self.engine.busy:
+            self.engine.turn(self.now)
         self.dispatcher.responder.end_turn(self.now)
         return self._checked()
 
     def wait(self, seconds):
         self.now, self.replies = self.now + seconds, []
-        self.engine.expire(self.now)
+        self.engine.turn(self.now)
         self.sessions.expire(self.now)
         self.dispatcher.responder.end_turn(self.now)
         self._checked()
@@ -43,7 +45,7 @@ class World:
         return [resource for space in self.engine.namespaces.values() for resource in space.resources.values()]
 
     def fingerprints(self):
-        return {resource: _fingerprint(resource) for resource in self.resources()}
+        return {resource: _fingerprint(resource) for resource in self.resources() if not resource.vacant}
 
     def end(self):
         """With every client gone nothing may wait or be leased, and with every resource gone no byte is in use."""
@@ -54,9 +56,11 @@ class World:
         assert not (engine._parked or engine._congested or engine.waiting_bytes), "a request outlived its client"
         assert not any(space.absent for space in engine.namespaces.values()), "a request outlived its client"
         for resource in self.resources():
+            assert not resource.vacant, f"{resource} was left behind by a read"
             assert not (resource.wait_queues or resource.stats(self.now).get("leased")), f"{resource} waits for nobody"
             resource.namespace.remove(resource)
-        assert (context.budget.used, context.resources) == (0, 0), "memory or a resource is still counted"
+        counts = context.budget.used, context.budget.transient, context.budget.set_aside, context.resources
+        assert not any(counts), "memory or a resource is still counted"
 
     def _send(self, route, message):
         self.replies.append(msgpack.unpackb(message[0][len(TAG) :], strict_map_key=False))

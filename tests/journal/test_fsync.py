@@ -39,7 +39,7 @@ class Platter:
     def after_a_power_cut(self):
         synced, files = dict(self.synced), {}
         for volume, inode in synced.get(self.path.stat().st_ino, {}).items():
-            if volume not in ("FORMAT", "STOPPED"):
+            if not volume.startswith(("FORMAT", "STOPPED")):
                 files[volume] = None
                 files |= {f"{volume}/{name}": synced.get(file, b"") for name, file in synced.get(inode, {}).items()}
         return held(recover(restore(files, self.path.with_name(os.urandom(8).hex())))[0])

@@ -128,7 +128,7 @@ def test_the_docs_name_every_metric_key_and_code(client, namespace):
     rows = re.findall(r"^\| (`.*?) \|", stats_page.partition("## Metrics")[2], re.MULTILINE)
     assert {f"tensorbroker_{name}" for row in rows for name in re.findall(r"`(\w+)`", row)} == metrics.NAMES
     assert tuple(re.findall(r"^\| `(\w+)` \|", diagnosis_page, re.MULTILINE)) == CODES
-    len(client.replay("x", capacity=1)), len(client.queue("x", capacity=1)), len(client.store("x"))
+    len(client.replay("x", capacity=1)), len(client.queue("x", capacity=1)), client.store("x").add("k")
     client.weights("x").publish(0)
     stats = client.stats(namespace=namespace)
     held = stats["namespaces"][namespace]

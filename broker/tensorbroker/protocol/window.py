@@ -22,7 +22,7 @@ class Window:
         self.limit = limit
         self.held = 0
         self.moved = -math.inf  # A background write last went out then.
-        self.stalled = False  # The broker answers, but none of the writes that are out has ended for a while.
+        self.stalled = False  # The writes that were out have been found parked, since the held ones began to wait.
         self._calls = calls  # These are all the session's open calls, whether held or out.
         self._held: list[OrderedDict[Call, None]] = [OrderedDict() for _ in Lane]
         self._out: list[set[Call]] = [set() for _ in Lane]
@@ -59,7 +59,6 @@ class Window:
             self._release(call)
         elif call.lane is not WAITED:
             self._out[call.lane].discard(call)
-            self.stalled &= call.lane is not WRITE
 
     def due(self, now: float) -> Iterator[Call]:
         """Takes out the held calls that may now go, in the order to send them."""
@@ -101,6 +100,7 @@ class Window:
         del self._held[call.lane][call]
         self._urgent.pop(call, None)
         self.held -= 1
+        self.stalled &= self.holds_writes
 
     def _count_out(self, call: Call, now: float) -> None:
         self._out[call.lane].add(call)

@@ -123,8 +123,12 @@ class Store(Handle, MutableMapping[str, Any]):
         if wanted is None:
             return connection.decode(value)
         has, asked = (", ".join(map(str, layout.leaves)) for layout in (parse(value.layout, limits), wanted.layout))
-        if has != asked or parse(value.layout, limits).tree != wanted.layout.tree:
+        if has != asked:
             raise Invalid(f"the shared buffer {quote(key)} is {has}, but like is {asked}")
+        if parse(value.layout, limits).tree != wanted.layout.tree:
+            raise Invalid(
+                f"the shared buffer {quote(key)} is {has}, as like is, but in other branches or under other keys"
+            )
         value.layout = wanted.data
         return codec.decode(value, limits)
 
