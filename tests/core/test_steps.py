@@ -69,7 +69,7 @@ def test_a_crowd_is_woken_over_several_turns():
     waits = [harness.call("store.get", session=harness.join(), keys=["k"], wait=True) for _ in range(1000)]
     harness.call("store.set", 1, keys=["k"])
     assert sum(outcome(wait) == "done" for wait in waits) == engine._AT_ONCE
-    assert harness.turns() == 3
+    assert harness.turns() == 1000 // engine._AT_ONCE
     assert set(map(outcome, waits)) == {"done"}
 
 

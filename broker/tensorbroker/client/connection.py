@@ -201,7 +201,7 @@ class Connection:
 
         Only a call that would otherwise lose or revive the `slow` ones, which are weights, waits for those too.
         """
-        for writer in [writer for writer in self.writers() if slow or not writer.slow]:
+        for writer in [writer for writer in self.writers() if not writer.is_idle and (slow or not writer.slow)]:
             flushed = writer.flushed()
             while not (flushed() or self.status.stopped):
                 if is_long_past(deadline):

@@ -20,7 +20,7 @@ from tensorbroker.wire import CHUNK
 WAITING_ROOM = 64 << 20
 """The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
 
-_AT_ONCE = 256  # One turn of the loop retries, or times out, about so many requests.
+_AT_ONCE = 128  # One turn of the loop retries, or times out, about so many requests.
 
 
 class Engine:

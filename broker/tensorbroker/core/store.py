@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid, quote
+from tensorbroker.core.chained_dict import ChainedDict
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Steps, Wait, declared
@@ -29,14 +30,14 @@ class Store(Resource):
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
-        self.entries: dict[str, Entry] = {}
+        self.entries = ChainedDict[str, Entry]()
         self._revision = self.origin
         self._awaited: list[str] = []  # These keys were just set, and parked requests wait for them.
         self._reads, self._writes = Meter(now), Meter(now)
 
     def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
-        entries = islice(enumerate(self.entries.items()), start, None)
-        return ((index, key, entry.value) for index, (key, entry) in entries)
+        keys = enumerate(islice(self.entries, start, None), start)
+        return ((index, key, self.entries[key].value) for index, key in keys)
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         self._revision = self.context.new_origin(now)
@@ -44,8 +45,8 @@ class Store(Resource):
         self._writes = Meter(now)
 
     def close(self) -> None:
-        entries, self.entries = self.entries, {}
-        self.context.chores.dispose(entries)
+        entries, self.entries = self.entries, ChainedDict()
+        self.context.chores.dispose(*entries.parts)
 
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
@@ -53,11 +54,11 @@ class Store(Resource):
 
     def on_keys(self, request: Request, now: float) -> Outcome:
         key = request.args.get("key")
-        return Reply({"keys": list(self.entries if key is None else self.entries.keys() & {key})})
+        return Reply({"keys": list(self.entries) if key is None else [key] * (key in self.entries)})
 
     def on_list(self, request: Request, now: float) -> Steps:
         """The keys, and perhaps their entries, as of the first step. The lists shrink as they are used."""
-        keys, entries = list(self.entries), list(self.entries.values()) if request.args.get("entries") else []
+        keys, entries = list(self.entries), list(self.entries.each_value()) if request.args.get("entries") else []
         self._reads.add(len(entries), now)
         blocks: list[list[Value]] = []
         while keys:

@@ -6,10 +6,11 @@ if their file has been deleted by then.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import Invalid
+from tensorbroker.core.chained_dict import ChainedDict
 from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
@@ -25,7 +26,7 @@ class Index:
     """The live entries, and the file that each was last written to."""
 
     def __init__(self) -> None:
-        self.entries: dict[EntryKey, _Indexed] = {}
+        self.entries: ChainedDict[EntryKey, _Indexed] = ChainedDict()
         self.size = 0
         self.owed = 0  # Records that dropped the entries one by one would take at most so many bytes.
 
@@ -36,7 +37,7 @@ class Index:
                 del old.file.keys[key]
                 self.size -= old.size
             else:
-                self.owed += _bare_size(key)
+                self.owed += _drop_size(key)
             self.entries[key] = new = _Indexed(entry, file, _size(key, entry))
             self.size += new.size
             file.keys[key] = None
@@ -47,9 +48,7 @@ class Index:
         for key in keys:
             if old := self.entries.pop(key, None):
                 del old.file.keys[key]
-                self.size, self.owed = self.size - old.size, self.owed - _bare_size(key)
-        if not self.entries:  # A dict keeps the table of its greatest size until it is cleared.
-            self.entries.clear()
+                self.size, self.owed = self.size - old.size, self.owed - _drop_size(key)
 
 
 class _Indexed(NamedTuple):
@@ -95,7 +94,7 @@ class KeyedLog(Changes):
     def abandon(self) -> list[dict[Any, Any]]:
         """Ends a log whose resource is gone. Returns the dicts that hold its entries, to be emptied in steps."""
         self.volume.writer.owed -= self._owed
-        return [self.index.entries, *(file.keys for file in self.log.files)]
+        return [*self.index.entries.parts, *(file.keys for file in self.log.files)]
 
     def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""
@@ -124,7 +123,7 @@ class KeyedLog(Changes):
         recovered, self.index = self.index, Index()
         self._copy_forward(recovered.entries)
 
-    def _copy_forward(self, entries: dict[EntryKey, _Indexed]) -> None:
+    def _copy_forward(self, entries: Mapping[EntryKey, _Indexed]) -> None:
         batch: dict[EntryKey, Stored] = {}
         size = 0
         for key, entry in entries.items():
@@ -187,9 +186,10 @@ class KeyedRecovery:
         return KeyedLog(volume, self._index, files)
 
 
-def _bare_size(key: EntryKey) -> int:
-    return _OVERHEAD + len(str(key).encode())
+def _drop_size(key: EntryKey) -> int:
+    """A queue's items have numbers for keys, and their acknowledgements carry no receipt."""
+    return _OVERHEAD + len(key.encode()) if isinstance(key, str) else _OVERHEAD // 2
 
 
 def _size(key: EntryKey, entry: Stored) -> int:
-    return _bare_size(key) + sum(value.size + len(value.layout) for value in entry.values)
+    return _OVERHEAD + len(str(key).encode()) + sum(value.size + len(value.layout) for value in entry.values)

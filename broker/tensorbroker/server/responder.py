@@ -15,7 +15,7 @@ Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""
 Announcer = Callable[[Announce], None]
 
-_AT_ONCE = 512  # One flush sends at most so many effects. The next turn of the loop goes on with the rest.
+_AT_ONCE = 256  # One flush sends at most so many effects. The next turn of the loop goes on with the rest.
 
 
 class Responder:

@@ -17,7 +17,7 @@ from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import Header
 
-_AT_ONCE = 256  # One turn of the loop gives up on at most so many clients.
+_AT_ONCE = 128  # One turn of the loop gives up on at most so many clients.
 
 
 class Sessions:

@@ -23,7 +23,7 @@ from tensorbroker.wire import CHUNK, Frame, header
 _PINNED = 4  # A stalled subscriber pins at most so many versions.
 _PROBES = 0.0, 0.002, 0.02, 0.2, 1.0  # ROUTER learns of a closed socket a little after its monitor does.
 _PROBE = header.pack({"op": "pong"})
-_PROBES_AT_ONCE = 512
+_PROBES_AT_ONCE = 128
 _LONGEST_VIA = 16
 _SLOWEST_BIND = 1.0  # The pause between tries to bind again doubles up to so many seconds.
 
