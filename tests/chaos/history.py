@@ -1,4 +1,8 @@
-"""What each process did and saw, one file each and a line per event, kept apart from anything that the broker says."""
+"""What each process did and saw, one file each and a line per event, kept apart from anything that the broker says.
+
+Each reset and each restore begins a new era. An event bears the era in which its call began, so the checker can tell
+the calls that may have raced one of those from the calls that came after it.
+"""
 
 import json
 
@@ -10,8 +14,8 @@ class Diary:
         self.process = process
         self._file = (folder / f"{process}.jsonl").open("ab", buffering=0)
 
-    def note(self, activity, event, *details):
-        self._file.write(json.dumps([self.process, activity, event, *details]).encode() + b"\n")
+    def note(self, era, activity, event, *details):
+        self._file.write(json.dumps([era, self.process, activity, event, *details]).encode() + b"\n")
 
     def close(self):
         self._file.close()

@@ -8,9 +8,14 @@ TABLES = {
 }
 QUEUE = {"capacity": 64, "max_deliveries": 1_000_000}
 WEIGHTS = {"large": 100_000, "small": 4_000}  # numbers in a layer; the first goes through shared memory
+RARE = "rare"
+"""Only the conductor publishes these weights, so no later version makes up for one that a subscriber missed."""
 
 ROWS_PER_AUDIT = 250
-"""What one writer may add to a table between audits, so that no row is evicted before the checker has seen it."""
+"""What one writer may add to a table of one shard between audits, so that the checker sees each row before it goes."""
+
+_PATTERNS = np.stack([np.arange(32).reshape(4, 8) // 8 + 1, np.random.default_rng(0).integers(1 << 62, size=(4, 8))])
+"""Frames alternate between one that compresses, and one that does not and uses every bit."""
 
 
 def tag(writer, number):
@@ -18,8 +23,21 @@ def tag(writer, number):
     return writer << 32 | number
 
 
+def writer_of(tag):
+    return tag >> 32
+
+
+def number_of(tag):
+    return tag & 0xFFFFFFFF
+
+
 def describe(tag):
-    return f"write {tag & 0xFFFFFFFF} of writer {tag >> 32}"
+    return f"write {number_of(tag)} of writer {writer_of(tag)}"
+
+
+def counter(writer, era):
+    """The key to which a writer adds. It is new in each era, so that its sum is never in doubt for long."""
+    return f"{writer}/{era}"
 
 
 def rows(table, tags):
@@ -27,7 +45,7 @@ def rows(table, tags):
     if table == "plain":
         return {"tag": tags, "obs": tags[:, None] * np.arange(1, 33)}
     frames = tags[:, None] + np.arange(2)  # a stack of two, of which the next row shares one
-    return {"tag": tags, "obs": frames[:, :, None, None] * (np.arange(32).reshape(4, 8) // 8 + 1)}
+    return {"tag": tags, "obs": frames[:, :, None, None] * _PATTERNS[frames % 2]}
 
 
 def torn_rows(table, batch):
@@ -38,7 +56,7 @@ def torn_rows(table, batch):
 
 def parcel(tag):
     """A queue item: mostly small, some large enough for shared memory, and a few for several chunks."""
-    number = tag & 0xFFFFFFFF
+    number = number_of(tag)
     return {"tag": tag, "data": np.arange(600_000 if number % 97 == 5 else 50_000 if number % 11 == 2 else 100) + tag}
 
 

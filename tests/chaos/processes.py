@@ -1,4 +1,4 @@
-"""What runs in the broker's, the producers' and the consumers' processes."""
+"""What runs in the processes of the brokers, the relay, the producers and the consumers."""
 
 import logging
 import multiprocessing
@@ -8,50 +8,48 @@ import threading
 import time
 import traceback
 
-import tensorbroker as tb
 from tensorbroker.config.options import configure
+from tensorbroker.relay.server import Relay
 from tensorbroker.server.broker import Server
 from tests.chaos import items
-from tests.chaos.history import Diary
+from tests.chaos.member import Member
 from tests.chaos.reader import Reader, note_leases
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.writer import Writer
 
-CLIENT_PATIENCE = 600  # far above any fault, so that every error is a violation
-
 _PAUSE = 0.01  # between the steps of one activity, which leaves a small machine time for all of them
 
 
-def broker(options, sabotage, ready):
+def server(options, sabotage, ready):
     _end_with_parent()
     _shrink_files()
     if sabotage:
         SABOTAGES[sabotage]()
     logging.basicConfig(format="broker: %(message)s", level=logging.ERROR)  # torn tails are expected
-    Server(configure(**options)).run(lambda config: ready.send(True))
+    (Relay if "upstream" in options else Server)(configure(**options)).run(lambda config: ready.send(True))
 
 
-def producer(address, shm, folder, number, seed, audits):
+def producer(joining, shm, scenario, seed, audits):
     _end_with_parent()
-    diary = Diary(folder, number)
-    writer = Writer(connect(address, shm), diary, "large" if shm else "small", f"{seed}-{number}")
+    member = Member(*joining)
+    writer = Writer(member, "large" if shm else "small", f"{seed}-{member.number}")
+    ration = items.ROWS_PER_AUDIT // scenario.shards  # All of it may go to one shard.
     steps = {
-        name: _rationed(step, writer, name, audits) if name in items.TABLES else step
+        name: _rationed(step, writer, name, ration, audits) if name in items.TABLES else step
         for name, step in writer.activities.items()
     }
-    _repeat(steps, diary)
+    _repeat(steps, member, scenario)
 
 
-def consumer(address, shm, folder, number, seed, audits):
+def consumer(joining, shm, scenario, seed, audits):
     _end_with_parent()
-    diary = Diary(folder, number)
-    note_leases(diary)
-    _repeat(Reader(connect(address, shm), diary, prefetching=not shm).activities, diary)
-
-
-def connect(address, shm):
-    logging.getLogger("tensorbroker").setLevel(logging.ERROR)  # long waits are expected
-    return tb.connect(address, namespace="chaos", shm=shm, timeout=CLIENT_PATIENCE)
+    member = Member(*joining)
+    note_leases(member)
+    reader = Reader(member, prefetching=not shm)
+    if scenario.rewinds:
+        reader.follow(items.RARE, push=not shm)
+        reader.prefetch_samples()
+    _repeat(reader.activities, member, scenario)
 
 
 def _shrink_files():
@@ -61,29 +59,29 @@ def _shrink_files():
             module.SMALLEST_FILE = 16 << 10
 
 
-def _rationed(step, writer, table, audits):
+def _rationed(step, writer, table, ration, audits):
     audit = limit = None
 
     def rationed():
         nonlocal audit, limit
         if audit != audits.value:
-            audit, limit = audits.value, writer.counts[table] + items.ROWS_PER_AUDIT
+            audit, limit = audits.value, writer.counts[table] + ration
         if writer.counts[table] < limit:
             step()
 
     return rationed
 
 
-def _repeat(steps, diary):
+def _repeat(steps, member, scenario):
     def repeat(name, step):
         try:
             while True:
                 step()
                 time.sleep(_PAUSE * (4 if name == "large" else 1))
         except Exception:
-            diary.note(name, "failed", traceback.format_exc())
+            member.note(member.era, name, "failed", traceback.format_exc())
 
-    for name, step in steps.items():
+    for name, step in (steps | {"hear": member.hear} if scenario.rewinds else steps).items():
         threading.Thread(target=repeat, args=(name, step), daemon=True).start()
     threading.Event().wait()
 

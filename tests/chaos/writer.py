@@ -1,15 +1,18 @@
 """One client's writes. Each method makes one, and notes it once the broker has acknowledged it."""
 
+import contextlib
 import random
 from collections import Counter
 
+import tensorbroker as tb
 from tests.chaos import items
 
 
 class Writer:
-    def __init__(self, client, diary, weights, seed):
+    def __init__(self, member, weights, seed):
         self.counts = Counter()  # by activity
-        self._diary, self._random = diary, random.Random(seed)
+        self.last_add = None  # This is a counter's key, and its sum.
+        self._member, self._random, client = member, random.Random(seed), member.client
         self._tables = {name: client.replay(name, **settings) for name, settings in items.TABLES.items()}
         self._queue, self._store = client.queue("queue", **items.QUEUE), client.store()
         self._weights = client.weights(weights)
@@ -21,27 +24,41 @@ class Writer:
             weights: self.publish,
         }
 
-    def insert(self, table):
-        tags = [self._next_tag(table) for _ in range(self._random.randint(1, 4))]
-        for part in filter(None, (tags[:2], tags[2:])):  # pipelined
-            self._tables[table].insert(items.rows(table, part))
-        self._tables[table].flush()
-        self._diary.note(table, "inserted", tags)
+    def insert(self, table, count=None):
+        tags = [self._next_tag(table) for _ in range(count or self._random.randint(1, 4))]
+        with self._writing(table) as era:
+            for part in filter(None, (tags[:2], tags[2:])):  # pipelined
+                self._tables[table].insert(items.rows(table, part))
+            self._tables[table].flush()
+            self._member.note(era, table, "inserted", tags)
 
     def put(self):
         tag = self._next_tag("queue")
-        self._queue.put(items.parcel(tag))
-        self._diary.note("queue", "put", tag)
+        with self._writing("queue") as era:
+            self._queue.put(items.parcel(tag))
+            self._member.note(era, "queue", "put", tag)
 
     def add(self):
-        self.counts["store"] += 1
-        self._diary.note("store", "added", self._store.add(str(self._diary.process), 1))
+        with self._writing("store") as era:
+            key = items.counter(self._member.number, era)
+            self.last_add = key, self._store.add(key, 1)
+            self._member.note(era, "store", "added", self.last_add[1])
 
     def publish(self):
         name = self._weights.name
         tag = self._next_tag(name)
-        self._diary.note(name, "published", self._weights.publish(items.model(name, tag)), tag)
+        with self._writing(name) as era:
+            self._member.note(era, name, "published", self._weights.publish(items.model(name, tag)), tag)
+
+    @contextlib.contextmanager
+    def _writing(self, activity):
+        """Yields the era. The checker decides whether a reset excuses a `Finished`."""
+        heard, era = self._member.heard, self._member.era
+        try:
+            yield era
+        except tb.Finished as error:
+            self._member.note(era, activity, "refused", heard, str(error))
 
     def _next_tag(self, activity):
         self.counts[activity] += 1
-        return items.tag(self._diary.process, self.counts[activity])
+        return items.tag(self._member.number, self.counts[activity])
