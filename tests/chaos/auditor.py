@@ -48,12 +48,14 @@ class Auditor:
             if time.monotonic() > deadline:
                 self._checker.blame(LOST, f"{name}: {unseen} of its ids are never drawn")
                 break
-            seen |= self._draw(name)
+            for key, tag in (new := self._draw(name) - seen):
+                self._checker.found(name, key, tag)
+            seen |= new
         return sum(ends)
 
     def _count_unseen(self, name, shard, end, seen):
         """A shard's first id is certain once the ids that were seen span all the rows that it has ever taken."""
-        stats, ids = stats_of(self._tables[name], shard), {key for key in seen if key >> SHARD_SHIFT == shard}
+        stats, ids = stats_of(self._tables[name], shard), {key for key, _ in seen if key >> SHARD_SHIFT == shard}
         if (name, shard) not in self._origins:
             if not ids or max(ids) - min(ids) + 1 < stats["inserts"]:
                 return end
@@ -65,6 +67,4 @@ class Auditor:
         sample = self._tables[name].sample(2 * items.TABLES[name]["capacity"], timeout=PATIENCE)
         for tag in set(items.torn_rows(name, sample.data)):
             self._checker.blame(TORN, f"{name}: {items.describe(tag)}")
-        for key, tag in set(zip(sample.ids.tolist(), sample.data["tag"].tolist(), strict=True)):
-            self._checker.found(name, key, tag)
-        return set(sample.ids.tolist())
+        return set(zip(sample.ids.tolist(), sample.data["tag"].tolist(), strict=True))

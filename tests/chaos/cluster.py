@@ -19,6 +19,8 @@ LEASE = 2.0
 
 ROLES = [(role, shm) for role in ("producer", "consumer") for shm in (True, False)]
 
+_KERNELS = "tensorbroker.core.replay.kernels"  # It takes seconds to import, and is passed over if Numba is missing.
+
 
 class Scenario(NamedTuple):
     shards: int = 1
@@ -48,7 +50,7 @@ class Cluster:
     def __init__(self, folder, scenario, seed, sabotage, undo):
         _posix.raise_descriptor_limit()  # the proxy holds every socket until it closes
         self._context = multiprocessing.get_context("forkserver")  # a start then costs a fork, and no imports
-        self._context.set_forkserver_preload([processes.__name__])
+        self._context.set_forkserver_preload([processes.__name__, _KERNELS])
         self._folder, self._scenario, self._seed, self._sabotage, self._undo = folder, scenario, seed, sabotage, undo
         self.audits, self.era = self._context.RawValue("q"), self._context.RawValue("q")
         self.data, self.proxies, self.workers, self._numbers = folder / "data", [], {}, itertools.count()

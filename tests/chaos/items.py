@@ -17,6 +17,8 @@ ROWS_PER_AUDIT = 250
 _PATTERNS = np.stack([np.arange(32).reshape(4, 8) // 8 + 1, np.random.default_rng(0).integers(1 << 62, size=(4, 8))])
 """Frames alternate between one that compresses, and one that does not and uses every bit."""
 
+FRAME_BYTES = _PATTERNS[0].nbytes
+
 
 def tag(writer, number):
     """Names one row, queue item or version of weights, among those of its resource."""

@@ -1,7 +1,12 @@
 """Ways to break a broker on purpose, to show that the checker notices. Each patches the process that calls it."""
 
+from tensorbroker.core.namespace import Namespace
+from tensorbroker.core.removals import RemovalLog
+from tensorbroker.core.weights import Weights
 from tensorbroker.journal.log import Log
+from tensorbroker.journal.table import TableLog
 from tensorbroker.server.sessions import Sessions
+from tests.chaos import items
 
 
 def deduplication():
@@ -33,4 +38,41 @@ def journal():
     Log.append = careless
 
 
-SABOTAGES = {sabotage.__name__: sabotage for sabotage in (deduplication, receipts, journal)}
+def frames():
+    """The journal changes one bit of each frame that is stored raw."""
+    record = TableLog._rows
+
+    def flipped(images):
+        blocks = images.blocks.copy()
+        blocks[images.starts()[:-1][images.lengths == items.FRAME_BYTES], 0] ^= 1
+        return images._replace(blocks=blocks)
+
+    def flipping(journal, start, rows, masses):
+        return record(journal, start, rows._replace(groups=list(map(flipped, rows.groups))), masses)
+
+    TableLog._rows = flipping
+
+
+def reset():
+    """A reset leaves one table as it is."""
+    remove = Namespace.remove
+    Namespace.remove = lambda namespace, resource: None if resource.name == "plain" else remove(namespace, resource)
+
+
+def removals():
+    """A client that comes back is not told of the reset that it missed."""
+    RemovalLog.missed = lambda *_: []
+
+
+def lineage():
+    """Weights keep their lineage after a restart, so a number that is used again passes for the same version."""
+    restore = Weights.restore
+
+    def trusting(weights, *args):
+        restore(weights, *args)
+        weights._recovered = None
+
+    Weights.restore = trusting
+
+
+SABOTAGES = {each.__name__: each for each in (deduplication, receipts, journal, frames, reset, removals, lineage)}

@@ -32,3 +32,21 @@ def test_a_broker_that_is_broken_on_purpose_fails_the_run(tmp_path, sabotage, ve
     code, output = chaos(tmp_path, "--kills", 1, "--sabotage", sabotage)
     assert code == 1, output
     assert f"\n  {verdict}: " in output, output
+
+
+@pytest.mark.system
+def test_a_short_run_of_everything_together_meets_a_restore_and_a_reset(tmp_path):
+    code, output = chaos(tmp_path, "--scenario", "combined", "--kills", 3, "--seed", 1)
+    assert code == 0, output
+    for count in "broker kills", "relay kills", "restores", "resets", "version numbers used again":
+        assert re.search(rf"\d {count}", output), output
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("sabotage", "verdict"), [("frames", "torn"), ("reset", "outlived a reset"), ("removals", "outlived a reset")]
+)
+def test_a_broker_that_is_broken_on_purpose_fails_the_run_of_everything_together(tmp_path, sabotage, verdict):
+    code, output = chaos(tmp_path, "--scenario", "combined", "--kills", 3, "--sabotage", sabotage)
+    assert code == 1, output
+    assert f"\n  {verdict}: " in output, output

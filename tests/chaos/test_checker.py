@@ -26,9 +26,9 @@ def verdicts(*events, rows=1, counter=1, version=2):
     checker = Checker()
     checker.audit_table("plain", 1)
     for event in *SOUND, *events:
-        checker.take(*event)
+        checker.take(0, *event)
     checker.audit_table("plain", rows)
-    checker.audit_counter(1, counter, 1)
+    checker.audit_counter(items.counter(1, 0), counter, 1)
     checker.audit_weights("small", version)
     checker.audit_drained_queue()
     return set(checker.violations)
@@ -82,13 +82,20 @@ def test_one_wrong_number_tears_an_item():
     assert not items.is_whole_parcel(parcel) and not items.is_whole_model("small", model)
 
 
+def test_one_wrong_bit_in_either_kind_of_frame_tears_its_row():
+    for frame in range(2):
+        batch = items.rows("frames", [6, 8])
+        batch["obs"][1, frame].view("u1").flat[-1] ^= 0x80
+        assert items.torn_rows("frames", batch) == [8]
+
+
 def test_the_history_gives_each_whole_line_once(tmp_path):
     diary, history = Diary(tmp_path, 1), History(tmp_path)
-    diary.note("store", "added", 1)
+    diary.note(0, "store", "added", 1)
     diary.close()
     with (tmp_path / "1.jsonl").open("ab", buffering=0) as file:
-        file.write(b'[1, "store", ')
-        assert list(history.news()) == [[1, "store", "added", 1]]
+        file.write(b'[0, 1, "store", ')
+        assert list(history.news()) == [[0, 1, "store", "added", 1]]
         assert list(history.news()) == []
         file.write(b'"added", 2]\n')
-        assert list(history.news()) == [[1, "store", "added", 2]]
+        assert list(history.news()) == [[0, 1, "store", "added", 2]]
