@@ -12,6 +12,7 @@ from tensorbroker._errors import Invalid, a_type
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array
 
 KINDS = frozenset({"numpy", "torch", "scalar", "complex", "bytes", "str"})
+_EAGER_DEVICES = frozenset({"cpu", "cuda", "meta", "mps", "xpu"})  # On a lazy device, a null pointer is no fault.
 
 
 def is_tensor(thing: object) -> bool:
@@ -27,6 +28,32 @@ def array_types() -> set[type]:
     """The exact types of nearly all arrays, for loops that cannot afford to ask `is_array` of each."""
     torch = sys.modules.get("torch")
     return {np.ndarray, torch.Tensor, torch.nn.Parameter} if torch else {np.ndarray}
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor has one shape, and an element in each place."""
+    torch = sys.modules["torch"]
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return False
+    return not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+
+
+def address(tensor: Any) -> int | None:
+    """Where a tensor's first element lies. One on a lazy device, a wrapper or one that was freed has None."""
+    try:
+        pointer, offset = tensor.data_ptr(), tensor.storage_offset()
+        # A view adds its offset even to a null pointer.
+        return pointer if pointer and not (offset and pointer == offset * tensor.element_size()) else None
+    except (RuntimeError, ValueError):
+        return None
+
+
+def lacks_memory(tensor: Any) -> bool:
+    """Whether a tensor should have memory of its own and has none: it is on `meta`, say, or its storage was freed."""
+    if address(tensor) is not None or not is_dense(tensor) or not tensor.numel():
+        return False
+    is_wrapper = type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    return tensor.device.type in _EAGER_DEVICES and not is_wrapper
 
 
 def dissect(leaf: Any) -> tuple[str, str, Array]:
@@ -62,17 +89,22 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def unsendable(tensor: Any, reason: object) -> Invalid:
+    return Invalid(f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {reason}")
+
+
 def _dissect_tensor(tensor: Any) -> tuple[str, Array]:
+    # Given a null pointer, torch would make an array of arbitrary memory, and raise nothing.
+    if lacks_memory(tensor) and not tensor._is_zerotensor():
+        raise unsendable(tensor, "it has no memory")
     try:
         name = dtype_name(tensor.dtype)
         if name in EXOTIC:
             bits = tensor.detach().resolve_conj().resolve_neg().view(getattr(sys.modules["torch"], EXOTIC[name]))
             return name, bits.numpy(force=True)
         array = tensor.numpy(force=True)
-    except (TypeError, RuntimeError) as error:
-        raise Invalid(
-            f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {error}"
-        ) from None
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise unsendable(tensor, error) from None
     return NAMES[array.dtype], array
 
 
