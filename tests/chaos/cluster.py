@@ -65,6 +65,8 @@ class Cluster:
             upstream = {"upstream": self._proxy_to(self.shards[0]).address, "upstream_key": self._key}
             self.servers.append(Server("relay", common | upstream, undo))
             self.routes.append(list(map(self._proxy_to, [self.servers[-1], *self.shards[1:]])))
+        if scenario.rewinds:  # Resets go this way, on which the last shard can be made to hear of one late.
+            self.lopsided = [*self.shards[:-1], undo.enter_context(Proxy(self.shards[-1].address))]
         undo.callback(self._close)
 
     def join(self, route, shm):

@@ -1,14 +1,15 @@
 """The two ways in which data goes on purpose, under load: a reset, and a restore from an older copy."""
 
+import concurrent.futures
 import contextlib
 import shutil
 
 from tests.chaos import items
 from tests.chaos.absentee import Absentee
-from tests.chaos.cluster import cut_off, kill, paused
+from tests.chaos.cluster import LEASE, cut_off, kill, paused
 from tests.chaos.reader import Reader, note_leases
 from tests.chaos.writer import Writer
-from tests.helpers import PATIENCE
+from tests.helpers import PATIENCE, in_thread, stats_of
 
 _CYCLE = 5  # Of so many rounds, one ends with a copy, the next with a restore, and the next with a reset.
 
@@ -19,6 +20,7 @@ class Rewinds:
         self._cluster, self._supervisor, self._auditor, self._checker = cluster, supervisor, auditor, checker
         self._direct, self._faults, self._copy = direct, faults, cluster.data.with_name("copy")
         self._writer, self._reader = Writer(direct, items.RARE, 0), Reader(direct, prefetching=False)
+        self._reader.prefetch_samples()
         note_leases(direct)
         self._refill()
 
@@ -85,7 +87,7 @@ class Rewinds:
             with cut_off(route):
                 absentee.strand_a_write()
                 self._supervisor.look()
-                self._direct.client.reset(timeout=PATIENCE)
+                reads = self._reset_slowly()
                 self._checker.reset()
                 self._cluster.era.value = self._checker.era
                 self._auditor.forget_origins()
@@ -95,6 +97,33 @@ class Rewinds:
             absentee.come_back()
         self._direct.hear()
         self._refill()
+        self._supervisor.wait("the reads that began during the reset", reads.done)
+        reads.result()
+        self._reader.activities["batches"]()
+        self._supervisor.look()
+
+    def _reset_slowly(self):
+        """A learner fetches batches after the first shard has been emptied, and before the last one has.
+
+        Returns the future of those reads, which may have to wait for the next run's rows.
+        """
+        link, weights = self._cluster.lopsided[-1], self._direct.client.weights(items.RARE)
+        with self._cluster.join(self._cluster.lopsided, shm=False) as member:
+            member.stats()  # It is now connected to every shard.
+            link.stall()
+            reset = in_thread(member.client.reset, timeout=PATIENCE)
+            self._supervisor.wait("the first shard's reset", lambda: not stats_of(weights).get("version"), judge=False)
+            reads = in_thread(self._fetch_ahead)
+            concurrent.futures.wait([reads], LEASE / 2)
+            link.resume()
+            reset.result()
+        return reads
+
+    def _fetch_ahead(self):
+        table = self._direct.client.replay("frames", **items.TABLES["frames"])
+        len(table)  # This creates the table again on the first shard.
+        self._reader.activities["batches"]()
+        table.sample(1)  # The prefetched batches arrive ahead of this one.
 
     def _refill(self):
         """Fills the tables in two steps that audits can follow, so that they evict although each run is short."""
