@@ -176,3 +176,21 @@ def test_a_large_insert_that_begins_after_a_reset_is_whole(connect, client):
         table.insert(numbered(0, 3000, 1000))
         assert contents(table) == list(range(3000))
         client.reset()
+
+
+def test_an_iterator_goes_on_and_leaves_a_write_that_a_reset_refused_to_flush(connect, client, proxy):
+    away = connect(proxy.address)
+    table = away.replay("t", capacity=10)
+    table.insert(numbered(0, 1))
+    with table.batches(1) as batches:
+        next(batches)
+        cut_off(proxy, away)
+        table.insert(numbered(1, 2))
+        with pytest.raises(tb.Timeout):
+            table.flush(timeout=0)
+        client.reset()
+        client.replay("t", capacity=10).insert(numbered(7, 8))
+        come_back(proxy, away)
+        assert [next(batches).data["n"].tolist() for _ in range(2)] == [[7], [7]]
+    with pytest.raises(tb.Finished, match="removed"):
+        table.flush()

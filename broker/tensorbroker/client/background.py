@@ -63,6 +63,6 @@ class BackgroundWriter:
             raise fresh(failure)
 
     def forgive_finish(self) -> None:
-        """A new run has begun, so the user need not hear that the last one finished."""
+        """The user has begun a new run, or has seen an iterator stop, and so need not hear that the last finished."""
         if isinstance(self.failure, Finished):
             self.failure = None

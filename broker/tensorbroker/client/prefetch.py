@@ -44,7 +44,7 @@ class Source(abc.ABC, Generic[T]):
 
     def is_outdated(self, call: Call, deadline: float | None) -> bool:
         """Whether a batch that was fetched ahead must not be handed over any more."""
-        return call.doubtful or call.removals < self.state.last_removal
+        return self.state.is_outdated(call)
 
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
@@ -141,6 +141,11 @@ class _Prefetcher(Generic[T]):
             self._carrier.abandon(pending.call)
         return self._source.give_back(in_hand, consumed)
 
+    def forgive_finish(self) -> None:
+        """The iterator's end tells the consumer that the run is over, so its writes to this resource need not."""
+        for writer in self._source.state.writers:
+            writer.forgive_finish()
+
     def ending(self) -> Exception:
         return Error("the client is closed") if self.connection.closing else StopIteration()
 
@@ -233,6 +238,7 @@ class Batches(Generic[T]):
                 pending, batch = prefetcher.next(deadline)
                 pending.in_hand = True
         except Finished:
+            prefetcher.forgive_finish()
             self.close()
             raise StopIteration from None
         except BaseException:  # Ctrl-C may have come as the lock was released, and then nobody has seen the batch.

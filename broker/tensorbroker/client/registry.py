@@ -33,6 +33,7 @@ class ResourceState:
         self.writers: list[BackgroundWriter] = []
         self._registry = registry
         self._wanted: Settings | None = None  # A handle passed these, and the broker has yet to answer.
+        self._still_wanted: Callable[[], bool] = lambda: False
 
     def keep(self) -> None:
         self._registry.keep(self)
@@ -43,15 +44,20 @@ class ResourceState:
         call.on_done = self._opened
         return call
 
-    def create(self, settings: Settings) -> None:
+    def is_outdated(self, call: Call) -> bool:
+        """Whether a reply may have been made before the resource was last removed."""
+        return call.doubtful or call.removals < self.last_removal
+
+    def create(self, settings: Settings, still_wanted: Callable[[], bool] = lambda: True) -> None:
         """Has the broker create the resource, now or once it can be reached."""
-        self._wanted = self._wanted or settings
+        if not (self._wanted and self._still_wanted()):
+            self._wanted, self._still_wanted = settings, still_wanted
         if self._registry.online:
             self._ask_to_create(settings)
 
     def connected(self, same_data: bool) -> None:
         """A broker has welcomed the client. One without the `same_data` as the last must create the resource again."""
-        if not same_data and (settings := self.settings or self._wanted):
+        if not same_data and (settings := self.settings or (self._wanted if self._still_wanted() else None)):
             self._ask_to_create(settings)
 
     def disconnected(self) -> None:
@@ -59,7 +65,7 @@ class ResourceState:
 
     def removed(self) -> None:
         """The resource is gone, or the connection has ended: this frees whatever is large."""
-        self.settings = None
+        self.settings = self._wanted = None
 
     def _ask_to_create(self, settings: Settings) -> None:
         call = self.opening({"name": self.name, "settings": header.dumps(settings)})

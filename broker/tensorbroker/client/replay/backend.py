@@ -47,6 +47,10 @@ class Backend(Protocol[D]):
     def request(self, fields: Header) -> Call:
         """A call for one batch, to be posted to `carrier`."""
 
+    def is_outdated(self, call: Call) -> bool:
+        """Whether a part of this batch came from a shard whose table has since been removed."""
+        return False
+
     def is_slow(self, call: Call) -> bool:
         """Whether `unpack` takes long enough for a thread of its own."""
 

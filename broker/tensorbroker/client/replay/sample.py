@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorbroker._errors import Finished
 from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
 from tensorbroker.client.replay.backend import Backend
@@ -43,7 +44,12 @@ class SampleSource(Source[Sample]):
         self._delivery = self.connection.delivery(device)
 
     def advance(self, deadline: float | None) -> None:
-        self._backend.raise_failure()
+        try:
+            self._backend.raise_failure()
+        except Finished as failure:
+            if "ahead" not in self._fields:
+                raise
+            self.state.inserts.fail(failure)  # An iterator would stop in silence, though perhaps only a reset came.
         if self._backend.describe(deadline).settings["samples_per_insert"] is not None:
             self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
 
@@ -52,6 +58,9 @@ class SampleSource(Source[Sample]):
         call = self._backend.request({**self._fields, "beta": beta})
         call.overtakes = self._overtakes
         return call
+
+    def is_outdated(self, call: Call, deadline: float | None) -> bool:
+        return super().is_outdated(call, deadline) or self._backend.is_outdated(call)
 
     def is_slow(self, call: Call) -> bool:
         return self._delivery.slow or self._backend.is_slow(call)

@@ -91,9 +91,13 @@ class Shards(Backend[_ShardedDescription]):
     def request(self, fields: Header) -> Call:
         return Round(fields)
 
+    def is_outdated(self, call: Call) -> bool:
+        assert isinstance(call, Round)
+        return any(self.states[index].is_outdated(part) for index, part in call.parts.items())
+
     def is_slow(self, call: Call) -> bool:
         assert isinstance(call, Round)
-        return "frames" in call.parts[0].result or sum(value.size for value in call.received) >= CHUNK // 4
+        return "frames" in call.first_result or sum(value.size for value in call.received) >= CHUNK // 4
 
     def unpack(self, call: Call, allocate: Allocate) -> tuple[Schema, list[Array]]:
         assert isinstance(call, Round)
@@ -109,7 +113,7 @@ def _room(share: Description) -> int:
 
 def merge(round: Round, limits: Limits, rng: np.random.Generator, allocate: Allocate) -> tuple[Schema, list[Array]]:
     """Joins the shards' parts in a random order, so that any slice of the batch is a sample of the whole table."""
-    count, result = round.header["count"], round.parts[0].result
+    count, result = round.header["count"], round.first_result
     schema = schema_of(result["schema"], limits)
     codec = codec_for(schema, result.get("frames"), True)
     form = [INT64, FLOAT64, *codec.columns]
@@ -117,7 +121,7 @@ def merge(round: Round, limits: Limits, rng: np.random.Generator, allocate: Allo
     ids, masses, *columns = merged
     groups: list[list[Images]] = [[] for _ in codec.groups]
     places = rng.permutation(count)
-    for part, value in zip(round.parts, round.received, strict=True):
+    for part, value in zip(round.parts.values(), round.received, strict=True):
         if part.result["schema"] != schema.data:  # Two writers fixed the fields, each while the other's shard was down.
             schema.require(schema_of(part.result["schema"], limits))
         rows, places = places[: part.header["count"]], places[part.header["count"] :]

@@ -45,13 +45,18 @@ class TableParts:
         while found is None:
             found = self._find(self.cluster.await_live(deadline)[0], deadline, fields)
         source, settings = found
+        origin = self.states[source.index]
+        removal = origin.last_removal
         wanted = {shard: settings | {"shard": shard.connection.options.shard} for shard in self.cluster.shards}
         del wanted[source]
         calls = {shard: self._opening(shard, settings=header.dumps(wanted[shard])) for shard in wanted if shard.is_up()}
         answers = self.cluster.ask(calls, deadline)
         raise_any(answers.values())
-        for shard in wanted.keys() - answers.keys():
-            shard.connection.post(functools.partial(self.states[shard.index].create, wanted[shard]))
+        for shard in wanted.keys() - answers.keys():  # It gets the table on its return, unless that is gone by then.
+            state = self.states[shard.index]
+            shard.connection.post(
+                functools.partial(state.create, wanted[shard], lambda: origin.last_removal == removal)
+            )
         self._holders = [source, *answers]
         return settings
 

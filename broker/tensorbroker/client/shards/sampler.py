@@ -27,7 +27,11 @@ class Round(Call):
         super().__init__(header)
         self.why: str | None = None  # This is the reason that it is not being served.
         self.masses: dict[int, float] = {}  # The keys are the shards' indices.
-        self.parts: list[Call] = []
+        self.parts: dict[int, Call] = {}  # So are these.
+
+    @property
+    def first_result(self) -> Header:
+        return next(iter(self.parts.values())).result
 
 
 class Sampler:
@@ -146,8 +150,7 @@ class Sampler:
             self._waiting.insert(0, round)
         else:
             round.masses |= {index: call.result["mass"] for index, call in parts.items()}
-            round.parts = list(parts.values())
-            round.received = [call.received.pop() for call in round.parts]
+            round.parts, round.received = parts, [call.received.pop() for call in parts.values()]
             self._end(round, None)
 
     def _expire(self, live: list[Shard]) -> None:
