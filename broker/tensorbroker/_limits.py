@@ -8,6 +8,7 @@ from tensorbroker._errors import LimitExceeded
 ALIGN = 64  # Every leaf and every frame starts at a multiple of this, counted from the start of its value.
 SMALL = 64 << 10  # Leaves below this size are packed together, since each frame costs microseconds of Python.
 CHUNK = 4 << 20  # The most data in one message. Larger values travel as several, so that no turn of a loop is long.
+SHARED = 256 << 10  # Smaller values cross the socket faster than a segment can be lent and mapped.
 DEEPEST = 200  # The most that `tree_depth` can be set to. Deeper walks would come near Python's limit on recursion.
 
 

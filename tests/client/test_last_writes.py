@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -132,3 +133,28 @@ def test_a_large_version_is_refused_once_close_has_begun(connect):
     learner._connector.connection.sealed = True
     with pytest.raises(tb.Error, match="closed"):
         weights.publish(np.zeros(5_000_000, np.uint8))
+
+
+def test_a_finished_write_does_not_hide_one_that_was_lost_otherwise(connect, client):
+    writer = connect()
+    tables = [writer.replay(name, capacity=1) for name in "az"]
+    for table, failure in zip(tables, [tb.Finished("over"), tb.LimitExceeded("no room")], strict=True):
+        table._local().states[0].inserts.fail(failure)
+    with pytest.raises(tb.LimitExceeded):
+        writer.close()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="may start no thread at exit")
+def test_a_process_may_first_use_the_package_in_an_exit_handler(client, shared_broker, namespace):
+    script = """
+        import atexit, sys, numpy as np
+
+        @atexit.register
+        def write():
+            import tensorbroker as tb
+            write.kept = tb.connect(sys.argv[1], namespace=sys.argv[2]).replay("t", capacity=9)
+            for _ in range(3):
+                write.kept.insert(np.zeros(1))
+    """
+    assert run_script(script, shared_broker.address, namespace).stderr == ""
+    assert len(client.replay("t")) == 3

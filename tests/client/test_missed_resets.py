@@ -1,10 +1,13 @@
 """A reset or a deletion reaches the clients that were away, and nothing of the old run lands in the next."""
 
+import math
+
 import numpy as np
 import pytest
 
 import tensorbroker as tb
 from tensorbroker._limits import CHUNK
+from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.core import removals
 from tensorbroker.protocol import Call
@@ -153,6 +156,30 @@ def test_a_large_write_that_is_on_its_way_does_not_land_in_the_next_run(
     with pytest.raises(tb.Finished, match="removed"):
         written.result(PATIENCE)
     assert namespace not in client.stats()["namespaces"]
+
+
+def test_an_insert_whose_first_message_is_on_its_way_does_not_land_in_the_next_run(connect, client, proxy):
+    table = connect(proxy.address, shm=False).replay("x", capacity=96, like=LARGE.reshape(96, -1)[0])
+    len(table)
+    proxy.stall_after(1 << 20, REQUESTS)
+    written = in_thread(_insert, table, 96)
+    until(lambda: proxy.held[REQUESTS])
+    client.reset()
+    proxy.resume()
+    with pytest.raises(tb.Finished, match="removed"):
+        written.result(PATIENCE)
+    assert len(table) == 0
+
+
+def test_a_client_that_cannot_know_what_it_missed_gives_up_no_version(connect, client, proxy, monkeypatch):
+    learner = connect(proxy.address, shm=False)
+    weights, welcome = learner.weights("w"), IoThread._welcome
+    weights.publish(0)
+    unsure = {"missed": [(None, "", math.inf)]}
+    monkeypatch.setattr(IoThread, "_welcome", lambda io, header, now: welcome(io, header | unsure, now))
+    proxy.cut_after(CHUNK, REQUESTS)
+    _publish(weights)
+    assert (proxy.connections, stats_of(weights)["version"]) == (2, 2)
 
 
 def test_a_version_that_waits_its_turn_does_not_land_in_the_next_run(connect, client):

@@ -41,8 +41,8 @@ def test_many_iterators_prefetch_from_empty_queues_and_any_of_them_is_served(cli
     until(lambda: not any(map(len, queues)))
 
 
-def test_writes_that_are_parked_hold_up_neither_calls_nor_writes_that_someone_waits_for(client):
-    limited = [client.replay(str(n), capacity=10, samples_per_insert=1, slack=0) for n in range(LIMIT)]
+def test_writes_that_are_parked_hold_up_neither_calls_nor_other_tables_writes(client, connect, tight_broker):
+    limited = [client.replay(str(n), capacity=10, samples_per_insert=1, slack=0) for n in range(LIMIT // 2)]
     for table in limited:
         table.insert(numbered(0, 2))
         table.flush()
@@ -50,7 +50,8 @@ def test_writes_that_are_parked_hold_up_neither_calls_nor_writes_that_someone_wa
         table.insert(numbered(2, 3))
     free = client.replay("free", capacity=10)
     free.insert(numbered(0, 1))
-    free.flush()
+    watched = connect(tight_broker.address).replay("free")
+    until(lambda: stats_of(watched).get("size"))  # Nobody waits for this one.
     client.store()["k"] = 1
     for table in reversed(limited):
         table.sample(2)

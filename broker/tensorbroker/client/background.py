@@ -44,6 +44,9 @@ class BackgroundWriter:
     def unblock(self, deadline: float | None) -> None:
         """Does what the client can for writes that a broker holds back."""
 
+    def removed(self, removals: int) -> None:
+        """Runs on the I/O thread when the resource is gone, with the session's count of removals."""
+
     def oldest_call(self) -> Call | None:
         return next(iter(list(self.in_flight)), None)
 

@@ -108,6 +108,8 @@ class Batcher(BackgroundWriter):
         while self._queue and len(self.in_flight) < most:
             call, end = self._next_message()
             call.on_done, call.lane = self._finished, WRITE
+            # On a slow link, this lets the broker know that a write of many messages began before a reset.
+            call.deferred = call.header.get("continues") is False
             self.in_flight.append(call)
             self._ends.append(end)
             self._connection.submit(call)

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Array
+from tensorbroker.wire import SHARED, Array
 
 
 @functools.cache

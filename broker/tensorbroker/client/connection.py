@@ -15,8 +15,7 @@ from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options, is_long_past
 from tensorbroker.client.registry import S
 from tensorbroker.protocol import GRACE, QUEUED, Call
-from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Array, Header, Limits, Value, codec
+from tensorbroker.wire import SHARED, Array, Header, Limits, Value, codec
 from tensorbroker.wire.value import fill, snapshot
 
 _SLICE = 0.5  # No wait is longer, because Windows delivers Ctrl-C only between waits.
@@ -273,7 +272,7 @@ class Connection:
             for prefetcher in prefetchers:
                 prefetcher.join()
         if failures:
-            raise failures[0]
+            raise gravest(failures)
 
     def leave_when_flushed(self, then: Callable[[], None]) -> None:
         """Closes a connection that nobody holds any more. It runs on the I/O thread, and so it never waits."""
@@ -295,6 +294,11 @@ class Connection:
             except Timeout:
                 if deadline is not None or writer.answered == before:
                     raise
+
+
+def gravest(failures: Sequence[Error]) -> Error:
+    """The first, except that an exit is silent about `Finished`, which therefore must not hide another."""
+    return min(failures, key=lambda failure: isinstance(failure, Finished))
 
 
 def removal(kind: str | None, name: str) -> Header:

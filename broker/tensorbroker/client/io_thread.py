@@ -242,9 +242,9 @@ class IoThread:
         elif "error" in header:
             raise BY_NAME.get(header["error"], Error)(header["message"])
 
-    def _remove(self, kind: str | None, name: str) -> None:
+    def _remove(self, kind: str | None, name: str, *, certain: bool = True) -> None:
         self.session.removals += 1
-        self.registry.remove(kind, name, self.session.removals)
+        self.registry.remove(kind, name, self.session.removals, certain=certain)
 
     def _pong(self, now: float) -> None:
         window = self.session.window
@@ -276,7 +276,7 @@ class IoThread:
         )
         self._tick = welcome.get("tick")
         for kind, name, age in welcome.get("missed", ()):
-            self._remove(kind, name)
+            self._remove(kind, name, certain=age < math.inf)
             self.session.missed_removal(kind, name, now - age)
         self.session.resume(same_data and not same_session, now, math.inf if same_session else life)
         self.registry.connected(same_data)

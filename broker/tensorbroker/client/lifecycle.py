@@ -12,7 +12,7 @@ from typing import Any
 from tensorbroker import _posix
 from tensorbroker._errors import Error, Finished, log
 from tensorbroker.client.cluster import Cluster
-from tensorbroker.client.connection import Connection
+from tensorbroker.client.connection import Connection, gravest
 from tensorbroker.client.exit_hook import ExitHook
 from tensorbroker.client.options import Options
 from tensorbroker.net.address import STOPPED_HERE
@@ -76,7 +76,7 @@ class Connector:
             if self._cluster and not (hurried or timeout == 0 or self.closed):
                 self._cluster.unblock(None if timeout is None else began + timeout)
         if failures:
-            raise failures[0]
+            raise gravest(failures)
 
     def _close_own(self, timeout: float | None) -> None:
         with self._lock:

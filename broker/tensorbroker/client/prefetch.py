@@ -114,7 +114,7 @@ class _Prefetcher(Generic[T]):
             ahead.popleft()
             self._discard(type(outcome))
             raise outcome
-        batch = outcome.claim()
+        batch, first.call.received = outcome.claim(), []
         self._top_up(self._prefetch + 1)
         return first, batch
 
@@ -195,8 +195,13 @@ class _Prefetcher(Generic[T]):
         self._work.put(pending)
         if self._worker is None:
             worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
-            worker.start()
-            self._worker = worker
+            try:
+                worker.start()
+                self._worker = worker
+            except RuntimeError:  # The process is exiting, or has no thread to spare. The consumer prepares the batch.
+                self._work.get()
+                pending.ready = True
+                self._changed.notify()
 
     def _prepare(self, call: Call) -> Staged[T] | Exception:
         try:
@@ -245,7 +250,7 @@ class Batches(Generic[T]):
             if pending is not None:
                 pending.in_hand = False
             raise
-        pending.call.received, pending.outcome = [], None  # There is no call from here on, and so no Ctrl-C.
+        pending.outcome = None  # Nothing from here on may call or take long, or Ctrl-C could lose the batch.
         return batch
 
     def close(self) -> None:

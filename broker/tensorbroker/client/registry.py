@@ -115,9 +115,12 @@ class Registry:
         for state in self.states():
             state.disconnected()
 
-    def remove(self, kind: str | None, name: str, removals: int) -> None:
+    def remove(self, kind: str | None, name: str, removals: int, *, certain: bool = True) -> None:
+        """Unless it is `certain` of the removal, the client drops only what it can fetch again."""
         for state in self.states(kind, name):
             state.last_removal = removals
             state.removed()
+            for writer in state.writers if certain else ():
+                writer.removed(removals)
             if not any(writer.failure for writer in state.writers):
                 self._kept.pop((state.kind, state.name), None)

@@ -35,7 +35,11 @@ class Resolver:
     def refresh(self, now: float) -> None:
         if now >= self._due:
             self._due = math.inf
-            threading.Thread(target=self._look_up, args=(now,), name="tensorbroker-resolver", daemon=True).start()
+            thread = threading.Thread(target=self._look_up, args=(now,), name="tensorbroker-resolver", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # The process is exiting, or has no thread to spare.
+                self._due = now + _PAUSE
 
     def _look_up(self, began: float) -> None:
         try:

@@ -66,6 +66,7 @@ class Call:
         self.removals = 0  # This is the session's count of them, as the reply began to arrive.
         self.doubtful = False  # Its reply may be one that the broker made before its resource was removed.
         self.paused = 0.0  # This process has stood still for so many seconds since the call was sent.
+        self.deferred = False  # Its values wait to be asked for, even if they would fit its own message.
         self.pulled = False  # The broker has asked for its values.
         self.chunks: Sequence[Sequence[Frame]] = ()  # A full broker drops these, and asks for them again later.
         self.reassembler: Reassembler | None = None

@@ -207,7 +207,7 @@ class ClientSession:
         frames: Sequence[Frame] = ()
         if call.values:
             header["values"], call.chunks = multipart.split(call.values, self._segments.is_borrowed)
-            if len(call.chunks) == 1:
+            if len(call.chunks) == 1 and not (call.deferred and call.chunks[0]):
                 frames = call.chunks[0]
             else:
                 header["deferred"] = True

@@ -2,7 +2,8 @@
 
 Each lane has a share of that limit, so that parked calls of one lane never keep another's from the broker. A call goes
 after the chores and writes that were made before it. It jumps that line only if someone waits for it, or if the writes
-ahead are parked, and then it takes along those of its own resource.
+ahead are parked, and then it takes along those of its own resource. While they are parked, every other resource may
+still have one write out.
 """
 
 import math
@@ -27,6 +28,7 @@ class Window:
         self._held: list[OrderedDict[Call, None]] = [OrderedDict() for _ in Lane]
         self._out: list[set[Call]] = [set() for _ in Lane]
         self._urgent: dict[Call, None] = {}
+        self._writes_changed = False  # A resource may have come to have writes that are held, and none that is out.
 
     @property
     def holds_chores(self) -> bool:
@@ -49,6 +51,7 @@ class Window:
     def hold(self, call: Call) -> None:
         self._held[call.lane][call] = None
         self.held += 1
+        self._writes_changed |= call.lane is WRITE
 
     def expedite(self, call: Call) -> None:
         if call in self._held[call.lane]:
@@ -59,9 +62,14 @@ class Window:
             self._release(call)
         elif call.lane is not WAITED:
             self._out[call.lane].discard(call)
+            self._writes_changed |= call.lane is WRITE
 
     def due(self, now: float) -> Iterator[Call]:
         """Takes out the held calls that may now go, in the order to send them."""
+        if self.stalled and self._writes_changed:
+            self._writes_changed, busy = False, set(map(_resource, self._out[WRITE]))
+            firsts = {_resource(call): call for call in reversed(self._held[WRITE])}
+            self._urgent |= {call: None for resource, call in firsts.items() if resource not in busy}
         while self._urgent and self._has_spare():
             yield from self._jump(next(iter(self._urgent)), now)
         before = math.inf
@@ -74,8 +82,8 @@ class Window:
             yield from self._jump(next(iter(self._held[WAITED])), now)
 
     def _jump(self, call: Call, now: float) -> Iterator[Call]:
-        name, ahead = call.header.get("name"), (*self._held[CHORE], *self._held[WRITE])
-        for earlier in [other for other in ahead if other.id < call.id and other.header.get("name") == name]:
+        resource, ahead = _resource(call), (*self._held[CHORE], *self._held[WRITE])
+        for earlier in [other for other in ahead if other.id < call.id and _resource(other) == resource]:
             if earlier in self._held[earlier.lane] and self._has_spare():
                 yield self._take(earlier, now)
         if call in self._held[call.lane] and (call.lane is WAITED or self._has_spare()):
@@ -106,3 +114,7 @@ class Window:
         self._out[call.lane].add(call)
         if call.lane is WRITE:
             self.moved = now
+
+
+def _resource(call: Call) -> tuple[str, str | None]:
+    return call.header["op"].partition(".")[0], call.header.get("name")

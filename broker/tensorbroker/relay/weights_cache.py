@@ -83,10 +83,14 @@ class WeightsCache:
     def fetch(self, name: Name, fields: Header, then: Callable[[Call], None]) -> Callable[[], None]:
         """Asks the broker. Returns a function that withdraws the request."""
         namespace = name[0]
-        if namespace not in self._threads or self._threads[namespace].status.stopped:
-            self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
         call = Call({"op": "weights.fetch", "name": name[1], "min_version": 1, **fields})
         call.on_done = lambda call: self._post(functools.partial(self._fetched, call, then))
+        if namespace not in self._threads or self._threads[namespace].status.stopped:
+            try:
+                self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
+            except LimitExceeded as error:
+                call.finish(LimitExceeded(f"the relay cannot fetch these weights: {error}"))
+                return lambda: None
         io = self._threads[namespace]
         io.post(call)
         return lambda: io.abandon(call)

@@ -18,8 +18,8 @@ from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.shm.offload import HEAVY, Offloader
-from tensorbroker.shm.pool import SHARED, Pool
-from tensorbroker.wire import CHUNK, Frame, Header, Value, header as headers, multipart
+from tensorbroker.shm.pool import Pool
+from tensorbroker.wire import CHUNK, SHARED, Frame, Header, Value, header as headers, multipart
 
 _LARGEST_LOAN = 128 << 20  # The loop would stall while it supplied the pages of a larger segment for a reply.
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorbroker import _posix
-from tensorbroker.shm.pool import SHARED, Pool
-from tensorbroker.wire import Frame, Value
+from tensorbroker.shm.pool import Pool
+from tensorbroker.wire import SHARED, Frame, Value
 
 HEAVY = 64 << 20  # Freeing a value of this size takes several milliseconds.
 

@@ -21,7 +21,6 @@ from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.shm.folder import Folder
 from tensorbroker.wire import Array, Value
 
-SHARED = 256 << 10  # Smaller values cross the socket faster than a segment can be lent and mapped.
 _MAX_SEGMENTS = 16_384  # This is well below the kernel's limit on mappings.
 _IDLE_SECONDS = 10.0
 

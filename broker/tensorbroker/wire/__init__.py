@@ -1,6 +1,6 @@
 """Trees of tensors to and from a msgpack header and frames. docs/protocol.md is the specification."""
 
-from tensorbroker._limits import ALIGN, CHUNK, DEEPEST, SMALL, Limits, aligned
+from tensorbroker._limits import ALIGN, CHUNK, DEEPEST, SHARED, SMALL, Limits, aligned
 from tensorbroker.wire.codec import Revive, as_sent
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, Array
 from tensorbroker.wire.header import Header

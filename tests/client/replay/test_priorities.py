@@ -148,5 +148,7 @@ def test_changing_the_arguments_after_an_update_changes_nothing(client):
 def test_ids_that_were_narrowed_are_refused(client, narrow):
     replay = client.replay("t", capacity=4, alpha=1)
     replay.insert(numbered(0, 4))
-    with pytest.raises(tb.Invalid, match=f"ids must be int64.*{narrow.__name__}"):
-        replay.update_priorities(replay.sample(2).ids.astype(narrow), [1, 1])
+    ids = replay.sample(2).ids.astype(narrow)
+    for given in [ids, ids.tolist()] if abs(int(ids[0])) > 1 << 16 else [ids]:
+        with pytest.raises(tb.Invalid, match="lost their high bits"):
+            replay.update_priorities(given, [1, 1])

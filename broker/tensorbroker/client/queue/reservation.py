@@ -7,8 +7,7 @@ import numpy as np
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
-from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Array, Value, codec, deferred
+from tensorbroker.wire import SHARED, Array, Value, codec, deferred
 
 
 class Reservation:

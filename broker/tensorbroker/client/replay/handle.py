@@ -68,7 +68,7 @@ class Replay(Handle):
         backend.raise_failure()
         table = backend.describe(deadline)
         require_prioritized(self.name, table.settings)
-        ids = _ids(ids)
+        ids = _ids(ids, backend.states[0].sampled_ids, table.settings["capacity"] or 1 << 24)
         backend.update(table, ids, _priorities(priorities, len(ids)), deadline)
 
     def flush(self, *, timeout: float | None = None) -> None:
@@ -108,14 +108,21 @@ class Replay(Handle):
         return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
 
 
-def _ids(given: Any) -> Array:
+def _ids(given: Any, sampled: Array | None, capacity: int) -> Array:
+    """No item's id fits 32 bits. Ids that were widened again are told from made-up ones by their low bits."""
     ids = _vector("ids", given, "iu", None)
-    if ids.itemsize < INT64.nbytes and len(ids):
+    if len(ids) and (ids.itemsize < INT64.nbytes or _are_low_bits(int(ids[0]), sampled, capacity)):
         raise Invalid(
-            f"ids must be int64, as sample() gives them, but these are {ids.dtype} and so name no item; JAX narrows "
-            "integers to 32 bits, so keep the ids out of it"
+            f"these ids ({ids.dtype}) have lost their high bits, and so name no item; JAX narrows integers to 32 bits, "
+            "so keep the int64 ids of a sample out of it"
         )
     return ids.astype(INT64.dtype, copy=False)
+
+
+def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:
+    if sampled is None or not 1 << 16 < abs(number) < 1 << 32:
+        return False
+    return bool((np.abs((sampled - number).astype(np.int32)) <= within).any())
 
 
 def _priorities(given: Any, count: int) -> Array:

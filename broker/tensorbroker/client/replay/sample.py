@@ -68,11 +68,12 @@ class SampleSource(Source[Sample]):
     def prepare(self, call: Call) -> Staged[Sample]:
         schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
         leaf = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
+        self.state.sampled_ids = ids = ids.copy()
 
         def build(revive: Revive) -> Sample:
-            # These three are copies, because users keep them for long, and a view would pin the whole batch.
+            # These and the ids are copies, because users keep them for long, and a view would pin the whole batch.
             own_weights, own_probabilities = revive(leaf, weights.copy()), revive(leaf, probabilities.copy())
-            own_ids = leaves.to_tensor("<i8", ids.copy()) if leaves.is_tensor(own_weights) else ids.copy()
+            own_ids = leaves.to_tensor("<i8", ids) if leaves.is_tensor(own_weights) else ids
             return Sample(schema.build(columns, revive), own_ids, own_weights, own_probabilities)
 
         return self._delivery.stage(build)

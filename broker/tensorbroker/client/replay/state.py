@@ -45,6 +45,7 @@ class TableState(ResourceState):
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
         self.writers += self.inserts, self.updates
         self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.
+        self.sampled_ids: Array | None = None  # These are the ids of the last sample.
         self.hinted = False  # The user has had any hint at `frames=`.
         self.buffers = Buffers(keep=16)  # Samples are unpacked into these.
         self._deduplicators: dict[bool, Deduplicator] = {}  # The keys are the table's `compress`.
@@ -68,7 +69,8 @@ class TableState(ResourceState):
 
     def _add(self, table: Description, writes: list[Write]) -> None:
         if len(writes) > 1:  # If the table is removed halfway, the broker must refuse the rest.
-            writes[1:] = [write._replace(header={**write.header, "continues": True}) for write in writes[1:]]
+            first, rest = ({**writes[0].header, "continues": each} for each in (False, True))
+            writes = [writes[0]._replace(header=first), *(write._replace(header={**rest}) for write in writes[1:])]
         if table.settings["samples_per_insert"] is not None:
             # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
             share = WINDOW // _LIMITED_AHEAD

@@ -29,7 +29,7 @@ class Uploader(BackgroundWriter):
         self._connection, self._state = connection, state
         self._claiming = threading.RLock()  # It is held from the claim of a version's number until that is added.
         self._waiting: deque[tuple[Call, int]] = deque(maxlen=1)
-        self._newest = 0
+        self._newest = self._last_removal = 0
 
     @property
     def pending(self) -> int | None:
@@ -84,13 +84,14 @@ class Uploader(BackgroundWriter):
 
         call.on_done = finished
         self.in_flight.append(call)
-        if call.removals < self._state.last_removal:  # The version got its number in a run that is over.
+        if call.removals < self._last_removal:  # The version got its number in a run that is over.
             call.finish(self._outdated())
         else:
             self._connection.submit(call)
 
-    def removed(self) -> None:
-        """Runs on the I/O thread. The broker hears of this before it gets any chunk that it asks for from now on."""
+    def removed(self, removals: int) -> None:
+        """The broker hears of the withdrawal before it gets any chunk that it asks for from now on."""
+        self._last_removal = removals
         for call in list(self.in_flight):
             self._connection.withdraw(call, self._outdated())
 
@@ -139,7 +140,7 @@ class WeightsState(ResourceState):
 
     def connected(self, same_data: bool) -> None:
         if not same_data:
-            self._clear()
+            self.removed()
         for subscription in list(self._subscriptions.values()):
             subscription.connected()
 
@@ -148,10 +149,6 @@ class WeightsState(ResourceState):
             subscription.disconnected()
 
     def removed(self) -> None:
-        self._clear()
-        self.uploader.removed()
-
-    def _clear(self) -> None:
         self._published = NOTHING
         for subscription in list(self._subscriptions.values()):
             subscription.clear()

@@ -10,8 +10,7 @@ from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection
 from tensorbroker.protocol import Call, Only, Topic
 from tensorbroker.protocol.topics import DATA, ECHO, NOTICE
-from tensorbroker.shm.pool import SHARED
-from tensorbroker.wire import Header, Value
+from tensorbroker.wire import SHARED, Header, Value
 
 SMALL_MODEL = 8 << 20
 
