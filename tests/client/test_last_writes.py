@@ -147,7 +147,7 @@ def test_a_finished_write_does_not_hide_one_that_was_lost_otherwise(connect, cli
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="may start no thread at exit")
 def test_a_process_may_first_use_the_package_in_an_exit_handler(client, shared_broker, namespace):
     script = """
-        import atexit, sys, numpy as np
+        import atexit, sys, threading, numpy as np
 
         @atexit.register
         def write():

@@ -148,7 +148,7 @@ def test_a_large_write_that_is_on_its_way_does_not_land_in_the_next_run(
     connect, client, proxy, namespace, upload, remove
 ):
     handle_of, write = UPLOADS[upload]
-    proxy.stall_after(CHUNK + (1 << 20), REQUESTS)
+    proxy.stall_after(3 * CHUNK, REQUESTS)
     written = in_thread(write, handle_of(connect(proxy.address, shm=False)))
     until(lambda: proxy.held[REQUESTS] and (upload != "many messages" or stats_of(client.replay("x"))["size"]))
     remove(client, handle_of(client))

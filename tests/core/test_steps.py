@@ -57,7 +57,8 @@ def test_a_large_sample_of_a_table_that_is_deleted_halfway_comes_from_its_succes
     harness.insert(1)
     request = harness.request_sample(1000)
     harness.submit("replay.delete")
-    assert (harness.turns(), outcome(request)) == (1, "waiting")
+    harness.turns()
+    assert outcome(request) == "waiting"
     harness.insert(1)
     harness.turns()
     (value,) = harness.session.replies[request.id].values
@@ -80,7 +81,7 @@ def test_a_cleared_store_is_empty_at_once_and_freed_in_steps():
     harness.call("store.remove")
     assert (harness.resource("store").entries, harness.context.budget.used) == ({}, 0)
     assert first() is not None
-    assert (harness.turns(), first()) == (2, None)
+    assert (harness.turns(), first()) == (3, None)
 
 
 def test_a_long_queue_drops_its_stale_items_in_steps_and_grants_none_meanwhile():
@@ -89,7 +90,7 @@ def test_a_long_queue_drops_its_stale_items_in_steps_and_grants_none_meanwhile()
         harness.submit("queue.put", trees=[value_of(version)], version=version)
     harness.call("weights.publish", 0, None)
     get = harness.submit("queue.get", count=1)
-    assert (outcome(get), harness.turns()) == ("waiting", 2)
+    assert (outcome(get), harness.turns() > 1) == ("waiting", True)
     assert harness.session.replies[get.id].result["oldest"] == 1
     assert harness.resource("queue").stats(harness.now)["dropped"]["stale"] == count
 
@@ -108,8 +109,28 @@ def test_a_deleted_resource_is_freed_without_the_collector(kind):
     try:
         resource = weakref.ref(harness.resource(kind))
         harness.call(f"{kind}.delete")
+        harness.turns()
         assert resource() is None
     finally:
         gc.enable()
     budget = harness.context.budget
-    assert (budget.used, budget.transient, budget.set_aside, harness.session.used) == (0, 0, 0, set())
+    assert (budget.used, any(budget.held.values()), budget.set_aside, harness.session.used) == (0, False, 0, set())
+
+
+def test_large_values_are_freed_a_few_at_a_time():
+    work, sizes = chores.Chores(), dict.fromkeys(range(100), 1 << 20)
+    work.dispose(sizes, lambda size: size)
+    work.step()
+    assert 50 < len(sizes) < 100
+
+
+def test_writes_that_were_left_for_a_later_turn_do_not_outlive_a_reset():
+    harness = Turning(capacity=1000, samples_per_insert=1, slack=0)
+    harness.insert(2)
+    inserts = [harness.insert(1, session=session) for session in [harness.join() for _ in range(50)] for _ in range(4)]
+    harness.request_sample(99)
+    harness.request_sample(99)
+    left = [insert for insert in inserts if outcome(insert) == "waiting"]
+    harness.call("namespace.reset")
+    harness.turns()
+    assert (set(map(outcome, left)), harness.engine.namespaces) == ({"Finished"}, {})

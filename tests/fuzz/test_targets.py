@@ -54,7 +54,7 @@ def _change_and_refuse(store, *_):
     raise Invalid("no")
 
 
-def _never_give_back(budget, size, **_):
+def _never_give_back(budget, size, kind, **_):
     budget.used += max(size, 0)
 
 

@@ -59,7 +59,7 @@ class World:
             assert not resource.vacant, f"{resource} was left behind by a read"
             assert not (resource.wait_queues or resource.stats(self.now).get("leased")), f"{resource} waits for nobody"
             resource.namespace.remove(resource)
-        counts = context.budget.used, context.budget.transient, context.budget.set_aside, context.resources
+        counts = context.budget.used, *context.budget.held.values(), context.budget.set_aside, context.resources
         assert not any(counts), "memory or a resource is still counted"
 
     def _send(self, route, message):

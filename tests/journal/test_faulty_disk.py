@@ -256,3 +256,25 @@ def test_many_resources_hold_few_descriptors(path, fsync):
                 harness.set({str(value): value}, name=name)
         assert psutil.Process().num_fds() - before < 80
     assert held(recover(path)[0]) == {("store", str(n)): {"0": 0, "1": 1} for n in range(100)}
+
+
+@pytest.mark.system
+@linux_only
+@pytest.mark.parametrize("way_out", ["one large acknowledgement", "a reset of many stores"])
+def test_a_large_record_that_frees_space_may_use_the_margin(small_disk, site, connect, way_out):
+    site.path = small_disk / "data"
+    site.start()
+    client = connect(site.address)
+    queue = client.queue("q", capacity=10**6)
+    for n in range(5000 if "acknowledgement" in way_out else 1200):
+        queue.put(bytes(200)) if "acknowledgement" in way_out else client.store(str(n)).add("k")
+    with contextlib.suppress(OSError):
+        (small_disk / "hog").write_bytes(bytes(16 << 20))
+    if "acknowledgement" in way_out:
+        with queue.batches(5000, collate="list") as batches:
+            next(batches)
+    else:
+        client.reset()
+    until(lambda: attempt(client.store().add, "n"))
+    site.restart()
+    assert len(queue) == 0

@@ -9,6 +9,7 @@ import pytest
 
 import tensorbroker as tb
 from tensorbroker import _posix
+from tensorbroker.core.budget import Budget
 from tests.helpers import contents, in_thread, numbered, posix_only, start_python, stats_of, until
 from tests.journal.harness import Harness, disk_bytes, image, recover
 from tests.proxy import REPLIES, Proxy
@@ -308,3 +309,15 @@ def test_single_steps_of_frames_take_no_more_than_twice_their_memory(site, clien
     sample = replay.sample(1000).data
     assert len(replay) == 2000
     assert (sample["obs"] == film[sample["n"][:, None] + np.arange(4)]).all()
+
+
+def test_data_that_an_older_release_counted_lower_keeps_the_room_that_it_had_until_it_goes():
+    budget = Budget(1000)
+    budget.charge(1500, "store")
+    budget.credit = 700
+    budget.fix_credit()
+    assert budget.free == 200
+    budget.charge(-400, "store")
+    assert budget.free == 200
+    budget.charge(-1100, "store")
+    assert budget.free == 1000

@@ -110,4 +110,5 @@ def test_a_folder_that_filled_the_releases_memory_opens_under_the_same_limit(rel
     with tb.serve(data_dir=tmp_path / "data", max_memory="10MB") as broker, tb.connect(broker.address) as client:
         assert (len(client.store()), len(client.replay("t"))) == (count, 1)
         assert client.stats()["broker"]["bytes"] > 10_000_000
+        del client.store()["1"]
         client.store()["0"] = 1  # A write that takes no more room is not refused.

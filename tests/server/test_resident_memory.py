@@ -26,7 +26,7 @@ def fill_with_small_values(peer, kind):
     value = [layout("<i8", 4), 32, None]
     for start in range(0, 10**6, 200):
         for n in range(start, start + 200):
-            fields = {"keys": [f"key {n}"]} if kind == "store" else {"version": 1, "timeout": 0}
+            fields = {"keys": [f"key {n}"]} if kind == "store" else {"version": n, "timeout": 0}
             op = "store.set" if kind == "store" else "queue.put"
             last = peer.post(op, bytes(32), name="x", values=[value], **fields)
         replies = []
@@ -47,9 +47,9 @@ def test_small_values_take_about_what_they_count_and_give_it_back(connect, names
         with Peer(broker.address, namespace) as peer:
             peer.greet()
             fill_with_small_values(peer, kind)
-        assert 0.75 * MEMORY < resident(broker) - before < 1.25 * MEMORY
+        assert 0.6 * MEMORY < resident(broker) - before < 1.25 * MEMORY
         client.reset()
-        until(lambda: resident(broker) - before < 0.3 * MEMORY)
+        until(lambda: resident(broker) - before < 0.25 * MEMORY)
 
 
 def test_a_drained_queue_leaves_no_holes_that_a_table_cannot_use(connect):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.helpers import PATIENCE, in_thread, until_waiting
+from tests.helpers import PATIENCE, in_thread, stats_of, until, until_waiting
 
 MB = np.zeros(1_000_000, np.uint8)
 
@@ -115,3 +115,23 @@ def test_a_wait_that_ends_with_its_client_leaves_nothing_behind(clients, connect
     until_waiting(leaver.store())
     leaver.close()
     assert clients[0].stats()["namespaces"] == {}
+
+
+def test_a_batch_that_is_waited_for_may_use_the_room_that_is_kept_for_weights(clients):
+    weights, queue = clients[0].weights("w"), clients[1].queue("q", capacity=64)
+    weights.publish(np.zeros(12_000_000, np.uint8))
+    weights.flush()
+    producer = in_thread(lambda: [queue.put(MB) for _ in range(16)])
+    until(lambda: len(queue) == 11 and stats_of(queue)["waiting"])
+    with queue.batches(16, prefetch=0) as batches:
+        assert len(next(batches)) == len(producer.result(PATIENCE))
+        assert weights.publish(np.zeros(12_000_000, np.uint8)) == 2
+        weights.flush()
+
+
+def test_a_lone_consumer_whose_batch_has_no_room_beside_a_table_is_told(clients):
+    len(clients[0].replay("t", capacity=25, like=MB))
+    queue = clients[1].queue("q", capacity=64)
+    in_thread(lambda: [queue.put(MB) for _ in range(16)])
+    with queue.batches(16) as batches, pytest.raises(tb.Invalid, match=r"batch of 16 can never fill.*tables"):
+        next(batches)

@@ -1,10 +1,15 @@
 """The memory limit, which every resource draws on."""
 
+import math
+from collections import Counter
+
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.wire import Value
 
 _OVERHEAD, _JOURNAL_OVERHEAD = 540, 300  # Python's objects around one stored value, and in a journal's index of it.
 FIRST_OVERHEAD = 400  # The first release counted this for both.
+
+UPLOAD = "upload"
 
 
 class Budget:
@@ -14,18 +19,25 @@ class Budget:
         self.limit = limit
         self.overhead = _OVERHEAD + _JOURNAL_OVERHEAD * journal
         self.used = 0
-        self.transient = 0  # So many of the used bytes will come back by themselves: queues' items, and uploads.
+        self.held: Counter[str] = Counter()  # These are the used bytes by kind of resource, and those of uploads.
+        self.credit = 0  # So many bytes beyond the limit are allowed to data that an older release counted lower.
         self.set_aside = 0  # The next version of every weights needs so many bytes, which are not counted as used.
         self.freed = False  # Bytes were given back since the engine last retried those who wait for memory.
         self._vacated = self._least_vacated = 0
+        self._credited_room = math.inf  # The credit never leaves more than this free.
 
     @property
     def free(self) -> int:
-        return self.limit - self.used
+        return self.limit + self.credit - self.used
 
-    def spare(self, share: int) -> int:
-        """The bytes for what grows until it is stopped. It leaves room for weights, and one `share` of the limit."""
-        return self.free - max(self.limit // share, self.set_aside)
+    def spare(self, share: int, *, for_weights: bool = True) -> int:
+        """The bytes for what grows until it is stopped. It leaves one `share` of the limit, and room for weights."""
+        return self.free - max(self.limit // share, self.set_aside * for_weights)
+
+    def fix_credit(self) -> None:
+        """Keeps the credit only if the data needs it. It then shrinks as that data goes."""
+        self.credit *= self.used > self.limit
+        self._credited_room = max(self.free, 0)
 
     def footprint(self, value: Value) -> int:
         return value.size + len(value.layout) + self.overhead
@@ -36,13 +48,15 @@ class Budget:
                 f"{what} needs {size:,} bytes, but {max(self.free, 0):,} are left of max_memory {self.limit:,}"
             )
 
-    def charge(self, size: int, *, transient: bool = False, fresh: bool = False) -> None:
+    def charge(self, size: int, kind: str, *, fresh: bool = False) -> None:
         """Takes bytes, or with a negative size gives them back. `fresh` ones come from the system, not the heap."""
         self.used += size
-        self.transient += size * transient
+        self.held[kind] += size
         if size < 0:
             self.freed = True
             self._vacated -= size
+            if self.credit:
+                self.credit = int(max(min(self.credit, self.used - self.limit + self._credited_room), 0))
         elif self._vacated and not fresh:
             self._vacated = max(self._vacated - size, 0)
             self._least_vacated = min(self._least_vacated, self._vacated)
@@ -58,10 +72,9 @@ class Budget:
 class Account:
     """The bytes that one resource has taken from the budget. `owner` names that resource in messages."""
 
-    def __init__(self, budget: Budget, owner: str) -> None:
-        self.budget, self.owner, self.bytes = budget, owner, 0
-        self.transient = False
+    def __init__(self, budget: Budget, owner: str, kind: str = "") -> None:
+        self.budget, self.owner, self.bytes, self._kind = budget, owner, 0, kind
 
     def charge(self, size: int, *, fresh: bool = False) -> None:
         self.bytes += size
-        self.budget.charge(size, transient=self.transient, fresh=fresh)
+        self.budget.charge(size, self._kind, fresh=fresh)

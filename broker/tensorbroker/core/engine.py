@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from tensorbroker._errors import Error, Finished, Timeout, log, quote
+from tensorbroker.core.budget import UPLOAD
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.parking import Parking, Place, count_reply
@@ -217,7 +218,7 @@ class Engine:
         if request.size > CHUNK and not request.reserved:
             size = max(request.size - resource.prepaid(request), 0)
             self.context.budget.require(size, f"a value for {resource}")
-            self.context.budget.charge(size, transient=True)
+            self.context.budget.charge(size, UPLOAD)
             request.reserved = size
         request.advance(event)
         self._under_way[request] = None
@@ -245,14 +246,16 @@ class Engine:
         resources = [namespace.resources[each] for each in keys]
         for request in [parked for resource in resources for parked in resource.wait_queues.everyone()]:
             self._dislodge(request)
-        for request in list(self._under_way):
-            if request.session.namespace == namespace.name and key in (None, (request.kind, request.name)):
+        for request in [*self._under_way, *(ready for ready in self._ready if ready.operation.ordered)]:
+            doomed = request.session.namespace == namespace.name and key in (None, (request.kind, request.name))
+            if doomed and request.state is not RequestState.CLOSED:
                 self._dislodge(request)
         if key is None:
             namespace.finished = False
             context.change_log.finished(namespace.name, False)
         for resource in resources:
             namespace.remove(resource)
+        context.chores.dispose(dict(enumerate(resources)), lambda _: 1 << 17)
         removed = Removed(Removal(namespace.name, *(key or (None, ""))), context.new_origin(now))
         context.change_log.remember(removed, context.removals.add(*removed))
         context.change_log.effects.append(removed)
@@ -318,7 +321,7 @@ class Engine:
             self._unpark(request)
         self._under_way.pop(request, None)
         if request.reserved:
-            self.context.budget.charge(-request.reserved, transient=True)
+            self.context.budget.charge(-request.reserved, UPLOAD)
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
         request.values, request.reassembler = (), None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tensorbroker._errors import Invalid, LimitExceeded
+from tensorbroker.core.budget import UPLOAD
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.queue_items import Consumer, Item, Items
@@ -21,7 +22,6 @@ class Queue(Resource):
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
         self.items = Items(by_version=settings["max_lag"] is not None)
-        self.account.transient, self._footprint = True, self.context.budget.footprint
         self._next_id = self.origin
         self._payload = 0
         self._crammed = False  # The last put found no room while no item was held, so no larger batch can ever form.
@@ -38,7 +38,7 @@ class Queue(Resource):
         if self.settings["max_lag"] is not None:
             self.namespace.followers[self.settings["weights"]].remove(self._drop_stale)
         items, self.items = self.items, Items(by_version=False)
-        self.context.chores.dispose(*items.parts())
+        items.dispose(self.context.chores)
 
     def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
         return ((each, str(each), self.items[each].value) for each in itertools.dropwhile(start.__gt__, self.items))
@@ -125,8 +125,13 @@ class Queue(Resource):
             return "capacity"
         if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
             return "max_bytes"
-        room = memory + (budget.spare(20) if len(self.items) > items else budget.free)
+        # A batch that its consumer waits for may use the room for weights, which can pass the limit if they must.
+        spare = budget.spare(20, for_weights=not (budget.set_aside and not self.items.held and self._least_batch()))
+        room = memory + (spare if len(self.items) > items else budget.free)
         return "max_memory" if not reserved and self._footprint(value) > room else None
+
+    def _footprint(self, value: Value) -> int:
+        return self.context.budget.footprint(value) + self.items.index_bytes
 
     def _note_full(self, lack: str, value: Value) -> None:
         if lack == "max_memory" and self.items:
@@ -163,8 +168,10 @@ class Queue(Resource):
             if self._is_deadlocked(count):
                 raise Invalid(
                     f"a batch of {count:,} can never fill: {self} holds {len(self.items):,} items, and the rest of "
-                    "max_memory is held by other queues whose batches cannot fill either; raise max_memory"
+                    "max_memory is held by tables, weights or other queues whose batches cannot fill; raise max_memory"
                 )
+            if self in self.context.jammed and not self.wait_queues.head(count):
+                self.context.notified[self] = None  # A put that waits may have more room now.
             return Wait(count)
         batch, self._crammed, self._deadlocked = self.items.grant(count, _consumer(request)), False, False
         self.context.jammed.pop(self, None)
@@ -177,13 +184,15 @@ class Queue(Resource):
         return Reply(result, [item.value for item in batch])
 
     def _is_deadlocked(self, count: int) -> bool:
-        """Whether this queue and others each wait for a batch that needs memory which only they could free."""
+        """Whether this queue's batch needs more memory than could come free, and so does that of every other queue."""
         jammed, budget = self.context.jammed, self.context.budget
-        if len(jammed) > 1 and self in jammed and not self._deadlocked and self._is_jammed():
+        if self in jammed and not self._deadlocked and self._is_jammed():
             others = (each for each in jammed if isinstance(each, Queue) and each is not self and each._is_jammed())
             stuck = {each: least for each in others if (least := each._least_batch())} | {self: count}
-            room = budget.spare(20) + budget.transient - sum(each.account.bytes for each in stuck)
-            if len(stuck) > 1 and all((stuck[each] - len(each.items)) * each._wanted > room for each in stuck):
+            # A lone queue also waits for stores, since it is held up by nobody who is waiting in turn.
+            passing = budget.held["queue"] + budget.held[UPLOAD] + budget.held["store"] * (len(stuck) == 1)
+            room = budget.spare(20, for_weights=False) + passing - sum(each.account.bytes for each in stuck)
+            if all((stuck[each] - len(each.items)) * each._wanted > room for each in stuck):
                 for each in stuck:
                     each._deadlocked = True
                     each.notify()
@@ -244,11 +253,13 @@ class Queue(Resource):
         self._purging = True
         while True:
             least = self.namespace.versions.get(self.settings["weights"], 0) - self.settings["max_lag"]
-            stale, before = self.items.older_than(least), len(self.items)
-            for item in itertools.islice(stale, STEP):
+            stale = dict[int, Item]()
+            for item in itertools.islice(self.items.older_than(least), STEP):
                 self._drop(item, "stale")
-                self._crammed = False
-            if before - len(self.items) < STEP:
+                stale[item.id], self._crammed = item, False
+            more = len(stale) == STEP
+            self.context.chores.dispose(stale, lambda item: item.value.size)
+            if not more:
                 break
             yield
         self._purging = False

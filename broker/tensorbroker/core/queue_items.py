@@ -3,12 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from tensorbroker.core.chores import Chores
 from tensorbroker.protocol import Session
 from tensorbroker.wire import Value
 
 Consumer = tuple[Session, int | None]
+
+_INDEX_BYTES = 240  # An item may have a version, and so a dict, of its own.
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +29,7 @@ class Items(dict[int, Item]):
     def __init__(self, *, by_version: bool) -> None:
         self.ready: OrderedDict[int, Item] = OrderedDict()
         self.held: dict[Session, dict[int | None, dict[int, Item]]] = {}
+        self.index_bytes = _INDEX_BYTES * by_version
         self._by_version = by_version
         self._versions: dict[int, dict[int, Item]] = {}  # These are the ready items that have a version.
 
@@ -70,9 +73,12 @@ class Items(dict[int, Item]):
             while items := self._versions.get(older):
                 yield items.popitem()[1]
 
-    def parts(self) -> list[dict[Any, Any]]:
-        """Every dict that may hold many items."""
-        return [self._versions, self.ready, self]
+    def dispose(self, chores: Chores) -> None:
+        """Frees the items in steps. They go with the last dict that holds them."""
+        self.held.clear()
+        for index in *self._versions.values(), self.ready:
+            chores.dispose(index)
+        chores.dispose(self, lambda item: item.value.size)
 
     def _make_ready(self, item: Item) -> None:
         self.ready[item.id] = item

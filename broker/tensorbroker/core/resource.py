@@ -1,6 +1,7 @@
 """What tables, queues, stores and weights have in common, and what they may answer."""
 
 import abc
+import functools
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -89,7 +90,7 @@ class Resource(abc.ABC):
         self.users: set[Session] = set()
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)
-        self.account = Account(self.context.budget, str(self))
+        self.account = Account(self.context.budget, str(self), self.kind)
         self.origin = self.context.new_origin(now)
 
     def __str__(self) -> str:
@@ -103,7 +104,7 @@ class Resource(abc.ABC):
             self.vacant = False
 
     def handle(self, request: Request, now: float) -> Outcome:
-        handler: Callable[[Request, float], Outcome] = getattr(self, "on_" + request.verb)
+        handler: Callable[[Request, float], Outcome] = getattr(self, _handler_name(request.verb))
         return handler(request, now)
 
     def on_open(self, request: Request, now: float) -> Outcome:
@@ -170,6 +171,12 @@ class Resource(abc.ABC):
     def require_running(self) -> None:
         if self.namespace.finished:
             raise self.namespace.finished_error()
+
+
+@functools.cache
+def _handler_name(verb: str) -> str:
+    """Python's cache of attributes keeps each string that it is asked for, so new ones would pin the heap."""
+    return "on_" + verb
 
 
 def declared(request: Request, count: int, *, trees: bool = True) -> Sequence[Value]:

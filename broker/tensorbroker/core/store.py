@@ -46,7 +46,8 @@ class Store(Resource):
 
     def close(self) -> None:
         entries, self.entries = self.entries, ChainedDict()
-        self.context.chores.dispose(*entries.parts)
+        for part in entries.parts:
+            self.context.chores.dispose(part, lambda entry: entry.value.size)
 
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []

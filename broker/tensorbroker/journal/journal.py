@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
 from tensorbroker.journal.writer import MARGIN, DiskWriter, Fsync
 from tensorbroker.protocol import Reply, Request
 
+_DELETING = 8  # So many volumes are deleted at a time, so that other resources' writes pass between them.
 _NOTHING = Stored(None, ())
 
 
@@ -33,6 +35,8 @@ class Journal(ChangeLog[Resource]):
         self._logs: dict[tuple[str, str, str], ResourceLog] = {}
         self._changed: dict[ResourceLog, None] = {}  # The request in hand has changed these logs.
         self._removed: list[Volume] = []  # The request in hand has removed these volumes' resources.
+        self._doomed: deque[Volume] = deque()  # These are marked as dead on disk, and wait their turn to be deleted.
+        self._deleting = 0
         self._announcement: Announce | None = None
         self._untidy: dict[ResourceLog, None] = {}
         self._busy: dict[Volume, None] = {}
@@ -89,7 +93,7 @@ class Journal(ChangeLog[Resource]):
             self._own.store(REMOVED + dead.volume.path.name, _NOTHING)
             self._changed[self._own] = None
             self._removed.append(dead.volume)
-            resource.context.chores.dispose(*dead.abandon())
+            dead.abandon(resource.context.chores)
 
     def remember(self, removed: Removed, forgotten: Removal | None) -> None:
         self._own.store(GONE + json.dumps(removed.removal), Stored(removed.tick, ()))
@@ -199,22 +203,34 @@ class Journal(ChangeLog[Resource]):
             found.commit(receipts)
             self._touch(found, hold=hold)
         self._changed.clear()
-        while self._removed:
-            self._delete(self._removed.pop())
+        if self._removed:
+            self._own.log.sync()
+            self._after(self._own.volume, functools.partial(self._doom, self._removed))
+            self._removed = []
+
+    def _doom(self, volumes: list[Volume]) -> None:
+        """The broker's own log marks a volume as dead from before its deletion starts until that ends."""
+        for volume in volumes:
+            if volume.lane.error:  # It may be waiting for the very room that it takes.
+                self._delete(volume)
+            else:
+                self._doomed.append(volume)
+        self._delete_next()
+
+    def _delete_next(self) -> None:
+        while self._doomed and self._deleting < _DELETING:
+            self._delete(self._doomed.popleft())
 
     def _delete(self, volume: Volume) -> None:
-        """Deletes a volume. The broker's own log marks it as dead from before the deletion starts until it ends."""
-
-        def delete() -> None:
-            volume.destroy()
-            self._after(volume, forget)
-
         def forget() -> None:
             self._own.drop([REMOVED + volume.path.name])
             self._changed[self._own] = None
+            self._deleting -= 1
+            self._delete_next()
 
-        self._own.log.sync()
-        self._after(self._own.volume, delete)
+        self._deleting += 1
+        volume.destroy()
+        self._after(volume, forget)
 
     def _release(self, waiter: Waiter, error: OSError | None) -> None:
         if callable(waiter):

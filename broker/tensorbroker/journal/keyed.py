@@ -7,10 +7,11 @@ if their file has been deleted by then.
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.chained_dict import ChainedDict
+from tensorbroker.core.chores import Chores
 from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.resource import Resource
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
@@ -19,6 +20,7 @@ from tensorbroker.wire import Header, Limits
 from tensorbroker.wire.layout import parse
 
 _OVERHEAD = 160  # A record adds at most so many bytes to one entry, its key aside.
+_ID_BYTES = 9  # One more dropped item adds so many bytes to a record.
 _COPY_STEP = 2048  # One turn of the loop copies at most so many entries forward.
 
 
@@ -84,17 +86,20 @@ class KeyedLog(Changes):
     def commit(self, receipts: Receipts) -> None:
         """Writes what one request changed as one record, so that it is recovered whole or not at all."""
         stored, dropped, self._stored, self._dropped = self._stored, list(self._dropped), {}, {}
-        if stored or receipts or self._has_spare():
+        if stored or receipts or self._has_spare(len(dropped)):
             self._write(stored, dropped, receipts)
         else:
             self._unrecorded |= {key: self.index.entries[key].file for key in dropped}
             self.index.forget(dropped)
             self._count_owed()
 
-    def abandon(self) -> list[dict[Any, Any]]:
-        """Ends a log whose resource is gone. Returns the dicts that hold its entries, to be emptied in steps."""
+    def abandon(self, chores: Chores) -> None:
+        """Ends a log whose resource is gone."""
         self.volume.writer.owed -= self._owed
-        return [*self.index.entries.parts, *(file.keys for file in self.log.files)]
+        for file in self.log.files:
+            chores.dispose(file.keys)
+        for part in self.index.entries.parts:
+            chores.dispose(part, lambda entry: entry.size)
 
     def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""
@@ -137,14 +142,14 @@ class KeyedLog(Changes):
 
     def save_state(self) -> bool:
         """Records some of the drops that had no room, and says whether there were any."""
-        if not (self._unrecorded and self._has_spare()):
+        if not (self._unrecorded and self._has_spare(_COPY_STEP)):
             return False
         some = [self._unrecorded.popitem() for _ in range(min(len(self._unrecorded), _COPY_STEP))]
         self._write({}, [key for key, file in some if file.number >= self.log.files[0].number], {})
         return True
 
-    def _has_spare(self) -> bool:
-        return self.volume.writer.spare > 0 and self.volume.writer.failure is None
+    def _has_spare(self, drops: int) -> bool:
+        return self.volume.writer.spare > drops * _ID_BYTES and self.volume.writer.failure is None
 
     def _count_owed(self) -> None:
         self.volume.writer.owed += self.index.owed - self._owed

@@ -60,8 +60,8 @@ class Volume:
         self.waiting: list[tuple[int, Waiter]] = []  # Each comes with the job that it waits for.
         self.receipts: Receipts = {}  # A client may yet retry these writes of the log.
 
-    def submit(self, job: Callable[[], Job], size: int = 0) -> None:
-        self.writer.submit(self.lane, job, size)
+    def submit(self, job: Callable[[], Job], size: int = 0, *, data: bool = False) -> None:
+        self.writer.submit(self.lane, job, size, data=data)
 
     def do(self, action: Callable[[], object]) -> None:
         self.submit(functools.partial(step, action))
@@ -157,7 +157,7 @@ class Log:
         return end
 
     def _append(self, file: File, sink: Sink, draft: Draft) -> None:
-        self.volume.submit(functools.partial(sink.append, draft), draft.size)
+        self.volume.submit(functools.partial(sink.append, draft), draft.size, data=bool(draft.pieces))
         file.size += draft.size
         self.size += draft.size
 

@@ -55,15 +55,13 @@ class Recovery:
         self.torn: list[str] = []
         self._engine, self._now, self._salvage = engine, now, salvage
         self._removed: set[str] = set()
-        limit = engine.context.budget.limit
         try:
             self._ends = clean_stop.read(path)
             for volume in folder.volumes(path):
                 self._read(Found(volume))
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
-        finally:
-            engine.context.budget.limit = limit
+        engine.context.budget.fix_credit()
 
     def _read(self, found: Found) -> None:
         kind, origin = folder.kind_and_origin(found.path)
@@ -169,10 +167,13 @@ class Recovery:
     def _restore(self, found: Found) -> None:
         context, entries = self._engine.context, found.contents.entries() if found.contents else {}
         if found.resource is not None:
+            before = found.resource.account.bytes
             found.resource.restore(entries, self._now)
             # A folder that the first release opened under this limit must still open, though it counted less.
-            count = sum(len(entry.values) for entry in entries.values())
-            context.budget.limit += count * (context.budget.overhead - FIRST_OVERHEAD)
+            values = (value for entry in entries.values() for value in entry.values)
+            counted = sum(value.size + len(value.layout) + FIRST_OVERHEAD for value in values)
+            counted += sum(len(key) for key in entries if isinstance(key, str))
+            context.budget.credit += found.resource.account.bytes - before - counted
             return
         removals = []
         for key, entry in ((str(key), entry) for key, entry in entries.items()):

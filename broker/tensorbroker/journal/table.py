@@ -6,11 +6,11 @@ Priorities and the limiter have a log of their own, which a sweep over all the m
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid
+from tensorbroker.core.chores import Chores
 from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
@@ -60,8 +60,8 @@ class TableLog(Changes):
         else:
             self._behind = True
 
-    def abandon(self) -> list[dict[Any, Any]]:
-        return []  # The items are in the table alone.
+    def abandon(self, chores: Chores) -> None:
+        """Ends a log whose table is gone. The items were in the table alone."""
 
     def tidy(self) -> bool:
         """Reclaims some disk, and says whether there is more to do."""

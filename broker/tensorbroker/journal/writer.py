@@ -22,7 +22,6 @@ from tensorbroker.wire import CHUNK
 Fsync = Literal["never", "second", "always"]
 
 _RETRY_SECONDS = 0.05
-_FREEING = 32 << 10  # A job of up to so many bytes may be one that frees space.
 _LAST_RESORT = 64 << 10  # This much of the margin is only for deleting resources and files.
 
 MARGIN = 256 << 10
@@ -33,7 +32,8 @@ class Lane:
     """One volume's jobs. The loop adds them, and sets `submitted` and `abandoned`. The disk's thread owns the rest."""
 
     def __init__(self) -> None:
-        self.jobs: deque[tuple[Callable[[], Job], int]] = deque()  # Each comes with the bytes that it will add.
+        # Each job comes with the bytes that it will add, and whether those are users' data.
+        self.jobs: deque[tuple[Callable[[], Job], int, bool]] = deque()
         self.submitted = self.abandoned = 0
         self.finished = self.done = 0  # A finished job is done once it is as safe as `fsync` asks.
         self.error: OSError | None = None
@@ -94,8 +94,8 @@ class DiskWriter:
                 self._margin = file
                 undo.pop_all()
 
-    def submit(self, lane: Lane, job: Callable[[], Job], size: int = 0) -> None:
-        lane.jobs.append((job, size))
+    def submit(self, lane: Lane, job: Callable[[], Job], size: int = 0, *, data: bool = False) -> None:
+        lane.jobs.append((job, size, data))
         lane.submitted += 1
         self.submitted_bytes += size
         self._arrivals.append(lane)
@@ -110,6 +110,8 @@ class DiskWriter:
         self._wakeup.set()
         self._thread.join()
         self._release_margin()
+        for sink in list(self.open_files):
+            sink.drop()
 
     def _release_margin(self) -> None:
         margin, self._margin = self._margin, None
@@ -137,8 +139,6 @@ class DiskWriter:
                 unsynced.clear()
             if all(lane.error for lane in active):
                 if stopping:
-                    for lane in active:
-                        lane.drop_sinks()
                     return
                 until_sync = max(next_sync - time.monotonic(), 0) if unsynced else None
                 self._wakeup.wait(_RETRY_SECONDS if active else until_sync)
@@ -153,7 +153,7 @@ class DiskWriter:
                 self.written_bytes += lane.jobs.popleft()[1]
                 lane.job, lane.finished = None, lane.finished + 1
             elif isinstance(outcome, OSError):
-                if self._margin and outcome.errno in (errno.ENOSPC, errno.EDQUOT) and lane.jobs[0][1] <= _FREEING:
+                if self._margin and outcome.errno in (errno.ENOSPC, errno.EDQUOT) and not lane.jobs[0][2]:
                     self._release_margin()
                 else:
                     error = outcome

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.config.options import Config, Declared
 from tensorbroker.core.effects import Announce
 from tensorbroker.core.replay import compiled
@@ -18,6 +18,7 @@ from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.protocol import WeightsVersion
+from tensorbroker.server import garbage
 from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
@@ -65,6 +66,8 @@ class Server(EventLoop):
         journal, now = Journal(path, self.config.fsync, self._waker.wake), time.monotonic()
         journal.resume(recovery, dispatcher.context, functools.partial(dispatcher.sessions.remember, now), now)
         dispatcher.context.change_log = journal
+        if (budget := dispatcher.context.budget).free < budget.credit:
+            log.warning("the data in %s takes %s bytes, which is more than max_memory", path, f"{budget.used:,}")
         undo.callback(journal.close)
         return journal
 
@@ -74,6 +77,7 @@ class Server(EventLoop):
             self._journal.tick(now)
         context = self._dispatcher.context
         if not context.chores and context.budget.is_worth_trimming():
+            garbage.unpin_arenas()
             self._offloader.trim_heap()
 
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:

@@ -1,6 +1,7 @@
 """Keeps Python's garbage collector from stalling the loop, which it would for a second with a million keys."""
 
 import gc
+import sys
 import time
 
 _LONGEST = 0.01  # Seconds of CPU for one collection.
@@ -22,3 +23,12 @@ class Freezer:
             self._began = time.thread_time()
         elif time.thread_time() - self._began > _LONGEST:
             gc.freeze()
+
+
+def unpin_arenas() -> None:
+    """Python returns an arena of small objects only once it is empty, and its own caches leave a few in each."""
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()
+    gc.collect()  # This empties the lists of free tuples and dicts.

@@ -73,6 +73,7 @@ class Table(Resource):
 
     def close(self) -> None:
         self.context.skip_origins(self.origin + self.inserted)  # The table may have filled faster than the clock ticks.
+        self.context.chores.dispose({0: (self.storage, self.selector)}, lambda _: 1 << 20)
         self.storage, self.selector = None, _NO_ITEMS
 
     def require_schema(self, data: bytes) -> Storage:
