@@ -37,6 +37,7 @@ class Journal(ChangeLog[Resource]):
         self._removed: list[Volume] = []  # The request in hand has removed these volumes' resources.
         self._doomed: deque[Volume] = deque()  # These are marked as dead on disk, and wait their turn to be deleted.
         self._deleting = 0
+        self._unsettled: set[str] = set()  # Replies about these namespaces' absent resources wait for the own log.
         self._announcement: Announce | None = None
         self._untidy: dict[ResourceLog, None] = {}
         self._busy: dict[Volume, None] = {}
@@ -112,18 +113,21 @@ class Journal(ChangeLog[Resource]):
             self._announcement = effect
             return
         request, reply = effect
-        found = self._logs.get((request.session.namespace, request.kind, request.name), self._own)
+        namespace = request.session.namespace
+        found = self._logs.get((namespace, request.kind, request.name), self._own)
         if request.operation.finishes or request.operation.removes:
             # Even a removal that found nothing needs its receipt, since a retry might find something to remove.
             found = self._own
             self._changed[found] = None
+        if found is self._own and found in self._changed:
+            self._unsettled.add(namespace)
         self._commit(found, effect)
         effects: list[Answer | Announce] = [self._announcement, effect] if self._announcement else [effect]
         self._announcement = None
         # A reply that holds up no others still waits for its own record, which bounds the backlog.
         volume = found.volume
         job = volume.needed if request.operation.holds_others else volume.lane.submitted
-        if job > volume.lane.done or volume.waiting:
+        if (job > volume.lane.done or volume.waiting) and (found is not self._own or namespace in self._unsettled):
             reply.held = True
             volume.waiting += ((job, held) for held in effects)
             self._busy[volume] = None
@@ -154,6 +158,8 @@ class Journal(ChangeLog[Resource]):
             failure = failure or error
             if done == volume.lane.submitted and not error and not volume.waiting:
                 del self._busy[volume]
+                if volume is self._own.volume:
+                    self._unsettled.clear()
         if bool(failure) != bool(self._writer.failure):
             log.warning("%s", self._describe(failure) if failure else "the journal can write again")
         self._writer.failure = failure
