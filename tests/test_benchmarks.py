@@ -24,7 +24,10 @@ def run(*arguments):
 
 @pytest.mark.parametrize(
     ("name", "targets"),
-    {"handover": 2, "scaling": 3, "memory": 3, "pixels": 4, "load": 5, "growth": 10, "huge": 4, "relays": 2}.items(),
+    (
+        {"handover": 2, "scaling": 3, "memory": 3, "pixels": 4, "load": 5}
+        | {"growth": 10, "huge": 4, "relays": 2, "stalls": 9}
+    ).items(),
 )
 def test_a_benchmark_without_peers_measures_all_its_targets(name, targets):
     result = run("--quick", name)

@@ -147,6 +147,7 @@ class EventLoop(abc.ABC):
             due = min(next_tick, deadline, sockets.next_due)
             ready = dict(poller.poll(max(0, int((due - time.monotonic()) * 1000) + 1)))
             self._loop_stats.begin(now := time.monotonic())
+            gc.disable()  # A turn that makes many objects then pays for one collection after it, and not for dozens.
             if sockets.monitor in ready:
                 sockets.read_monitor(now)
             for route in sockets.closed(self._handler.connected, now):
@@ -164,6 +165,7 @@ class EventLoop(abc.ABC):
                 next_tick = now + min(0.25, self._publisher.lease / 10)
             sockets.bind_again(now)
             deadline = min(self._end_turn(ready, now), self._publisher.flush(now))
+            gc.enable()
             self._loop_stats.end(time.monotonic())
 
     def _keep_time(self, now: float, late: float) -> None:
