@@ -99,6 +99,7 @@ def test_writes_from_before_a_missed_removal_fail_and_later_ones_arrive(connect,
     assert len(table) == 0
 
 
+@pytest.mark.system
 def test_a_removal_is_remembered_across_a_restart(connect, tmp_path, vacant_address):
     options = {"bind": vacant_address, "data_dir": tmp_path}
     with Proxy(vacant_address) as proxy:

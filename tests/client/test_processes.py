@@ -108,6 +108,7 @@ def test_a_script_that_never_closes_flushes_and_exits_in_silence(shared_broker, 
     assert len(client.replay("t")) == 4000
 
 
+@pytest.mark.system
 def test_an_exit_that_loses_writes_says_so(shared_broker, client, namespace):
     script = """
         import sys, numpy as np, tensorbroker as tb

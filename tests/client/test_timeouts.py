@@ -18,6 +18,7 @@ CALLS = {
 }
 
 
+@pytest.mark.system
 def test_no_call_waits_out_the_writes_that_a_slow_link_is_draining(connect, proxy):
     """Each write is answered soon, so the broker is never silent, but all of them take 24 s."""
 

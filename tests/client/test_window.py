@@ -59,6 +59,7 @@ def test_writes_that_are_parked_hold_up_neither_calls_nor_other_tables_writes(cl
     assert [stats_of(table)["inserts"] for table in (free, limited[0], limited[-1])] == [1, 3, 3]
 
 
+@pytest.mark.system
 def test_every_queue_is_created_again_after_a_restart(connect, vacant_address):
     site = Restartable(vacant_address, limits={"parked_requests": LIMIT})
     client = connect(vacant_address)

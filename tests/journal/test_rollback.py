@@ -9,6 +9,7 @@ from tests.helpers import stats_of, until
 from tests.journal.harness import Harness, recover
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("looks", [True, False], ids=["looks at once", "looks after the numbers are used again"])
 def test_after_a_restore_a_subscriber_ends_with_the_brokers_weights(site, client, connect, tmp_path, looks):
     weights, target = client.weights("w"), np.zeros(2, int)

@@ -36,6 +36,7 @@ def wait_for_the_way_out(learner, client):
     learner.wait_until(lambda: subscriber.load_into(policy) and (policy(rooms)[range(5), doors] > 0.8).all())
 
 
+@pytest.mark.system
 def test_an_early_actor_and_its_learner_learn_across_a_broker_restart(tmp_path):
     with tb.serve() as broker, role("actor", broker) as actor:
         actor.wait_until(lambda: "Waiting for a learner" in actor.output)

@@ -31,6 +31,7 @@ def wait_for_updates(learner, address):
         learner.wait_until(published)
 
 
+@pytest.mark.system
 def test_an_early_actor_and_its_learner_carry_on_when_the_broker_restarts(tmp_path):
     with tb.serve() as broker, role("actor", broker.address) as actor:
         actor.wait_until(lambda: "Waiting for a learner" in actor.output)
