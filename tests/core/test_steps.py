@@ -8,6 +8,7 @@ import pytest
 
 from tensorbroker.core import chores, engine
 from tensorbroker.core.replay import batch
+from tensorbroker.protocol import listing
 from tensorbroker.wire import schema
 from tests.core.harness import Harness, outcome
 from tests.journal.harness import value_of
@@ -134,3 +135,13 @@ def test_writes_that_were_left_for_a_later_turn_do_not_outlive_a_reset():
     harness.call("namespace.reset")
     harness.turns()
     assert (set(map(outcome, left)), harness.engine.namespaces) == ({"Finished"}, {})
+
+
+def test_a_listing_is_of_one_moment_though_the_store_is_cleared_halfway():
+    harness, keys = Turning(), list(map(str, range(5 * chores.STEP)))
+    harness.call("store.set", *[0] * len(keys), keys=keys)
+    request = harness.call("store.list", entries=True)
+    assert outcome(request) == "waiting"
+    harness.call("store.remove")
+    harness.turns()
+    assert [key for key, _ in listing.entries_in(harness.session.replies[request.id].values)] == keys

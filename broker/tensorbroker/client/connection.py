@@ -162,7 +162,7 @@ class Connection:
             if call is not None:
                 self.expedite(call)
             if call is not None and call.state is QUEUED and self._io.session.window.stalled:
-                question.result = {"why": self._io.describe_backlog(), "parked": True}
+                question.result = {"why": self._io.watchdog.describe_backlog(), "parked": True}
                 question.finish()
             else:
                 question.header["request"] = call.id if call else 0

@@ -23,17 +23,15 @@ from tensorbroker.client.registry import Registry
 from tensorbroker.client.shm import SharedMemory
 from tensorbroker.client.status import Status
 from tensorbroker.client.sub_socket import SubSocket
+from tensorbroker.client.watchdog import Watchdog
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol import GRACE, NEW, QUEUED, REPLY_WINDOW, Call, ClientSession, revisions
+from tensorbroker.protocol import GRACE, NEW, REPLY_WINDOW, Call, ClientSession, revisions
 from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
-_OVERDUE = 0.05  # Seconds between looks at a call whose deadline has passed.
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
-_PROBE = 0.5  # Seconds that a call may be open before `probe` pings its broker.
-_STALL = 0.25  # Background writes that have not moved for so many seconds, while the broker answers, are parked.
 
 
 class IoThread:
@@ -48,6 +46,7 @@ class IoThread:
         self.status = Status(options, self._dialer.obstacle)
         self.shm = SharedMemory(options.shm, self._wake_for_release)
         self.session = ClientSession(self._send, self.shm)
+        self.watchdog = Watchdog(self.status, self.session)
         self.registry = Registry(self.submit)
         self.backlog: dict[Callable[[int], None], None] = {}  # Each function sends writes that must precede a call.
         self.sub_socket = SubSocket(self._context, self._poller, options)
@@ -55,10 +54,8 @@ class IoThread:
         self._inbox: deque[Call | Callable[[], None]] = deque()
         self._timers: dict[Callable[[], None], float] = {}
         self._waker_descriptor = self._waker.fileno()
-        self._next_check = self._note_due = self._leave_by = math.inf
-        self._probed = 0.0
+        self._note_due = self._leave_by = math.inf
         self._tick: int | None = None  # This client has heard of every removal up to this time of the broker's.
-        self._turned = time.monotonic(), time.time()
         self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
         self.thread.start()
 
@@ -81,10 +78,8 @@ class IoThread:
             self.post(self._schedule_loads)
 
     def probe(self) -> None:
-        """Pings a broker that is slow to reply. The usual pings are too far apart to notice a frozen one soon."""
-        if self.session.calls and (now := time.monotonic()) - self._probed > _PROBE:
-            self._probed = now
-            self.post(self._probe)
+        if self.watchdog.wants_probe():
+            self.post(self.watchdog.probe)
 
     def _wake_once(self) -> None:
         if not self._woken:
@@ -103,14 +98,11 @@ class IoThread:
     # Everything below runs on the I/O thread.
 
     def submit(self, call: Call) -> None:
-        now, status = time.monotonic(), self.status
+        now = time.monotonic()
         if not self.session.calls:
-            status.expect(now)
+            self.status.expect(now)
         self.session.submit(call, now)
-        due = status.next_ping(waiting=True) if status.silent_since is None else now
-        if call.state is QUEUED:
-            due = min(due, now + _STALL)
-        self._next_check = min(self._next_check, due, math.inf if call.deadline is None else call.deadline + _OVERDUE)
+        self.watchdog.watch(call, now)
 
     def expedite(self, call: Call) -> None:
         self.session.expedite(call, time.monotonic())
@@ -152,10 +144,10 @@ class IoThread:
             self.status.changed.notify()
 
     def _turn(self) -> None:
-        due = min(self._next_check, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
+        due = min(self.watchdog.due, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
         ready = dict(self._poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
         now = time.monotonic()  # Taken before reading, so that a pause of this process is not the broker's silence.
-        self._note_pause(now)
+        self.watchdog.note_turn(now)
         if self._waker_descriptor in ready:
             self._waker.clear()
         self._woken = False
@@ -167,19 +159,12 @@ class IoThread:
             self._read_replies(now)
         if self._dialer.monitor in ready:
             self._read_monitor()
-        if now >= self._next_check:
+        if now >= self.watchdog.due:
             self._check(now)
         for work in [work for work, when in self._timers.items() if when <= now]:
             del self._timers[work]
             work()
         self._send_note(now)
-
-    def _note_pause(self, now: float) -> None:
-        """Notices that this process was frozen. Only the wall clock runs while a whole machine sleeps."""
-        (steady, wall), self._turned = self._turned, (now, time.time())
-        if (pause := max(now - steady, self._turned[1] - wall)) > self.status.lease:
-            for call in self.session.sent():
-                call.paused += pause
 
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
@@ -236,7 +221,7 @@ class IoThread:
                 self._tick = header.get("tick")
                 self._remove(header["kind"], header["name"])
             elif op == "pong":
-                self._pong(now)
+                self.watchdog.pong(now)
             elif "id" in header:
                 self.session.receive(header, frames, now)
         elif "error" in header:
@@ -246,18 +231,12 @@ class IoThread:
         self.session.removals += 1
         self.registry.remove(kind, name, self.session.removals, certain=certain)
 
-    def _pong(self, now: float) -> None:
-        window = self.session.window
-        if self.status.pings and self.status.pings.popleft() - window.moved >= _STALL and window.holds_writes:
-            window.stalled = True
-            self.session.send_held(now)
-
     def _say_hello(self) -> None:
         names = {"op": "hello", "client": self._id, "attempt": self._dialer.attempt, "revision": revisions.REVISION}
         known = {"open": [call.id for call in self.session.sent()], "since": self._tick}
         self._send(headers.pack({**names, **known, **self._options.introduction()}), ())
-        self._next_check = time.monotonic()
-        self.status.ask(self._next_check)
+        self.watchdog.due = now = time.monotonic()
+        self.status.ask(now)
 
     def _welcome(self, welcome: Header, now: float) -> None:
         status = self.status
@@ -280,7 +259,7 @@ class IoThread:
             self.session.missed_removal(kind, name, now - age)
         self.session.resume(same_data and not same_session, now, math.inf if same_session else life)
         self.registry.connected(same_data)
-        status.epoch, status.refusal, self._token, self._next_check = welcome["epoch"], None, welcome["session"], now
+        status.epoch, status.refusal, self._token, self.watchdog.due = welcome["epoch"], None, welcome["session"], now
         status.changed.notify()
 
     def _go_offline(self) -> None:
@@ -298,61 +277,18 @@ class IoThread:
         self._say_hello()
 
     def _refuse(self, error: Error) -> None:
-        self.status.refusal, self._next_check = error, 0.0
+        self.status.refusal, self.watchdog.due = error, 0.0
         self.status.changed.notify()
 
     def _check(self, now: float) -> None:
-        """Pings, and ends the calls that a silent broker cannot."""
-        status, session = self.status, self.session
-        refused = status.refusal and not session.online and now - status.asked > 1
+        """Replaces a socket that leads nowhere, and has the watchdog look at the calls."""
+        status = self.status
+        refused = status.refusal and not self.session.online and now - status.asked > 1
         if refused or status.is_dead(now) or self._dialer.is_misdirected(now):
             self._reconnect()
-        silence, deadline = status.silence(now), math.inf
-        for call in [call for call in session.calls.values() if not call.done]:
-            if status.refusal and not session.online:
-                session.abandon(call, status.refusal)
-            elif min(silence, now - call.since) > status.patience:
-                session.abandon(call, Unavailable(status.describe_silence()))
-            elif (
-                call.deadline is not None and call.deadline <= now and (why := self._hopeless(call, call.deadline, now))
-            ):
-                session.give_up(call, why)
-            elif call.deadline is not None:
-                deadline = min(deadline, call.deadline)
-        if session.window.holds_writes and not session.window.stalled:  # A ping will tell whether they are parked.
-            deadline = min(deadline, session.window.moved + _STALL)
-        waiting = bool(session.calls)
-        if status.silent_since is None and (now >= status.next_ping(waiting=waiting) or deadline <= now):
-            if status.wants_answer(now, waiting=waiting):
-                self._ping(now)
-            else:
-                session.tell({"op": "note"})
         if self.shm.mappings is not None:
             self.shm.mappings.prune()
-        answered = status.silent_since is None
-        due = status.next_ping(waiting=waiting) if answered else now + min(status.patience, status.lease, 1) / 4
-        self._next_check = min(due, max(deadline, now) + _OVERDUE)
-
-    def _hopeless(self, call: Call, deadline: float, now: float) -> str | None:
-        """Why a call whose deadline has passed cannot wait for the broker to say so, if it cannot."""
-        status = self.status
-        if status.silence(now) > GRACE or (status.lag(now) > GRACE and not (call.result or call.pulled)):
-            return status.describe_silence()
-        return self.describe_backlog() if call.state is QUEUED and now > deadline + GRACE else None
-
-    def describe_backlog(self) -> str:
-        limit = self.session.window.limit
-        return f"this client has {len(self.session.calls):,} requests open, and parked_requests is {limit:,}"
-
-    def _probe(self) -> None:
-        oldest, now = next(iter(self.session.calls.values()), None), time.monotonic()
-        if oldest and now - oldest.since > _PROBE and self.session.online and self.status.silent_since is None:
-            self._ping(now)
-
-    def _ping(self, now: float) -> None:
-        self.session.tell({"op": "ping"})
-        self.status.ask(now)
-        self.status.pings.append(now)
+        self.watchdog.check(now)
 
     def _send_note(self, now: float) -> None:
         """Confirmations and releases ride on other messages, but the broker's memory must not wait long for one."""

@@ -1,5 +1,6 @@
 """An ordered mapping for millions of keys. One dict of that size would stall the loop each time that it grew."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, MutableMapping
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ class ChainedDict(MutableMapping[K, V]):
 
     def __init__(self) -> None:
         self.parts: list[dict[K, V]] = [{}]
+        self._snapshots: dict[object, list[dict[K, V]]] = {}
 
     def __len__(self) -> int:
         return sum(map(len, self.parts))
@@ -32,10 +34,10 @@ class ChainedDict(MutableMapping[K, V]):
         part = self._part_for(key)
         if len(part) >= _PART and key not in part:
             self.parts.append(part := {})
-        part[key] = value
+        (self._unshared(part) if self._snapshots else part)[key] = value
 
     def __delitem__(self, key: K) -> None:
-        part = self._part_for(key)
+        part = self._unshared(self._part_for(key))
         del part[key]
         if not part:  # A dict keeps the table of its greatest size.
             self.parts = [each for each in self.parts if each] or [{}]
@@ -43,9 +45,24 @@ class ChainedDict(MutableMapping[K, V]):
     def get(self, key: K, default: Any = None) -> Any:
         return self._part_for(key).get(key, default)
 
-    def each_value(self) -> Iterator[V]:
-        """The values in order, far faster than `values` gives them."""
-        return itertools.chain.from_iterable(part.values() for part in self.parts)
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[Iterator[tuple[K, V]]]:
+        """The items as they are now, to be read at leisure. A part that changes meanwhile is copied first."""
+        self._snapshots[token := object()] = parts = list(self.parts)
+        try:
+            yield itertools.chain.from_iterable(part.items() for part in parts)
+        finally:
+            del self._snapshots[token]
+
+    def is_shared(self, part: dict[K, V]) -> bool:
+        return any(part is each for parts in self._snapshots.values() for each in parts)
+
+    def _unshared(self, part: dict[K, V]) -> dict[K, V]:
+        if not (self._snapshots and self.is_shared(part)):
+            return part
+        copy = part.copy()
+        self.parts = [copy if each is part else each for each in self.parts]
+        return copy
 
     def _part_for(self, key: object) -> dict[K, V]:
         """The part that holds a key, or else the last."""

@@ -1,6 +1,6 @@
 """Values by key. Each write gets a new revision, on which clients build their atomic operations."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -47,7 +47,8 @@ class Store(Resource):
     def close(self) -> None:
         entries, self.entries = self.entries, ChainedDict()
         for part in entries.parts:
-            self.context.chores.dispose(part, lambda entry: entry.value.size)
+            if not entries.is_shared(part):
+                self.context.chores.dispose(part, lambda entry: entry.value.size)
 
     def candidates(self) -> list[Request]:
         keys, self._awaited = self._awaited, []
@@ -58,17 +59,15 @@ class Store(Resource):
         return Reply({"keys": list(self.entries) if key is None else [key] * (key in self.entries)})
 
     def on_list(self, request: Request, now: float) -> Steps:
-        """The keys, and perhaps their entries, as of the first step. The lists shrink as they are used."""
-        keys, entries = list(self.entries), list(self.entries.each_value()) if request.args.get("entries") else []
-        self._reads.add(len(entries), now)
-        blocks: list[list[Value]] = []
-        while keys:
-            if blocks:
-                yield
-            count = _fitting(reversed(entries)) if entries else 4 * STEP
-            blocks.append(listing.block(keys[-count:], entries[-count:]))
-            del keys[-count:], entries[-count:]
-        return Reply({}, [value for block in reversed(blocks) for value in block])
+        """The keys, and perhaps their entries, as of the first step."""
+        whole, values = bool(request.args.get("entries")), list[Value]()
+        self._reads.add(len(self.entries) * whole, now)
+        with self.entries.snapshot() as items:
+            while some := _one_step(items, whole):
+                if values:
+                    yield
+                values += listing.block(list(some), list(some.values()) if whole else [])
+        return Reply({}, values)
 
     def on_len(self, request: Request, now: float) -> Outcome:
         return Reply({"len": len(self.entries)})
@@ -188,11 +187,13 @@ class Store(Resource):
         }
 
 
-def _fitting(entries: Iterable[Entry]) -> int:
-    """How many of these entries one step may copy."""
-    count = size = 0
-    for value, _, _ in entries:
-        count, size = count + 1, size + len(value.layout) + min(value.size, SMALL)
-        if count >= 2 * STEP or size >= CHUNK:
+def _one_step(items: Iterator[tuple[str, Entry]], whole: bool) -> dict[str, Entry]:
+    """As many of the next items as one step may copy."""
+    if not whole:
+        return dict(islice(items, 4 * STEP))
+    some, size = {}, 0
+    for key, entry in islice(items, 2 * STEP):
+        some[key], size = entry, size + len(entry.value.layout) + min(entry.value.size, SMALL)
+        if size >= CHUNK:
             break
-    return count
+    return some
