@@ -28,6 +28,7 @@ def test_a_short_run_meets_every_kind_of_fault_and_loses_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("sabotage", "verdict"), [("deduplication", "applied twice"), ("receipts", "applied twice"), ("journal", "lost")]
 )
+@pytest.mark.system
 def test_a_broker_that_is_broken_on_purpose_fails_the_run(tmp_path, sabotage, verdict):
     code, output = chaos(tmp_path, "--kills", 1, "--sabotage", sabotage)
     assert code == 1, output

@@ -65,6 +65,7 @@ def test_plays_recorded_frames_and_reports_as_text(bench, tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+@pytest.mark.system
 def test_an_interrupt_leaves_no_data_and_no_process(bench, client, stop):
     run = bench("--connections 2 --rate 1000 --seconds 600 --data frames --batches 1 --weights-mb 0.1")
     until(lambda: any(table["inserts"] for table in tables(client)))

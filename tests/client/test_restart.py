@@ -91,6 +91,7 @@ def test_an_actor_reopens_the_table_of_the_latest_run_with_its_fields(connect, s
     assert set(stats_of(writer)["fields"]) == {"n", "obs"}
 
 
+@pytest.mark.system
 def test_an_iterator_does_not_repeat_an_outage_that_is_over(connect, site):
     replay = connect(site.address, timeout=2).replay("t", capacity=4)
     batches = replay.batches(1, prefetch=4)

@@ -67,6 +67,7 @@ def test_a_relay_that_is_killed_loses_nothing(connect, shared_broker, vacant_add
         assert [held.pop(), held.pop(), blocked.result(PATIENCE), len(held)] == [1, 2, None, 0]
 
 
+@pytest.mark.system
 def test_a_relay_may_start_before_its_broker_and_outlive_it(connect, vacant_address):
     def diagnosis():
         with urllib.request.urlopen(f"{relay.http}/stats") as response:

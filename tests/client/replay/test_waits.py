@@ -102,6 +102,7 @@ def test_a_long_wait_logs_what_it_waits_for(connect, brisk_broker, caplog):
 
 
 @one_broker
+@pytest.mark.system
 def test_a_wait_for_data_outlasts_the_lease_and_the_connection_timeout(connect, brisk_broker, caplog):
     replay = connect(brisk_broker.address, timeout=2).replay("t", capacity=10)
     sample = in_thread(replay.sample, 1)
