@@ -6,7 +6,7 @@ import msgpack
 import numpy as np
 
 from tensorbroker.config.options import configure
-from tensorbroker.core.queue import Queue
+from tensorbroker.core.queue.queue import Queue
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.store import Store
 from tensorbroker.server.dispatcher import Dispatcher

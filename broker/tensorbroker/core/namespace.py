@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tensorbroker._errors import Invalid
-from tensorbroker.core.queue import Queue
+from tensorbroker.core.queue.queue import Queue
 from tensorbroker.core.replay.shard import new_table
 from tensorbroker.core.resource import Context, Resource, Scope
 from tensorbroker.core.store import Store

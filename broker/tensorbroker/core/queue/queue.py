@@ -8,7 +8,7 @@ from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.core.budget import UPLOAD
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
-from tensorbroker.core.queue_items import Consumer, Item, Items
+from tensorbroker.core.queue.items import Consumer, Item, Items
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of
 from tensorbroker.wire import Value
