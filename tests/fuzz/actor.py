@@ -84,7 +84,7 @@ class Actor:
         elif op == "replay.open":
             header["schema"] = tape.pick((None, Packed(schema)))
         elif op == "queue.settle":
-            header[tape.pick(("ack", "fail", "unused"))] = list(resource.items)[tape.byte() % 2 :] if resource else []
+            header[tape.pick(("ack", "fail", "unused"))] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
         elif op == "weights.fetch":
             header[tape.pick(("have", "held"))] = [origin, tape.byte() % 3]
         elif op == "broker.explain":

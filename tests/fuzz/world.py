@@ -80,5 +80,5 @@ def _fingerprint(resource):
         arrays += [resource.selector.tree.leaves] if resource.settings["alpha"] else []
         return contents.first, contents.end, resource.sampled, [array[:8].tobytes() for array in arrays]
     if isinstance(resource, Queue):
-        return [(item.id, item.holder) for item in resource.items.values()]
+        return [(run.id, run.count, run.holder) for run in resource.items.runs.values()]
     return dict(resource.entries) if isinstance(resource, Store) else (resource.version, resource.newest.values)

@@ -45,7 +45,7 @@ def _held(resource):
     if resource.kind == "store":
         return {key: decode(entry.value, LIMITS) for key, entry in resource.entries.items()}
     if resource.kind == "queue":
-        return [decode(item.value, LIMITS) for item in resource.items.values()]
+        return [decode(value, LIMITS) for _, _, value in resource.listing(0)]
     if resource.kind == "weights":
         return resource.version and (resource.version, decode(resource.newest.values[0], LIMITS))
     if (contents := resource.storage) is None:
@@ -161,7 +161,7 @@ class Harness:
         return self.call("queue.put", value_of(item), settings={"capacity": capacity})
 
     def ack(self, *positions):
-        ids = list(self.resource("queue").items)
+        ids = [item_id for item_id, _, _ in self.resource("queue").listing(0)]
         return self.call("queue.settle", ack=[ids[position] for position in positions])
 
     def publish(self, tree):

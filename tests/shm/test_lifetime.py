@@ -86,7 +86,7 @@ def test_a_killed_consumer_leaks_none_of_the_results_that_it_kept(root, broker, 
 
     def consume():
         kept = [queue.pop() for _ in range(4)]
-        assert len(segments(root)) == len(kept)
+        assert (len(queue), len(segments(root))) == (0, len(kept))
         die()
 
     for mark in range(4):

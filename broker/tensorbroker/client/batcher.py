@@ -1,40 +1,40 @@
-"""Joins background writes, such as inserts and priority updates, into few messages.
+"""Joins background writes, such as inserts, priority updates and puts, into few messages.
 
 A caller takes credit, appends a snapshot and goes on. The I/O thread keeps a few messages in flight, and joins all
 that piles up behind them into the next one, since it is the cost of a message that bounds small inserts. After each
 message it lingers for more writes, unless someone waits for them, or a call follows that they must go before.
 """
 
-import functools
+import abc
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tensorbroker._errors import Error, Finished, Unavailable
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.connection import Connection
-from tensorbroker.images.dedup import Encoded, sections
 from tensorbroker.protocol import WRITE, Call
-from tensorbroker.wire import CHUNK, Header, Value, padding
+from tensorbroker.wire import CHUNK, Header, Value
 
 WINDOW = 8 << 20  # Unacknowledged bytes at which the next write waits.
 _IN_FLIGHT = 2
 _MOST_IN_FLIGHT = 64  # This many may go when a call behind them forces the writes out.
-_ENTRY_OVERHEAD = 512
-_LINGER = 0.02  # Seconds.
+ENTRY_OVERHEAD = 512
 
 
 class Write(NamedTuple):
     header: Header  # Neighbours with the very same header object are joined, unless their data is a finished value.
     rows: int
-    data: list[bytes] | Encoded | Value  # A list has each column's bytes.
+    data: Any
     credit: int
 
 
-class Batcher(BackgroundWriter):
+class Batcher(BackgroundWriter, abc.ABC):
     """A queue of writes, counted in bytes of credit. Callers append under a lock, and the I/O thread empties it."""
+
+    linger = 0.02  # Seconds.
 
     def __init__(self, connection: Connection, keep_owner: Callable[[], None]) -> None:
         super().__init__(keep_owner)
@@ -62,7 +62,7 @@ class Batcher(BackgroundWriter):
             connection.require_open()
             end, entries = self.queued, []
             for write in writes:
-                end += write.credit + _ENTRY_OVERHEAD
+                end += write.credit + ENTRY_OVERHEAD
                 entries.append((write, end))
             try:
                 self._queue += entries
@@ -94,10 +94,10 @@ class Batcher(BackgroundWriter):
     def _send_or_linger(self) -> None:
         self._scheduled = True
         self._connection.backlog[self._send_before_call] = None
-        if self._urgent or time.monotonic() >= self._sent + _LINGER or self.queued - self.answered >= WINDOW // 4:
+        if self._urgent or time.monotonic() >= self._sent + self.linger or self.queued - self.answered >= WINDOW // 4:
             self._send(_IN_FLIGHT)
         else:
-            self._connection.later(self._sent + _LINGER, self._send_or_linger)
+            self._connection.later(self._sent + self.linger, self._send_or_linger)
 
     def _send_before_call(self, overtakes: int) -> None:
         if len(self._queue) > overtakes:
@@ -119,8 +119,8 @@ class Batcher(BackgroundWriter):
         if self._queue:
             return
         self._urgent = False
-        if before < self._sent < before + 2 * _LINGER:  # The caller is busy, so it is spared a wake for each write.
-            self._connection.later(self._sent + _LINGER, self._send_or_linger)
+        if before < self._sent < before + 2 * self.linger:  # The caller is busy, so it is spared a wake for each write.
+            self._connection.later(self._sent + self.linger, self._send_or_linger)
             return
         self._scheduled = False
         if self._queue:  # A caller added a write just now, and saw the flag still set.
@@ -129,23 +129,22 @@ class Batcher(BackgroundWriter):
             self._connection.backlog.pop(self._send_before_call, None)
 
     def _next_message(self) -> tuple[Call, int]:
-        (header, count, data, size), end = self._queue.popleft()
-        if isinstance(data, Value):
-            return Call({**header, "count": count}, [data]), end
-        batches: list[Any] = [data]
-        most = self.message_bytes // 2
-        while self._queue:
-            write = self._queue[0][0]
-            if write.header is not header or isinstance(write.data, Value) or size + write.credit > most:
+        first, end = self._queue.popleft()
+        if isinstance(first.data, Value):
+            return Call({**first.header, "count": first.rows}, [first.data]), end
+        writes, room, queue = [first], self.message_bytes // 2 - first.credit, self._queue
+        while queue:
+            write = queue[0][0]
+            room -= write.credit
+            if write.header is not first.header or isinstance(write.data, Value) or room < 0:
                 break
-            batches.append(write.data)
-            count, size, end = count + write.rows, size + write.credit, self._queue.popleft()[1]
-        if isinstance(data, list):
-            return Call({**header, "count": count}, [_join(zip(*batches, strict=True))]), end
-        call = Call({**header, "count": count, "floor": batches[-1].floor})
-        _attach_images(batches, call, whole=False)
-        call.make_whole = functools.partial(_attach_images, batches, whole=True)
-        return call, end
+            writes.append(write)
+            end = queue.popleft()[1]
+        return self._join(writes), end
+
+    @abc.abstractmethod
+    def _join(self, writes: list[Write]) -> Call:
+        """One call for neighbouring writes."""
 
     def _finished(self, call: Call) -> None:
         index = self.in_flight.index(call)
@@ -169,21 +168,3 @@ class Batcher(BackgroundWriter):
         if isinstance(error, Unavailable | Finished):
             while self._queue:
                 self._ends[-1] = self._queue.popleft()[1]
-
-
-def _attach_images(batches: list[Encoded], call: Call, *, whole: bool) -> None:
-    images = sections(batches, whole=whole)
-    call.header["sections"] = list(map(len, images))
-    call.values = [_join([*zip(*(batch.columns for batch in batches), strict=True), *zip(images)])]
-
-
-def _join(columns: Iterable[Sequence[bytes]]) -> Value:
-    """Each column's pieces end to end, with every column aligned."""
-    pieces: list[bytes] = []
-    size = 0
-    for column in columns:
-        if length := sum(map(len, column)):
-            pieces.append(padding(size))
-            size += len(pieces[-1]) + length
-            pieces += column
-    return Value(b"", size, [b"".join(pieces)])

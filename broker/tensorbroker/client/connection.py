@@ -90,7 +90,8 @@ class Connection:
 
     def supports(self, addition: str, deadline: float | None) -> bool:
         """Whether the broker, and any relay on the way, has an addition to the wire."""
-        self.connected(deadline)
+        if self.status.epoch is None:
+            self.connected(deadline)
         return addition not in self._io.session.lacked
 
     def is_answering(self) -> bool:
@@ -113,6 +114,9 @@ class Connection:
         if call.error is not None:
             raise fresh(call.error)
         return call
+
+    def set_waiting(self, call: Call, waiting: bool) -> None:
+        self.post(functools.partial(self._io.session.set_waiting, call, waiting))
 
     def deliver(self, call: Call) -> None:
         """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""
@@ -191,6 +195,11 @@ class Connection:
             writer.hurry()
             step = functools.partial(writer.progress.wait, condition)
             self.wait(step, lambda: self.explain(writer, deadline), deadline)
+
+    def send_lingering(self) -> None:
+        """Sends the writes that linger for company, as a call would."""
+        if self.backlog:
+            self.post(self._io.send_backlog)
 
     def flush(self, writer: BackgroundWriter, deadline: float | None) -> None:
         self.wait_for(writer, writer.flushed(), deadline)

@@ -107,6 +107,10 @@ class IoThread:
     def expedite(self, call: Call) -> None:
         self.session.expedite(call, time.monotonic())
 
+    def send_backlog(self, overtakes: int = 0) -> None:
+        for send_writes in list(self.backlog):
+            send_writes(overtakes)
+
     def later(self, when: float, work: Callable[[], None]) -> None:
         self._timers[work] = when
 
@@ -174,8 +178,7 @@ class IoThread:
             elif work.state is not NEW:  # A caller posts a call again when it starts to wait for it.
                 self.expedite(work)
             else:
-                for send_writes in list(self.backlog):
-                    send_writes(work.overtakes)
+                self.send_backlog(work.overtakes)
                 self.submit(work)
 
     def _read_replies(self, now: float) -> None:

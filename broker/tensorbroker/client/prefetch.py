@@ -46,6 +46,9 @@ class Source(abc.ABC, Generic[T]):
         """Whether a batch that was fetched ahead must not be handed over any more."""
         return self.state.is_outdated(call)
 
+    def set_waiting(self, call: Call, waiting: bool) -> None:
+        """The consumer has begun to wait for this batch, or has given up."""
+
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
 
@@ -160,7 +163,12 @@ class _Prefetcher(Generic[T]):
             if first.call.state in (NEW, QUEUED):  # The window may hold it, until it is posted again.
                 self._carrier.post(first.call)
             step = functools.partial(self._changed.wait, lambda: first.ready or self.closed)
-            self.connection.wait(step, lambda: self._carrier.explain(first.call), deadline)
+            try:
+                self._source.set_waiting(first.call, True)
+                self.connection.wait(step, lambda: self._carrier.explain(first.call), deadline)
+            except BaseException:
+                self._source.set_waiting(first.call, False)
+                raise
         if self.closed:
             raise self.ending()
         return first

@@ -61,6 +61,8 @@ class Changes:
 class ChangeLog(Generic[AnyResource]):
     """Takes the changes of a whole broker, and queues the effects that are ready to be sent."""
 
+    keeps_values = False  # It holds on to each value that it is given, until that is dropped.
+
     def __init__(self) -> None:
         self.effects: deque[Effect] = deque()
         self._ignored = Changes()
@@ -73,7 +75,7 @@ class ChangeLog(Generic[AnyResource]):
         """Raises, before a write is applied or a resource is created, if that could not be kept."""
 
     def defined(self, resource: AnyResource) -> None:
-        """A table or a queue was created, or a table's fields were fixed."""
+        """A table or a queue was created, or a table's fields were fixed, or a queue was finished."""
 
     def removed(self, resource: AnyResource) -> None:
         """All that was reported of a resource is gone. It takes a new origin before it reports anything more."""
@@ -83,6 +85,9 @@ class ChangeLog(Generic[AnyResource]):
 
     def finished(self, namespace: str, finished: bool) -> None:
         """A namespace's run has ended, or has begun anew."""
+
+    def progressed(self, partial: Answer) -> None:
+        """A request that is still open has been applied in part. Its retry must find this reply, and go on from it."""
 
     def emit(self, effect: Answer | Announce) -> None:
         """Passes an effect on, once the changes that it reveals are safe."""

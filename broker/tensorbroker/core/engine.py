@@ -46,8 +46,19 @@ class Engine:
         """Whether there is work for the next `turn`."""
         return self._behind or bool(self.context.chores)
 
+    @property
+    def next_due(self) -> float:
+        alarms = self.context.alarms
+        return min(self.deadlines.next, *alarms.values()) if alarms else self.deadlines.next
+
     def turn(self, now: float) -> None:
         """Goes on with the work that was too long for one turn of the loop, and ends the waits that are overdue."""
+        alarms = self.context.alarms
+        if alarms and min(alarms.values()) <= now:
+            for resource in [resource for resource, when in alarms.items() if when <= now]:
+                del alarms[resource]
+                resource.notify()
+            self._run(now)
         if self.busy:
             self._behind = False
             self.context.chores.step()
@@ -69,6 +80,12 @@ class Engine:
         self._run(now)
         if request.state in WAITING:
             self._bound(request, now)
+
+    def reconsider(self, request: Request, now: float) -> None:
+        """Tries a parked request again, since its client has changed what it asks."""
+        if request in self._parked and self._parked[request].resource is not None:
+            self._attempt(request, now)
+            self._run(now)
 
     def fail(self, request: Request, error: Error, now: float) -> None:
         self._answer(request, Reply.of(error))
@@ -192,8 +209,13 @@ class Engine:
         if session not in resource.users:
             resource.users.add(session)
             session.used.add((request.kind, request.name))
+        applied = request.applied
         outcome = resource.handle(request, now)
         side = resource.writers if operation.write else resource.readers
+        if request.applied > applied and not isinstance(outcome, Reply):
+            self.context.change_log.progressed(Answer(request, session.note_progress(request)))
+            side.serve(session, now)
+            resource.notify()
         if isinstance(outcome, Reply):
             count_reply(request, outcome, side, now)
             self._answer(request, outcome)
@@ -298,7 +320,7 @@ class Engine:
             if self.waiting_bytes + request.reassembler.expected <= WAITING_ROOM:
                 request.waiting_bytes = request.reassembler.expected
                 self.waiting_bytes += request.waiting_bytes
-            elif request.operation.ordered:
+            elif request.operation.ordered and not request.applied:  # Only one in each queue has begun.
                 request.values = None
                 request.reassembler.discard()
         if request.deadline is not None:
@@ -324,7 +346,7 @@ class Engine:
             self.context.budget.charge(-request.reserved, UPLOAD)
         self.waiting_bytes -= request.waiting_bytes
         request.reserved = request.waiting_bytes = 0
-        request.values, request.reassembler = (), None
+        request.values, request.reassembler, request.plan = (), None, None
 
 
 def fault(error: Exception, what: str) -> Error:

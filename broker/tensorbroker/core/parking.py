@@ -55,4 +55,4 @@ def count_reply(request: Request, reply: Reply, side: WaitStats, now: float) -> 
         side.serve(session, now)
         if operation.items is not None:
             count = session.produce if operation.write else session.items_out.add
-            count(operation.items(request.args, reply.values), now)
+            count(operation.items(request, reply), now)

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Finished, Invalid, quote
+from tensorbroker.core.blocks import Blocks
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.chores import Chores
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
@@ -43,11 +44,16 @@ class Context:
     change_log: ChangeLog["Resource"] = field(default_factory=ChangeLog)
     notified: dict["Resource", None] = field(default_factory=dict)  # Their parked requests may now be served.
     starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
-    jammed: dict["Resource", None] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
+    jammed: dict["Resource", Any] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
+    alarms: dict["Resource", float] = field(default_factory=dict)  # They are to be notified at these times.
+    blocks: Blocks = field(init=False)
     chores: Chores = field(default_factory=Chores)
     removals: RemovalLog = field(default_factory=RemovalLog)
     resources: int = 0  # This leaves out the vacant ones.
     _origin: int = 0
+
+    def __post_init__(self) -> None:
+        self.blocks = Blocks(self.budget.limit)
 
     def new_origin(self, now: float) -> int:
         """The time in 32 ns ticks since 2020. Ids count on from it more slowly, so no later resource repeats one."""
@@ -81,6 +87,7 @@ class Resource(abc.ABC):
 
     kind: ClassVar[str]
     schema: bytes | None = None  # Only a table has one, once its fields are fixed.
+    finished = False  # Only a queue can be finished by itself.
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         self.name, self.settings, self.namespace = name, settings, namespace
@@ -167,6 +174,9 @@ class Resource(abc.ABC):
     def notify(self) -> None:
         if self.wait_queues:
             self.context.notified[self] = None
+
+    def notify_at(self, when: float) -> None:
+        self.context.alarms[self] = min(when, self.context.alarms.get(self, when))
 
     def require_running(self) -> None:
         if self.namespace.finished:

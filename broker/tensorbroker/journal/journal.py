@@ -26,6 +26,8 @@ _NOTHING = Stored(None, ())
 class Journal(ChangeLog[Resource]):
     """Each resource's log, and the replies that wait for the disk. The loop's thread owns it."""
 
+    keeps_values = True
+
     def __init__(self, path: Path, fsync: Fsync, wake: Callable[[], None]) -> None:
         """`wake` is called, on another thread, when there is news for the next `turn`."""
         super().__init__()
@@ -107,6 +109,10 @@ class Journal(ChangeLog[Resource]):
         else:
             self._own.drop([FINISHED + namespace])
         self._changed[self._own] = None
+
+    def progressed(self, partial: Answer) -> None:
+        request = partial.request
+        self._commit(self._logs.get((request.session.namespace, request.kind, request.name)), partial)
 
     def emit(self, effect: Answer | Announce) -> None:
         if isinstance(effect, Announce):  # The version's record is written with the publisher's answer, which is next.

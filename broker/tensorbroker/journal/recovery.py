@@ -162,6 +162,8 @@ class Recovery:
             elif any(volume.contents for volume in self.volumes):  # The broker has a newer volume of its own.
                 raise _Superseded
             found.contents = CONTENTS[kind](found.resource, self._engine.context.limits)
+        if found.resource is not None and begin.get("finished"):
+            found.resource.finished = True
         found.contents.begin(begin)
 
     def _restore(self, found: Found) -> None:

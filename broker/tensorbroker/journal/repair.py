@@ -68,7 +68,11 @@ def _volume(path: Path, writer: DiskWriter, owner: Resource | None, origin: int,
     def identity() -> Header:
         if owner is None:
             return {"replaces": replaces}
-        names = {"namespace": owner.namespace.name, "name": owner.name}
+        names = {
+            "namespace": owner.namespace.name,
+            "name": owner.name,
+            **({"finished": True} if owner.finished else {}),
+        }
         return {**names, "settings": owner.settings, "schema": owner.schema, "replaces": replaces}
 
     return Volume(path / folder.volume_name(owner.kind if owner else folder.OWN, origin), writer, identity)

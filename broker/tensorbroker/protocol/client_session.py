@@ -57,6 +57,12 @@ class ClientSession:
             self.window.expedite(call)
             self.send_held(now)
 
+    def set_waiting(self, call: Call, waiting: bool) -> None:
+        """Tells the broker that someone has begun, or ceased, to wait for a call that was made ahead."""
+        call.header = {**call.header, "waiting": waiting}
+        if call.state is SENT and self.online:
+            self.tell({"op": "waiting", "id": call.id, "waiting": waiting})
+
     def send_held(self, now: float) -> None:
         if self.online and self.window.held:
             for call in self.window.due(now):

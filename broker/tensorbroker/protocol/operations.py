@@ -6,7 +6,7 @@ The engine and the journal read these declarations, and know no operation by nam
 import functools
 import math
 import operator
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any
@@ -42,7 +42,7 @@ class Operation:
     polls: bool = False  # Its client waits by asking again and again, which the stats count as waiting.
     watch_flag: str | None = None  # With this field set it is always parked, which the stats do not count as waiting.
     served_if: Callable[[Header], bool] | None = None  # The stats count it as served only if this holds of its header.
-    items: Callable[[Header, Sized], int] | None = None  # It moves so many items, given its header and reply's values.
+    items: Callable[[Any, Any], int] | None = None  # It moves so many items, given the request and its reply.
     _sound_types: set[tuple[type, ...]] = field(default_factory=set)  # Headers with these field types have passed.
 
     def check(self, header: Header) -> None:
@@ -56,9 +56,15 @@ class Operation:
             self._sound_types.add(types)
 
 
+def _count(request: Any, reply: Any) -> int:
+    return int(request.args["count"])
+
+
 _fields = dict[str, Types]
 _write = functools.partial(Operation, write=True, ordered=True)
 _read = functools.partial(Operation, bulky=True)
+
+MOST_ITEMS = 2048  # One put carries at most so many.
 
 KINDS = ("replay", "queue", "store", "weights")
 
@@ -76,20 +82,22 @@ OPERATIONS: dict[str, Operation] = {
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
         | _fields(continues=FLAG),
-        items=lambda header, _: header["count"],
+        items=_count,
     ),
     "replay.update": Operation(_fields(count=INT), moot_if_absent=True, holds_others=False),
-    "replay.sample": _read(
-        _fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=lambda header, _: header["count"]
-    ),
+    "replay.sample": _read(_fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=_count),
     "replay.weigh": Operation(polls=True),
     "replay.draw": _read(
         _fields(count=INT, charge=INT, by_mass=FLAG, excess=optional(NUMBER), highest=optional(NUMBER)),
-        items=lambda header, _: header["count"],
+        items=_count,
         served_if=lambda header: header["count"] > 0 or header["charge"] > 0,  # A learner that is held draws nothing.
     ),
-    "queue.put": _write(_fields(version=optional(INT)), items=lambda *_: 1),
-    "queue.get": _read(_fields(count=INT, consumer=optional(INT)), items=lambda _, values: len(values)),
+    "queue.put": _write(_fields(version=optional(INT), runs=optional(LIST)), items=lambda request, _: request.applied),
+    "queue.get": _read(
+        _fields(count=INT, consumer=optional(INT), runs=FLAG, max_wait=optional(NUMBER), waiting=FLAG),
+        items=lambda _, reply: len(reply.result["items"]),
+    ),
+    "queue.finish": Operation(write=True, frees=True),
     "queue.settle": Operation(
         _fields(ack=optional(LIST), fail=optional(LIST), unused=optional(LIST), consumer=optional(INT), leave=FLAG),
         moot_if_absent=True,

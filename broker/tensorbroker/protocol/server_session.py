@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import Any
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.protocol.downloads import Downloads
@@ -79,6 +80,8 @@ class Request:
     pulled: int = 0  # The broker has asked for so many chunks of its values.
     reserved: int = 0  # So many bytes of the memory limit are set aside for its values.
     waiting_bytes: int = 0  # It holds so many bytes of the engine's waiting room.
+    applied: int = 0  # So many of its items are in, if it is a write that is applied as room comes free.
+    plan: Any = None  # Its resource keeps here what it has worked out, from one try to the next.
 
     def advance(self, event: RequestEvent) -> None:
         try:
@@ -97,6 +100,11 @@ class Reply:
     @classmethod
     def of(cls, error: Error) -> "Reply":
         return cls({"error": type(error).__name__, "message": str(error)})
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it only says how far its request has come. Such a reply is kept, and never sent."""
+        return "partial" in self.result
 
     @property
     def size(self) -> int:
@@ -155,7 +163,10 @@ class Session:
         limits.check("name_length", len(name), "characters in a name")
         timeout = header.get("timeout")
         deadline = None if timeout is None else now + timeout
-        return Request(self, header["id"], kind, verb, name, operation, header, deadline)
+        request = Request(self, header["id"], kind, verb, name, operation, header, deadline)
+        if begun := self.replies.get(request.id):
+            request.applied = begun.result["partial"]
+        return request
 
     def note_loads(self, loaded: object, limits: Limits, now: float) -> None:
         entries = loaded.items() if isinstance(loaded, dict) else [(None, None)]  # The match refuses the latter.
@@ -193,6 +204,10 @@ class Session:
     def sequence_of(self, request: Request) -> list[Request]:
         """The open requests that this one takes its turn among, in order."""
         return list(self._sequences[request.kind, request.name]) if request.operation.ordered else [request]
+
+    def note_progress(self, request: Request) -> Reply:
+        self.replies[request.id] = reply = Reply({"partial": request.applied})
+        return reply
 
     def remember(self, request_id: int, reply: Reply) -> None:
         self.replies[request_id] = reply

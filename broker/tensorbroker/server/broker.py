@@ -90,7 +90,7 @@ class Server(EventLoop):
         dispatcher.reporter.advance(now)
         dispatcher.responder.end_turn(now)
         busy = dispatcher.sessions.busy or dispatcher.engine.busy or dispatcher.reporter.busy
-        return 0.0 if busy or dispatcher.responder.busy else dispatcher.engine.deadlines.next
+        return 0.0 if busy or dispatcher.responder.busy else dispatcher.engine.next_due
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         self._dispatcher.reporter.ask(query, answer, now)

@@ -132,15 +132,18 @@ class Dispatcher:
             try:
                 if op == "cancel":
                     self.engine.fail(request, Error("cancelled"), now)
+                elif op == "waiting":
+                    request.args["waiting"] = bool(header.get("waiting"))
+                    self.engine.reconsider(request, now)
                 elif op == "chunk" and request.state is RequestState.UPLOADING:
                     self._take_chunk(request, frames, now)
                 elif op != "chunk" and request.state is RequestState.RESENDING:
                     self._replace(request, header, frames, now)
             except Error as error:
                 self.engine.fail(request, error, now)
-        elif op == "chunk":
-            return  # The chunk's request has been answered or dropped.
-        elif (reply := session.replies.get(request_id)) is not None:
+        elif op in ("chunk", "waiting"):
+            return  # The request has been answered or dropped.
+        elif (reply := session.replies.get(request_id)) is not None and not reply.is_partial:
             self.responder.reply(session, request_id, reply, now)
         elif op == "cancel":
             raise Error("cancelled")
@@ -149,7 +152,9 @@ class Dispatcher:
 
     def _start(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
         limits = self.config.limits
-        limits.check("parked_requests", len(session.open) + len(session.replies) + 1, "open requests of one client")
+        if len(session.open) + len(session.replies) >= limits.parked_requests:
+            count = len({*session.open, *session.replies, header["id"]})  # One that is applied in part is in both.
+            limits.check("parked_requests", count, "open requests of one client")
         request = self._parse(session, header, frames, now)
         if request.kind == "broker":
             self._admin.serve(request, now)

@@ -15,12 +15,14 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker._limits import DEEPEST, Limits
-from tensorbroker.wire.leaves import array_types, is_array
+from tensorbroker.wire.leaves import array_types, dissect, is_array
 
 Path = tuple[Any, ...]
 BranchOf = Callable[[Any], Any]
 Slot = tuple[Path, Any, Any]
 """A leaf's path, the leaf, and the branch that holds it. No branch holds a tree that is one leaf."""
+
+NUMBERS = frozenset({bool, int, float})
 
 _SEQUENCES = list, tuple
 _BRANCHES = dict, list, tuple, Mapping
@@ -28,6 +30,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _KEYS = frozenset({str, int})
 _USUAL_LEAVES = _SCALARS | {np.ndarray}  # They are ruled out first, since asking about Mapping is slow.
 _INLINE_TEXT = 256  # Longer strings and bytes are leaves, which keeps headers small.
+_LONGEST_SIGNATURE = 400  # This also bounds the depth of `sign`, which adds two entries at each level.
 
 
 def dotted(path: Path) -> str:
@@ -225,3 +228,53 @@ def renumber(node: Any, numbers: dict[int, int]) -> Any:
         for child in node.values() if type(node) is dict else node:
             renumber(child, numbers)
     return node
+
+
+def lift_scalars(node: Any, first: int, scalars: list[Any]) -> Any:
+    """A tagged form whose small scalars have become leaves, numbered from `first`. `scalars` gains them in order."""
+    if type(node) is dict:
+        return {key: lift_scalars(child, first, scalars) for key, child in node.items()}
+    if type(node) is list and node[0] in ("list", "tuple"):
+        return [node[0], *(lift_scalars(child, first, scalars) for child in node[1:])]
+    if type(node) is list and node[0] == "leaf":
+        return node
+    scalars.append(node)
+    return ["leaf", first + len(scalars) - 1]
+
+
+def lower_scalars(node: Any, first: int, scalars: Sequence[Any]) -> Any:
+    """The mirror of `lift_scalars`."""
+    if type(node) is dict:
+        return {key: lower_scalars(child, first, scalars) for key, child in node.items()}
+    if node[0] == "leaf":
+        return node if node[1] < first else scalars[node[1] - first]
+    return [node[0], *(lower_scalars(child, first, scalars) for child in node[1:])]
+
+
+def sign(node: Any, signature: list[Any], arrays: list[Any], numbers: list[Any]) -> None:
+    """Adds a tree's arrays and Python numbers to their lists, and all else that tells trees apart to `signature`.
+
+    This is the quick walk, for small trees that come again and again. It raises `Invalid` at any other.
+    """
+    kind = type(node)
+    if kind is np.ndarray:
+        signature += node.dtype, node.shape
+        arrays.append(node)
+    elif kind in NUMBERS:
+        signature.append(kind)
+        numbers.append(node)
+    elif (branch := node if kind is dict else as_branch(node)) is not None:
+        if len(signature) + len(branch) > _LONGEST_SIGNATURE:
+            raise Invalid("the tree is not small")
+        is_sequence = kind is not dict and isinstance(branch, _SEQUENCES)
+        signature += (kind, len(branch)) if is_sequence else (dict, tuple(branch.keys()))
+        for child in branch if is_sequence else branch.values():
+            sign(child, signature, arrays, numbers)
+    elif node is None or (kind in (str, bytes) and len(node) <= _INLINE_TEXT and node.isascii()):
+        signature += kind, node
+    elif (is_array(node) and getattr(node, "is_cpu", True)) or isinstance(node, np.number | np.bool_):
+        leaf_kind, dtype, array = dissect(node)
+        signature += leaf_kind, dtype, array.shape
+        arrays.append(array)
+    else:
+        raise Invalid("the tree has a leaf that is not quick to read")

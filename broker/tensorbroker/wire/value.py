@@ -54,6 +54,12 @@ class Value:
             return [np.ndarray(shape, dtype, frame, offset) for offset, dtype, shape, _ in parts]
         return [self.array(*part) for part in parts]
 
+    def view(self, offset: int, size: int) -> memoryview:
+        """Some bytes, which are copied only if they lie in several frames."""
+        if len(self.frames) == 1:
+            return memoryview(self.frames[0])[offset : offset + size]
+        return self.array(offset, np.dtype(np.uint8), (size,), size).data
+
     def copy_to(self, offset: int, out: Array) -> None:
         """Fills the uint8 array `out` from `offset` on."""
         if not len(out):

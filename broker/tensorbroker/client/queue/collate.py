@@ -9,6 +9,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves, mismatch
 from tensorbroker.wire.codec import as_sent, decode
+from tensorbroker.wire.form import form_of
 from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
 
 
@@ -17,9 +18,32 @@ class _Unstacked:
         self.leaf, self.array = leaf, array
 
 
-def stack(values: Sequence[Value], limits: Limits, buffers: Buffers, revive: Revive) -> Any:
+Runs = Sequence[tuple[bytes | None, int, int]] | None
+"""The form, the count and the first offset of the items in each of a reply's values. One with no form is one item."""
+
+
+def items_in(values: Sequence[Value], runs: Runs, limits: Limits, revive: Revive) -> list[Any]:
+    """Each item by itself. One of a run is copied, so that keeping it pins no other."""
+    items = []
+    for value, (data, count, start) in zip(values, runs or [(None, 1, 0)] * len(values), strict=True):
+        if data is None:
+            items.append(decode(value, limits, revive))
+        else:
+            form = form_of(data, limits)
+            rows, stride = value.view(start, count * form.stride), form.stride
+            items += [form.item(bytearray(rows[n * stride : (n + 1) * stride]), revive) for n in range(count)]
+    return items
+
+
+def stack(values: Sequence[Value], runs: Runs, limits: Limits, buffers: Buffers, revive: Revive) -> Any:
     """One tree, with a new first axis on each leaf. Numbers become arrays; strings, bytes and None become lists."""
-    items = [decode(value, limits, _unstacked) for value in values]
+    if runs and (data := runs[0][0]) is not None and all(run[0] == data for run in runs):
+        rows = [
+            (value.view(start, value.size - start), count)
+            for value, (_, count, start) in zip(values, runs, strict=True)
+        ]
+        return form_of(data, limits).stack(rows, buffers.take, revive)
+    items = items_in(values, runs, limits, _unstacked)
     stacked = {path: _stack_leaves(path, nodes, buffers, revive) for path, nodes in zip_leaves(items)}
     return map_leaves(lambda path, _: stacked[path], items[0])
 

@@ -1,6 +1,7 @@
 """The handle of a queue."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
 from tensorbroker.client.queue.reservation import Reservation
 from tensorbroker.client.queue.source import Collate, ItemSource, QueueState
-from tensorbroker.protocol import Settings, integer
+from tensorbroker.protocol import Settings, integer, number
 
 _consumers = itertools.count(1)
 
@@ -30,12 +31,29 @@ class Queue(Handle):
     def __init__(self, connector: Connector, name: str, passed: Settings) -> None:
         super().__init__(connector, name)
         self._address = declare(connector, QueueState, name, passed)
+        self._put = self._header("put")
 
-    def put(self, tree: Any, *, version: int | None = None, timeout: float | None = None) -> None:
-        """Returns once the broker has admitted a copy. `version` is that of the weights that made it."""
-        deadline, version = deadline_of(timeout), _version(version)
-        self._local().attach(self._address, deadline)
-        self._call("put", deadline, [self._connector.connection.encode(tree, deadline)], version=version)
+    def put(self, tree: Any, *, version: int | None = None, wait: bool = True, timeout: float | None = None) -> None:
+        """Returns once the broker has admitted a copy. `version` is that of the weights that made it.
+
+        With `wait=False` the copy goes in the background, and a failure is raised by a later call on this queue.
+        """
+        state, deadline, version = self._local(), deadline_of(timeout), _version(version)
+        settings = state.settings or state.open(self._address, deadline)
+        if wait:
+            state.puts.put(self._put, tree, version, deadline)
+        else:
+            state.puts.put_later(self._put, tree, version, settings, deadline)
+
+    def flush(self, *, timeout: float | None = None) -> None:
+        """Waits until the broker has admitted all of this client's background puts."""
+        self._local().puts.catch_up(deadline_of(timeout))
+
+    def finish(self, *, timeout: float | None = None) -> None:
+        """Flushes, and then ends this queue alone: its producers get `Finished`, and its consumers drain it."""
+        deadline = deadline_of(timeout)
+        self._local().puts.catch_up(deadline)
+        self._call("finish", deadline)
 
     @contextlib.contextmanager
     def reserve(self, like: Any, *, version: int | None = None, timeout: float | None = None) -> Iterator[Any]:
@@ -47,7 +65,9 @@ class Queue(Handle):
         max_bytes = state.attach(self._address, deadline)["max_bytes"]
         reservation = Reservation(self._connector.connection, state.reservations, like, max_bytes, deadline)
         yield reservation.out
-        self._call("put", deadline_of(timeout), [reservation.seal()], version=version)
+        value, deadline = reservation.seal(), deadline_of(timeout)
+        state.puts.catch_up(deadline)
+        self._call("put", deadline, [value], version=version)
 
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
@@ -58,7 +78,7 @@ class Queue(Handle):
         try:
             yield item
             verdict = {"ack": ids}
-            source.settle(**verdict)
+            source.acknowledge(ids)
         except BaseException:  # Ctrl-C may also have come before the acknowledgement went.
             source.settle(**verdict)
             raise
@@ -73,7 +93,7 @@ class Queue(Handle):
             taken = None
         taken = taken or source.take_one(deadline)
         try:
-            source.settle(ack=taken[1])
+            source.acknowledge(taken[1])
         except BaseException:  # Ctrl-C may have come after the acknowledgement went, so the next call returns the item.
             interrupted.appendleft(taken)
             raise
@@ -86,16 +106,24 @@ class Queue(Handle):
         prefetch: int = 2,
         collate: Collate = "stack",
         device: Any = None,
+        max_wait: float | None = None,
         timeout: float | None = None,
     ) -> Batches[Any]:
-        """Whole batches until `finish()` has drained the queue. Each is acknowledged when the next is asked for."""
+        """Whole batches until `finish()` has drained the queue. Each is acknowledged when the next is asked for.
+
+        With `max_wait`, a consumer that is waiting gets a short batch once an item has been ready for so many seconds.
+        """
         if not callable(collate) and collate not in ("stack", "list"):
             raise Invalid(f"collate must be 'stack', 'list' or a function, not {quote(collate)}")
         consumer = next(_consumers)
-        return Batches(self._connector, lambda: self._source(batch_size, collate, device, consumer), prefetch, timeout)
+        max_wait = None if max_wait is None else number("max_wait", max_wait)
+        make = functools.partial(self._source, batch_size, collate, device, consumer, max_wait)
+        return Batches(self._connector, make, prefetch, timeout)
 
     def __len__(self) -> int:
         """The items that are not acknowledged yet, whether or not a consumer holds them."""
+        self._connector.connection.catch_up(None)
+        self._local().puts.raise_failure()
         return int(self._call("len", None).result["len"])
 
     def _open(self, deadline: float | None) -> Settings:
@@ -104,8 +132,11 @@ class Queue(Handle):
     def _local(self) -> QueueState:
         return self._connector.connection.resource(QueueState, self.name)
 
-    def _source(self, count: int, collate: Collate, device: Any, consumer: int | None) -> ItemSource:
-        return ItemSource(self._connector.connection, self._address, count, collate, device, consumer)
+    def _source(
+        self, count: int, collate: Collate, device: Any, consumer: int | None, max_wait: float | None = None
+    ) -> ItemSource:
+        fields = {"count": integer("the batch size", count), "consumer": consumer, "max_wait": max_wait}
+        return ItemSource(self._connector.connection, self._address, fields, collate, device)
 
 
 def _version(version: int | None) -> int | None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
+from tensorbroker.client.queue.puts import never_fits
 from tensorbroker.wire import SHARED, Array, Value, codec, deferred
 
 
@@ -23,9 +23,7 @@ class Reservation:
         model = codec.Flat(like, self._limits)
         self._layout = layout = model.layout
         if max_bytes is not None and layout.size > max_bytes:  # The user must not fill it for nothing.
-            raise LimitExceeded(
-                f"an item of {layout.size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}"
-            )
+            raise never_fits(layout.size, max_bytes)
         segment = connection.borrow(layout.size) if layout.size >= SHARED else None
         self._value = segment or Value(b"", layout.size, [buffers.take((layout.size,), np.dtype(np.uint8))])
         self._slots = codec.arrays_of(self._value, layout)

@@ -9,14 +9,17 @@ from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
-from tensorbroker.client.queue.collate import revive_arrays, stack
+from tensorbroker.client.queue.collate import items_in, revive_arrays, stack
+from tensorbroker.client.queue.puts import Puts
 from tensorbroker.client.registry import ResourceState, settings_in
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.subscription import NOTHING
-from tensorbroker.protocol import CHORE, Call, Settings, integer
-from tensorbroker.wire import Header, codec
+from tensorbroker.protocol import CHORE, Call, Settings
+from tensorbroker.wire import SHARED, Header
 
 Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
+
+_FEW = 8  # So many small values, or runs, are stacked in less time than it takes to hand them to a thread.
 
 
 class QueueState(ResourceState):
@@ -27,6 +30,8 @@ class QueueState(ResourceState):
     def __init__(self, connection: Connection, name: str) -> None:
         super().__init__(connection.registry, name)
         self._connection = connection
+        self.puts = Puts(connection, self.keep)
+        self.writers.append(self.puts)
         self.reservations = Buffers(keep=4)
         # For each device, these are the items that an interrupted `pop` may have acknowledged, with their ids.
         self.interrupted: defaultdict[str, deque[tuple[Any, list[int]]]] = defaultdict(deque)
@@ -49,23 +54,29 @@ class _Get(Call):
 
 
 class ItemSource(Source[Any]):
-    """`consumer` tells an iterator's items from those of the client's other iterators."""
+    """`fields` are those of a get. Its `consumer` tells an iterator's items from those of the client's other iterators."""
 
     state: QueueState
 
-    def __init__(
-        self, connection: Connection, address: Header, count: int, collate: Collate, device: Any, consumer: int | None
-    ) -> None:
+    def __init__(self, connection: Connection, address: Header, fields: Header, collate: Collate, device: Any) -> None:
         self.connection = self.carrier = connection
         self.state, self._address, self._collate = connection.resource(QueueState, address["name"]), address, collate
-        self._header = {"op": "queue.get", **address, "count": integer("the batch size", count), "consumer": consumer}
+        self._header = {"op": "queue.get", **address, **fields, "runs": True}
         self._delivery, self._moves = connection.delivery(device), device is not None
         self._buffers = Buffers(keep=32)
         self._weights: WeightsState | None = None  # It is set if the queue has a `max_lag`.
         self._max_lag = 0
 
     def is_slow(self, call: Call) -> bool:
+        if self._collate == "stack" and not self._delivery.slow:
+            return len(call.received) > _FEW or sum([value.size for value in call.received]) >= SHARED
         return self._delivery.slow or self._collate != "list"
+
+    def set_waiting(self, call: Call, waiting: bool) -> None:
+        if waiting:
+            self.connection.send_lingering()  # The items that it waits for may be answers to these.
+        if self._header["max_wait"] is not None:
+            self.connection.set_waiting(call, waiting)
 
     def advance(self, deadline: float | None) -> None:
         settings = self.state.attach(self._address, deadline)
@@ -95,18 +106,19 @@ class ItemSource(Source[Any]):
 
     def request(self) -> Call:
         call = _Get(self._header)
+        call.private = self._collate != "stack"  # Stacking copies the items, so the user never sees their segments.
         if self._weights is not None:
             call.newest = self._weights.newest
         call.on_orphan = lambda call: self.connection.submit(self._settlement(unused=call.result["items"]))
         return call
 
     def prepare(self, call: Call) -> Staged[Any]:
-        values, limits = call.received, self.connection.status.limits
+        received = call.received, call.result.get("runs"), self.connection.status.limits
         if self._collate == "stack":
-            return self._delivery.stage(functools.partial(stack, values, limits, self._buffers))
+            return self._delivery.stage(functools.partial(stack, *received, self._buffers))
         if not callable(self._collate):
-            return self._delivery.stage(lambda revive: [codec.decode(value, limits, revive) for value in values])
-        items = [self.connection.decode(value) for value in values]
+            return self._delivery.stage(functools.partial(items_in, *received))
+        items = self.connection.delivery(None).stage(functools.partial(items_in, *received)).result
         try:
             batch = self._collate(items)
         except Exception:
@@ -123,6 +135,13 @@ class ItemSource(Source[Any]):
     def settle(self, **verdicts: list[int]) -> None:
         if not self.connection.status.stopped:  # Otherwise this is a forked child, or `close` has returned the items.
             self.connection.deliver(self._settlement(**verdicts))
+
+    def acknowledge(self, ids: list[int]) -> None:
+        """Does not wait, unless nothing would send the acknowledgement before this process ends."""
+        if self.connection.writes_through:
+            self.settle(ack=ids)
+        elif not self.connection.status.stopped:
+            self.connection.post(self._settlement(ack=ids))
 
     def consumed(self, call: Call) -> None:
         self.connection.post(self._settlement(ack=call.result["items"]))

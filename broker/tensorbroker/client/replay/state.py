@@ -5,10 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorbroker.client.batcher import WINDOW, Batcher, Write
+from tensorbroker.client.batcher import WINDOW, Write
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
+from tensorbroker.client.replay.writes import ColumnBatcher
 from tensorbroker.images.codec import ImageCodec, codec_for
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.protocol import Settings
@@ -41,7 +42,7 @@ class TableState(ResourceState):
 
     def __init__(self, connection: Connection, name: str) -> None:
         super().__init__(connection.registry, name)
-        self.inserts, self.updates = Batcher(connection, self.keep), Batcher(connection, self.keep)
+        self.inserts, self.updates = ColumnBatcher(connection, self.keep), ColumnBatcher(connection, self.keep)
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
         self.writers += self.inserts, self.updates
         self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.

@@ -1,17 +1,26 @@
 """A bounded queue whose consumers hold the items that they are delivered, until they acknowledge or return them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from tensorbroker._errors import Invalid, LimitExceeded
-from tensorbroker.core.budget import UPLOAD
+from tensorbroker._errors import Finished, Invalid, LimitExceeded
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
-from tensorbroker.core.queue.items import Consumer, Item, Items
-from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
-from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of
-from tensorbroker.wire import Value
+from tensorbroker.core.queue.items import Items
+from tensorbroker.core.queue.room import PUT, RESERVED_PUT, Room
+from tensorbroker.core.queue.runs import Consumer, Run, as_sent, offered
+from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago
+from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of, number
+from tensorbroker.wire import Header, Value
+
+
+class _Put(NamedTuple):
+    """What is left of one request."""
+
+    runs: deque[Run]
+    refusal: LimitExceeded | None  # Some items can never fit. The others are admitted before this is raised.
 
 
 class Queue(Resource):
@@ -21,12 +30,9 @@ class Queue(Resource):
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
-        self.items = Items(by_version=settings["max_lag"] is not None)
+        self.items = Items(self.context.blocks, by_version=settings["max_lag"] is not None)
+        self._room = Room(self, self.items)
         self._next_id = self.origin
-        self._payload = 0
-        self._crammed = False  # The last put found no room while no item was held, so no larger batch can ever form.
-        self._wanted = 0  # The last put that lacked memory needed so many bytes.
-        self._deadlocked = False  # Queues whose batches cannot fill hold the memory that each of them needs.
         self._purging = False  # Stale items are being dropped, over several turns.
         self._puts, self._acks = Meter(now), Meter(now)
         self._redeliveries = 0
@@ -37,213 +43,194 @@ class Queue(Resource):
     def close(self) -> None:
         if self.settings["max_lag"] is not None:
             self.namespace.followers[self.settings["weights"]].remove(self._drop_stale)
-        items, self.items = self.items, Items(by_version=False)
+        items, self.items = self.items, Items(self.context.blocks, by_version=False)
         items.dispose(self.context.chores)
+        del self._room  # It refers to the queue, and the collector does not look at what has lived long.
 
     def listing(self, start: int) -> Iterable[tuple[int, str, Value]]:
-        return ((each, str(each), self.items[each].value) for each in itertools.dropwhile(start.__gt__, self.items))
+        for run, index in self.items.starting_at(start):
+            yield run.id + index, str(run.id + index), run.item(index, self.context.limits)
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         """Every item is ready again, since no delivery outlives the broker."""
         for item_id, (version, (value,)) in sorted(entries.items()):
-            self._append(Item(integer("id", item_id), value, None if version is None else int(version)))
+            self._next_id = integer("id", item_id)
+            self._append(Run.of(value, None if version is None else int(version)), now)
         self._next_id = max(self._next_id, self.context.new_origin(now))
 
     def candidates(self) -> list[Request]:
         """The head of each wait queue, except that a consumer with no item in hand goes before one that prefetches."""
-        chosen = self.wait_queues.heads()
+        chosen, ready = self.wait_queues.heads(), self.items.ready_count
         for index, head in enumerate(chosen):
-            if head.verb == "get" and (count := head.args["count"]) <= len(self.items.ready):
-                idle = (get for get in self.wait_queues.waiting_for(count) if not self.items.held_by(_consumer(get)))
-                chosen[index] = next(idle, head)
+            if head.verb == "get" and head.args["count"] <= ready:
+                if head.args.get("waiting"):  # It goes alone, since its consumer's later requests have another key.
+                    return [head]
+                rivals = self.wait_queues.waiting_for(_key(head.args))
+                chosen[index] = next((get for get in rivals if not self.items.held_by(_consumer(get))), head)
+        if self._is_over and len(chosen) > 1:
+            return [head for head in chosen if head.args.get("waiting")][:1] or chosen
         return chosen
 
+    @property
+    def _is_over(self) -> bool:
+        return self.finished or self.namespace.finished
+
+    def require_running(self) -> None:
+        super().require_running()
+        if self.finished:
+            raise Finished(f"{self} is finished; to use it again, delete() it or call reset()")
+
+    def on_finish(self, request: Request, now: float) -> Outcome:
+        if not self.finished:
+            self.finished = True
+            self.context.change_log.defined(self)
+        return Reply()
+
     def on_len(self, request: Request, now: float) -> Outcome:
-        return Reply({"len": len(self.items)})
+        return Reply({"len": self.items.count})
 
     def on_put(self, request: Request, now: float) -> Outcome:
+        """Admits items as far as there is room, and counts them in `request.applied`."""
         self.require_running()
-        (value,) = declared(request, 1)
-        limits = (
-            ("max_bytes", self.settings["max_bytes"], _size(value)),
-            ("max_memory", self.context.budget.limit, self._footprint(value)),
-        )
-        for limit, allowed, size in limits:
-            if allowed is not None and size > allowed:
-                raise LimitExceeded(f"an item of {_size(value):,} bytes can never fit {self}: {limit} is {allowed:,}")
-        version = request.args.get("version")
-        if self._is_stale(version):
-            return self._discard("stale", now)
-        if self.settings["on_full"] == "block":
-            if wait := self._wait_for_room(request, value):
-                return wait
-        elif not self._make_room(request, value):  # Consumers hold the rest, so this item is the oldest that can go.
-            return self._discard("full", now)
-        if request.values is None:
-            return RequestEvent.PULL
-        self._puts.add(1, now)
-        self._append(Item(self._next_id, value, version))
+        runs, refusal = request.plan or self._plan(request)
+        while runs:
+            run = runs[0]
+            count, keep = run.count, False
+            if refusal and self._room.refusal(run):
+                pass
+            elif self._is_stale(run.version):
+                self._discard(count, "stale", now)
+            elif room := self._make_room(request, run):
+                count, keep = min(count, room), True
+            elif self.settings["on_full"] == "block":
+                return Wait(RESERVED_PUT if request.reserved else PUT)
+            else:  # Consumers hold the rest, so these items are the oldest that can go.
+                self._discard(count, "full", now)
+            if keep and request.values is None:
+                return RequestEvent.PULL
+            admitted = runs.popleft() if count == run.count else run.cut(count)
+            request.applied += count
+            if keep:
+                self._puts.add(count, now)
+                self._append(admitted, now)
+        if refusal:
+            raise LimitExceeded(*refusal.args)
         return Reply()
 
-    def _discard(self, reason: str, now: float) -> Reply:
-        self._puts.add(1, now)
-        self._dropped[reason] += 1
-        return Reply()
+    def _plan(self, request: Request) -> _Put:
+        runs, skip = offered(request, self.context.limits), request.applied
+        request.plan = plan = _Put(runs, next(filter(None, map(self._room.refusal, runs)), None))
+        while skip and runs:  # The request was begun on an earlier connection.
+            skip -= (runs.popleft() if runs[0].count <= skip else runs[0].cut(skip)).count
+        return plan
 
-    def _make_room(self, request: Request, value: Value) -> bool:
-        """Drops the oldest items, if that makes room. Until the value arrives, it drops only to free memory for it."""
-        victims: list[Item] = []
-        ready, payload, memory = iter(self.items.ready.values()), 0, 0
-        while lack := self._lack(value, request.reserved, len(victims), payload, memory):
-            if (victim := next(ready, None)) is None:
-                return False
-            self._note_full(lack, value)
-            victims.append(victim)
-            payload, memory = payload + _size(victim.value), memory + self._footprint(victim.value)
-        for victim in victims:
-            if request.values is not None or value.size > self.context.budget.free:
+    def _discard(self, count: int, reason: str, now: float) -> None:
+        self._puts.add(count, now)
+        self._dropped[reason] += count
+
+    def _make_room(self, request: Request, run: Run) -> int:
+        """How many of a run's items may come in now. Until they arrive, others are dropped only to free memory."""
+        if self.settings["on_full"] == "drop_oldest":
+            doomed, room = self._room.to_drop(run, request.reserved)
+            while doomed and (request.values is not None or run.nbytes > self.context.budget.free):
+                victim = self.items.first(doomed)
+                doomed -= victim.count
                 self._drop(victim, "full")
-        return True
-
-    def _wait_for_room(self, request: Request, value: Value) -> Wait | None:
-        # Puts that hold reserved memory wait apart, or they could wait behind a put that needs that memory.
-        key = "put reserved" if request.reserved else "put"
-        first = self.wait_queues.head("put reserved") or self.wait_queues.head(key)
-        if first not in (None, request):
-            return Wait(key)
-        if lack := self._lack(value, request.reserved):
-            self._note_full(lack, value)
-            if lack == "max_memory":
+            return room
+        if self.wait_queues:
+            first = self.wait_queues.head(RESERVED_PUT) or (None if request.reserved else self.wait_queues.head(PUT))
+            if first not in (None, request):
+                return 0
+        room, limit = self._room.measure(run, request.reserved)
+        if not room:
+            self._room.note_full(limit, run)
+            if limit == "max_memory":
                 self.context.starved[self] = None
-            return Wait(key)
-        return None
+        return room
 
-    def _lack(self, value: Value, reserved: int, items: int = 0, payload: int = 0, memory: int = 0) -> str | None:
-        """The limit, if any, that would leave no room for a value even after so many items and bytes were dropped."""
-        budget, capacity, max_bytes = self.context.budget, self.settings["capacity"], self.settings["max_bytes"]
-        if capacity is not None and len(self.items) - items >= capacity:
-            return "capacity"
-        if max_bytes is not None and self._payload - payload + _size(value) > max_bytes:
-            return "max_bytes"
-        # A batch that its consumer waits for may use the room for weights, which can pass the limit if they must.
-        spare = budget.spare(20, for_weights=not (budget.set_aside and not self.items.held and self._least_batch()))
-        room = memory + (spare if len(self.items) > items else budget.free)
-        return "max_memory" if not reserved and self._footprint(value) > room else None
-
-    def _footprint(self, value: Value) -> int:
-        return self.context.budget.footprint(value) + self.items.index_bytes
-
-    def _note_full(self, lack: str, value: Value) -> None:
-        if lack == "max_memory" and self.items:
-            self._wanted = self._footprint(value)
-            if self not in self.context.jammed:
-                self.context.jammed[self] = None
-                self.notify()
-        ours_alone = lack == "max_bytes" or self.account.bytes > self.context.budget.limit / 2
-        if lack != "capacity" and ours_alone and self.items and not self.items.held and not self._crammed:
-            self._crammed = True
-            self.notify()
-
-    def _append(self, item: Item) -> None:
-        self.items.add(item)
-        self._next_id, self._deadlocked = item.id + 1, False
-        self._payload += _size(item.value)
-        self.account.charge(self._footprint(item.value))
-        self.context.change_log.of(self).store(item.id, Stored(item.version, (item.value,)))
+    def _append(self, run: Run, now: float) -> None:
+        run.id, run.since = self._next_id, now
+        self._next_id, self._room.deadlocked = run.id + run.count, False
+        self.account.charge(run.count * self._room.footprint(run))
+        change_log = self.context.change_log
+        if not change_log.keeps_values:
+            self.items.add(run)
+            return
+        for item in [*(run.cut(1) for _ in range(run.count - 1)), run]:  # The journal holds each item by itself.
+            if item.form is not None:
+                item.detach()
+            self.items.add(item)
+            change_log.of(self).store(item.id, Stored(item.version, (item.item(0, self.context.limits),)))
 
     def on_get(self, request: Request, now: float) -> Outcome:
-        count, capacity = integer("the batch size", request.args["count"]), self.settings["capacity"]
-        if capacity is not None and count > capacity:
+        args, items = request.args, self.items
+        count, capacity = integer("the batch size", args["count"]), self.settings["capacity"]
+        max_wait = None if args.get("max_wait") is None else number("max_wait", args["max_wait"])
+        if capacity is not None and count > capacity and max_wait is None:
             raise Invalid(f"a batch of {count:,} can never fill: {self} has capacity {capacity:,}")
         if self._purging:
-            return Wait(count)
-        if not self.items.ready:
+            return Wait(_key(args))
+        if not items.ready:
             self.require_running()
-        if len(self.items.ready) < count and not self.namespace.finished:
-            if self._cannot_fill(count):
-                raise Invalid(
-                    f"a batch of {count:,} can never fill: {self} runs out of bytes at {len(self.items):,} items; "
-                    "raise max_bytes or max_memory"
-                )
-            if self._is_deadlocked(count):
-                raise Invalid(
-                    f"a batch of {count:,} can never fill: {self} holds {len(self.items):,} items, and the rest of "
-                    "max_memory is held by tables, weights or other queues whose batches cannot fill; raise max_memory"
-                )
+        if items.ready_count >= count or self._is_over:
+            return self._grant(request, count)
+        if max_wait is None:
+            self._room.require_fillable(count)
             if self in self.context.jammed and not self.wait_queues.head(count):
                 self.context.notified[self] = None  # A put that waits may have more room now.
-            return Wait(count)
-        batch, self._crammed, self._deadlocked = self.items.grant(count, _consumer(request)), False, False
+        elif args.get("waiting") and items.ready:
+            if (due := next(iter(items.ready)).since + max_wait) <= now:
+                return self._grant(request, count)
+            self.notify_at(due)
+        return Wait(_key(args))
+
+    def _grant(self, request: Request, count: int) -> Reply:
+        batch, ids = self.items.grant(count, _consumer(request)), list[int]()
+        self._room.crammed = self._room.deadlocked = False
         self.context.jammed.pop(self, None)
-        for item in batch:
-            self._redeliveries += item.deliveries > 0
-            item.deliveries, item.grant = item.deliveries + 1, request.id
-        result: dict[str, Any] = {"items": [item.id for item in batch]}
+        for run in batch:
+            self._redeliveries += run.count * (run.deliveries > 0)
+            run.deliveries, run.grant = run.deliveries + 1, request.id
+            ids += range(run.id, run.id + run.count)
+        result: Header = {"items": ids}
         if self.settings["max_lag"] is not None:  # The client checks the batch again as it hands it over.
-            result["oldest"] = min((item.version for item in batch if item.version is not None), default=None)
-        return Reply(result, [item.value for item in batch])
-
-    def _is_deadlocked(self, count: int) -> bool:
-        """Whether this queue's batch needs more memory than could come free, and so does that of every other queue."""
-        jammed, budget = self.context.jammed, self.context.budget
-        if self in jammed and not self._deadlocked and self._is_jammed():
-            others = (each for each in jammed if isinstance(each, Queue) and each is not self and each._is_jammed())
-            stuck = {each: least for each in others if (least := each._least_batch())} | {self: count}
-            # A lone queue also waits for stores, since it is held up by nobody who is waiting in turn.
-            passing = budget.held["queue"] + budget.held[UPLOAD] + budget.held["store"] * (len(stuck) == 1)
-            room = budget.spare(20, for_weights=False) + passing - sum(each.account.bytes for each in stuck)
-            if all((stuck[each] - len(each.items)) * each._wanted > room for each in stuck):
-                for each in stuck:
-                    each._deadlocked = True
-                    each.notify()
-        return self._deadlocked and self._is_jammed()
-
-    def _is_jammed(self) -> bool:
-        return not self.items.held and (self.settings["on_full"] != "block" or self._has_waiting_put())
-
-    def _has_waiting_put(self) -> bool:
-        return bool(self.wait_queues.head("put") or self.wait_queues.head("put reserved"))
-
-    def _least_batch(self) -> int:
-        """The size of the smallest batch that a consumer waits for, or 0."""
-        return min((head.args["count"] for head in self.wait_queues.heads() if head.verb == "get"), default=0)
-
-    def _cannot_fill(self, count: int) -> bool:
-        if not (self._crammed and self.items.ready):
-            return False
-        if self.settings["on_full"] == "block":
-            return self._has_waiting_put()
-        most = self.settings["max_bytes"] or self.context.budget.limit
-        return bool(count * min(_size(item.value) for item in self.items.ready.values()) > most)
+            result["oldest"] = min((run.version for run in batch if run.version is not None), default=None)
+        if not request.args.get("runs"):
+            return Reply(result, [run.item(index, self.context.limits) for run in batch for index in range(run.count)])
+        values, result["runs"] = as_sent(batch, mapped=request.session.local)
+        return Reply(result, values)
 
     def on_settle(self, request: Request, now: float) -> Outcome:
-        acked, failed, unused = (list_of(int, request.args, name) for name in ("ack", "fail", "unused"))
-        for item in filter(None, map(self.items.get, acked)):  # The work is done, whoever holds the item by now.
-            self._remove(item)
-            self._acks.add(1, now)
-        held = self.items.held_by(_consumer(request))
-        unseen = held.keys() - set(failed) if request.args.get("leave") else set(unused)  # An iterator leaves them all.
-        self._take_back([held[item_id] for item_id in {*failed, *unseen} if item_id in held], unseen)
+        """A batch is settled whole, and runs are only ever cut. So the ids that begin runs stand for all the rest."""
+        args = request.args
+        acked, failed, unused = list_of(int, args, "ack"), list_of(int, args, "fail"), list_of(int, args, "unused")
+        for run in filter(None, map(self.items.runs.get, acked)):  # The work is done, whoever holds the items by now.
+            self._remove(run)
+            self._acks.add(run.count, now)
+        if failed or unused or args.get("leave"):
+            held = self.items.held_by(_consumer(request))
+            unseen = held.keys() - set(failed) if args.get("leave") else set(unused)  # An iterator leaves them all.
+            self._take_back([held[item_id] for item_id in {*failed, *unseen} if item_id in held], unseen)
         return Reply()
 
     def forget(self, session: Session, now: float) -> None:
         """Only the first batch that an iterator held counts as a failed delivery. The rest were only prefetched."""
         for iterator in list(self.items.held.get(session, ())):
             held = list(self.items.held_by((session, iterator)).values())
-            in_hand = min(item.grant for item in held)
-            self._take_back(held, {item.id for item in held if iterator is not None and item.grant != in_hand})
+            in_hand = min(run.grant for run in held)
+            self._take_back(held, {run.id for run in held if iterator is not None and run.grant != in_hand})
             self.notify()
 
-    def _take_back(self, items: list[Item], unused: set[int]) -> None:
+    def _take_back(self, runs: list[Run], unused: set[int]) -> None:
         """Puts held items back at the front, in their order. A delivery that nobody looked at does not count."""
-        for item in sorted(items, key=lambda item: -item.id):
-            item.deliveries -= item.id in unused
-            if item.deliveries >= self.settings["max_deliveries"]:
-                self._drop(item, "max_deliveries")
-            elif self._is_stale(item.version):
-                self._drop(item, "stale")
+        for run in sorted(runs, key=lambda run: -run.id):
+            run.deliveries -= run.id in unused
+            if run.deliveries >= self.settings["max_deliveries"]:
+                self._drop(run, "max_deliveries")
+            elif self._is_stale(run.version):
+                self._drop(run, "stale")
             else:
-                self.items.put_back(item)
+                self.items.put_back(run)
 
     def _drop_stale(self) -> None:
         if not self._purging:
@@ -253,12 +240,12 @@ class Queue(Resource):
         self._purging = True
         while True:
             least = self.namespace.versions.get(self.settings["weights"], 0) - self.settings["max_lag"]
-            stale = dict[int, Item]()
-            for item in itertools.islice(self.items.older_than(least), STEP):
-                self._drop(item, "stale")
-                stale[item.id], self._crammed = item, False
+            stale = dict[int, Run]()
+            for run in itertools.islice(self.items.older_than(least), STEP):
+                self._drop(run, "stale")
+                stale[run.id], self._room.crammed = run, False
             more = len(stale) == STEP
-            self.context.chores.dispose(stale, lambda item: item.value.size)
+            self.context.chores.dispose(stale, lambda run: run.nbytes)
             if not more:
                 break
             yield
@@ -271,39 +258,40 @@ class Queue(Resource):
         newest = self.namespace.versions.get(self.settings["weights"])
         return newest is not None and newest - version > self.settings["max_lag"]
 
-    def _drop(self, item: Item, reason: str) -> None:
-        self._remove(item)
-        self._dropped[reason] += 1
+    def _drop(self, run: Run, reason: str) -> None:
+        self._remove(run)
+        self._dropped[reason] += run.count
 
-    def _remove(self, item: Item) -> None:
-        self.items.remove(item)
-        self._payload -= _size(item.value)
-        self.account.charge(-self._footprint(item.value))
-        self.context.change_log.of(self).drop([item.id])
+    def _remove(self, run: Run) -> None:
+        self.items.remove(run)
+        self.account.charge(-run.count * self._room.footprint(run))
+        self.context.change_log.of(self).drop(range(run.id, run.id + run.count))
 
     def explain(self, request: Request, now: float) -> str:
-        held = len(self.items) - len(self.items.ready)
+        items = self.items
+        held = items.count - items.ready_count
         if request.verb == "get":
             return (
-                f"{self} has {len(self.items.ready):,} of the {request.args['count']:,} items asked for, and {held:,} "
+                f"{self} has {items.ready_count:,} of the {request.args['count']:,} items asked for, and {held:,} "
                 f"leased; {ago(self._puts.last, now, 'put')}"
             )
-        lack = self._lack(declared(request, 1)[0], request.reserved) or "max_bytes"
+        room, lack = self._room.measure(request.plan.runs[0], request.reserved)
+        lack = "max_bytes" if room else lack
         limit = self.settings.get(lack) or self.context.budget.limit
-        items = "1 item" if len(self.items) == 1 else f"{len(self.items):,} items"
+        count = "1 item" if items.count == 1 else f"{items.count:,} items"
         return (
-            f"{self} is full: it holds {items} ({held:,} leased) and {self._payload:,} bytes, and "
+            f"{self} is full: it holds {count} ({held:,} leased) and {items.payload:,} bytes, and "
             f"{lack} is {limit:,}; {ago(self._acks.last, now, 'acknowledgement')}"
         )
 
     def stats(self, now: float) -> dict[str, Any]:
         waiting = {_consumer(request) for request in self.wait_queues.everyone() if request.verb == "get"}
         return {
-            "size": len(self.items),
+            "size": self.items.count,
             "capacity": self.settings["capacity"],
-            "payload_bytes": self._payload,
+            "payload_bytes": self.items.payload,
             "max_bytes": self.settings["max_bytes"],
-            "leased": len(self.items) - len(self.items.ready),
+            "leased": self.items.count - self.items.ready_count,
             "puts": self._puts.total,
             "put_rate": self._puts.rate(now),
             "acks": self._acks.total,
@@ -311,12 +299,13 @@ class Queue(Resource):
             "redeliveries": self._redeliveries,
             "dropped": dict(self._dropped),
             "idle_consumers": sum(not self.items.held_by(consumer) for consumer in waiting),
+            "finished": self.finished,
         }
 
 
-def _size(value: Value) -> int:
-    """What counts against `max_bytes`: an item's arrays, or its layout where that holds the data, as of a list."""
-    return max(value.size, len(value.layout))
+def _key(get: Header) -> Hashable:
+    """What a get waits for. The key of one that takes only a whole batch is its size."""
+    return get["count"] if get.get("max_wait") is None else (get["count"], get["max_wait"], bool(get.get("waiting")))
 
 
 def _consumer(request: Request) -> Consumer:

@@ -1,0 +1,78 @@
+"""Bounds the memory that queue items pin beyond their own, by keeping alive the block of rows that they arrived in."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tensorbroker.wire import Value
+
+_MOST_WASTE = 32 << 20
+
+
+class Part(Protocol):
+    """Some of a block's rows."""
+
+    value: Value
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def detach(self) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class _Block:
+    size: int
+    used: int = 0
+    parts: set[Part] = field(default_factory=set)
+
+
+class Blocks:
+    """The blocks of all queues. If they waste too much, what is left of the one that has wasted longest is copied out.
+
+    A block that is being consumed in order goes before that happens, so a flowing queue copies nothing.
+    """
+
+    def __init__(self, max_memory: int) -> None:
+        self.waste = 0
+        self._allowed = min(_MOST_WASTE, max_memory // 16)
+        self._blocks: dict[Value | str, _Block] = {}  # Several values may lie in one segment, which is then the key.
+        self._wasteful: dict[Value | str, int] = {}
+
+    def add(self, part: Part) -> None:
+        value = part.value
+        key = value.segment or value
+        if (block := self._blocks.get(key)) is None:
+            if part.nbytes == value.size and not value.segment:
+                return
+            block = self._blocks[key] = _Block(len(value.frames[0].base) if value.segment else value.size)
+        block.parts.add(part)
+        self._use(key, block, part.nbytes)
+
+    def split(self, first: Part, rest: Part) -> None:
+        """One part has been cut in two."""
+        key = first.value.segment or first.value
+        if key not in self._blocks:  # It had a block to itself, and so was not counted.
+            self._blocks[key] = _Block(first.value.size, first.nbytes + rest.nbytes)
+        self._blocks[key].parts |= {first, rest}
+
+    def remove(self, part: Part) -> None:
+        key = part.value.segment or part.value
+        if block := self._blocks.get(key):
+            block.parts.discard(part)
+            self._use(key, block, -part.nbytes)
+
+    def _use(self, key: Value | str, block: _Block, size: int) -> None:
+        block.used += size
+        waste = block.size - block.used
+        if block.parts and waste > block.size // 4:
+            self.waste += waste - self._wasteful.get(key, 0)
+            self._wasteful[key] = waste
+        else:
+            self.waste -= self._wasteful.pop(key, 0)
+        if not block.parts:
+            del self._blocks[key]
+        while self.waste > self._allowed:
+            oldest = next(iter(self._wasteful))
+            self.waste -= self._wasteful.pop(oldest)
+            for part in self._blocks.pop(oldest).parts:
+                part.detach()

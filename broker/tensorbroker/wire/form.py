@@ -1,0 +1,154 @@
+"""Many small trees that differ only in their data, as one description and a row of bytes for each.
+
+A form is a layout in which each Python number stands for any number of its type. A row is the bytes of a value with
+that layout, and then its numbers, packed in the tree's order. Rows lie end to end, with no alignment.
+"""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorbroker._errors import Error, Invalid
+from tensorbroker._limits import SHARED, Limits
+from tensorbroker.wire import header
+from tensorbroker.wire.codec import Flat, Revive
+from tensorbroker.wire.dtypes import NAMES, STORAGE, Array
+from tensorbroker.wire.layout import Leaf, parse
+from tensorbroker.wire.tree import NUMBERS, from_tagged, lift_scalars, lower_scalars, map_leaves, sign
+from tensorbroker.wire.value import Frame, Value
+
+_LONGEST = 16 << 10  # A form has at most so many bytes.
+_CODES = {bool: "?", int: "q", float: "d"}
+_KNOWN = 256  # A process remembers about so many forms.
+
+
+class Form:
+    """It never changes, so any thread may use it."""
+
+    def __init__(self, data: bytes, limits: Limits) -> None:
+        self.data, self.layout = data, parse(data, limits)
+        layout, self._scalars = self.layout, list[Any]()
+        self._tree = lift_scalars(layout.tree, len(layout.leaves), self._scalars)
+        self._holes = [index for index, scalar in enumerate(self._scalars) if type(scalar) in NUMBERS]
+        self._numbers = struct.Struct("<" + "".join(_CODES[type(self._scalars[hole])] for hole in self._holes))
+        self.stride = layout.size + self._numbers.size
+        fixed = all(leaf.kind in ("numpy", "torch", "scalar") for leaf in layout.leaves)
+        if not fixed or list in map(type, self._scalars) or len(data) > _LONGEST or self.stride >= SHARED:
+            raise Invalid("a form must be of a small tree of arrays, numbers and short strings")
+        self._entries = [leaf.entry for leaf in layout.leaves]
+        self._arrays = [
+            (leaf.shape, STORAGE[leaf.dtype], at) for leaf, at in zip(layout.leaves, layout.offsets, strict=True)
+        ]
+        self._gaps, end = list[tuple[bytes, int]](), 0  # Each leaf's index comes with the padding before it.
+        for index in layout.order:
+            self._gaps.append((bytes(layout.offsets[index] - end), index))
+            end = layout.offsets[index] + layout.leaves[index].nbytes
+
+    def pack(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> bytes:
+        pieces: list[Any] = []
+        for gap, index in self._gaps:
+            pieces += gap, np.ascontiguousarray(arrays[index])
+        pieces.append(self._numbers.pack(*numbers))
+        return b"".join(pieces)
+
+    def pack_into(self, out: Array, start: int, arrays: Sequence[Array], numbers: Sequence[Any]) -> None:
+        self._numbers.pack_into(out.data, start + self.layout.size, *numbers)
+        for array, offset in zip(arrays, self.layout.offsets, strict=True):
+            np.ndarray(array.shape, array.dtype, out, start + offset)[...] = array
+
+    def value(self, row: Frame) -> Value:
+        """One row as a value with a layout of its own. It shares the row's memory."""
+        size = self.layout.size
+        layout = header.dumps((lower_scalars(self._tree, len(self._entries), self._scalars_in(row)), self._entries))
+        return Value(layout, size, [row if len(row) == size else memoryview(row)[:size]] if size else ())
+
+    def item(self, row: bytearray, revive: Revive) -> Any:
+        """The tree of one row. It shares the row's memory."""
+        arrays = [np.ndarray(shape, dtype, row, offset) for shape, dtype, offset in self._arrays]
+        return from_tagged(self._tree, [*map(revive, self.layout.leaves, arrays), *self._scalars_in(row)])
+
+    def stack(self, runs: Sequence[tuple[Frame, int]], allocate: Callable[..., Array], revive: Revive) -> Any:
+        """One tree of all the rows in some runs, each given with its count, with a new first axis on each leaf."""
+        total, columns = sum([count for _, count in runs]), list[Any]()
+        for leaf, row_type, dtype in self._columns:
+            if dtype is None:
+                columns.append([leaf] * total)
+                continue
+            out, start = allocate((total, *leaf.shape), dtype), 0
+            for rows, count in runs if leaf.nbytes else ():
+                field = np.frombuffer(rows, row_type, count)["field"]
+                np.ndarray(count, field.dtype, out, start * leaf.nbytes)[...] = field
+                start += count
+            columns.append(revive(leaf, out))
+        return from_tagged(self._tree, columns)
+
+    @functools.cached_property
+    def _columns(self) -> list[tuple[Any, Any, Any]]:
+        """Each leaf as it is stacked, a row's dtype that shows its bytes as one field, and its own dtype.
+
+        A scalar that is the same in all rows has None for both dtypes.
+        """
+
+        def column(leaf: Leaf, offset: int) -> tuple[Any, Any, Any]:
+            row = {"names": ["field"], "formats": [f"V{leaf.nbytes}"], "offsets": [offset], "itemsize": self.stride}
+            kind = "torch" if leaf.kind == "torch" else "numpy"
+            return leaf._replace(kind=kind), np.dtype(row), STORAGE[leaf.dtype]  # type: ignore[call-overload]
+
+        columns, offset = list(map(column, self.layout.leaves, self.layout.offsets)), self.layout.size
+        for scalar in self._scalars:
+            if type(scalar) in NUMBERS:
+                dtype = np.dtype("<" + _CODES[type(scalar)])
+                columns.append(column(Leaf("numpy", NAMES[dtype], (), dtype.itemsize), offset))
+                offset += dtype.itemsize
+            else:
+                columns.append((scalar, None, None))
+        return columns
+
+    def _scalars_in(self, row: Frame) -> Sequence[Any]:
+        numbers = self._numbers.unpack_from(row, self.layout.size)
+        if len(numbers) == len(self._scalars):
+            return numbers
+        scalars = self._scalars.copy()
+        for hole, number in zip(self._holes, numbers, strict=True):
+            scalars[hole] = number
+        return scalars
+
+
+@functools.lru_cache(maxsize=_KNOWN)
+def form_of(data: bytes, limits: Limits) -> Form:
+    return Form(data, limits)
+
+
+class Forms:
+    """The forms of the trees that a writer has sent. Any thread may use it, since each step on the dict is atomic."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Form | bool] = {}  # True stands for a tree seen once, and False for no form.
+
+    def find(self, tree: Any, limits: Limits, arrays: list[Array], numbers: list[Any]) -> Form | None:
+        """A tree's form, with which to pack what this adds to the two lists.
+
+        A tree has none the first time that its like is seen, since those that never repeat would each pay for one.
+        """
+        signature: list[Any] = []
+        try:
+            sign(tree, signature, arrays, numbers)
+            found = self._known.get(key := tuple(signature))
+        except Error:  # If the tree cannot be sent at all, `Flat` will say why.
+            return None
+        if type(found) is not Form:
+            if len(self._known) > _KNOWN:
+                self._known.clear()
+            self._known[key] = found = True if found is None else found and _form_for(tree, limits)
+        return found if type(found) is Form else None
+
+
+def _form_for(tree: Any, limits: Limits) -> Form | bool:
+    blank = map_leaves(lambda _, leaf: type(leaf)() if type(leaf) in NUMBERS else leaf, tree)
+    try:
+        return form_of(Flat(blank, limits).data, limits)
+    except Error:
+        return False
