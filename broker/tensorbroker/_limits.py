@@ -1,5 +1,6 @@
 """The sizes that shape a message, and the limits that a broker announces to its clients."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
@@ -28,12 +29,21 @@ class Limits:
     clients: int = 16_000
     parked_requests: int = 1024
 
+    def __hash__(self) -> int:
+        return self.value_bytes  # Limits are part of the key of every cached layout, and a process sees few of them.
+
     @classmethod
     def announced(cls, limits: Mapping[str, int]) -> "Limits":
         """Ignores the limits that only a later broker knows."""
-        return cls(**{field.name: limits[field.name] for field in fields(cls) if field.name in limits})
+        return _interned(cls(**{field.name: limits[field.name] for field in fields(cls) if field.name in limits}))
 
     def check(self, limit: str, amount: int, what: str) -> None:
         allowed = getattr(self, limit)
         if amount > allowed:
             raise LimitExceeded(f"{what}: {amount:,} is over the broker's {limit} limit of {allowed:,}")
+
+
+@functools.lru_cache(maxsize=64)
+def _interned(limits: Limits) -> Limits:
+    """One object for equal limits, which a cache then finds without comparing them."""
+    return limits

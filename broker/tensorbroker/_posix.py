@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
 import socket
@@ -11,6 +12,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 HAS_SHARED_MEMORY = sys.platform == "linux"
+
+_LOCK_SH, _LOCK_NB, _LOCK_UN = 1, 4, 8
 
 
 def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> memoryview:
@@ -69,6 +72,15 @@ def try_lock(path: Path) -> int | None:
     return descriptor
 
 
+def is_locked(descriptor: int) -> bool:
+    """Whether another process holds `try_lock`'s lock on this file."""
+    if sys.platform == "linux":
+        if _flock(descriptor, _LOCK_SH | _LOCK_NB):
+            return ctypes.get_errno() == errno.EWOULDBLOCK
+        _flock(descriptor, _LOCK_UN)
+    return False
+
+
 def write_many(descriptor: int, buffers: Sequence[memoryview]) -> int:
     """Writes some of the buffers' bytes, and returns how many."""
     if sys.platform == "win32":
@@ -125,6 +137,7 @@ def around_fork(*, before: Callable[[], None] = lambda: None, in_child: Callable
 
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
+    _flock = ctypes.PyDLL(None, use_errno=True).flock  # Unlike `fcntl.flock`, this keeps the GIL and raises nothing.
     _libc.mmap.restype = ctypes.c_void_p
     _libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
     _libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t

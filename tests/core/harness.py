@@ -22,7 +22,7 @@ def _buffer(session, size, now):
 class NoPool:
     """Stands for the pool of a broker that has no shared memory."""
 
-    path = None
+    path = folder = None
 
     def stats(self):
         return {"segments": 0, "bytes": 0, "created": 0}

@@ -56,9 +56,9 @@ class Borrower:
 
     def _ask_ahead(self, size: int, mappings: Mappings) -> None:
         call = self._request(size, mappings)
-        call.on_done = lambda _: self._io.later(time.monotonic() + _STREAM, self._expire)
         self._ahead.append((call, mappings))
-        self._io.post(call)
+        self._io.carry(call, wait=False)
+        self._io.ensure_timer(_STREAM, self._expire)
 
     def _asked_ahead(self, size: int, mappings: Mappings | None) -> Call | None:
         """A request for such a segment, if one was made ahead. Those for any other are given back."""
@@ -72,4 +72,7 @@ class Borrower:
             self._io.abandon(call)
 
     def _expire(self) -> None:
-        self._asked_ahead(0, None)
+        if time.monotonic() < self._last_time + _STREAM:
+            self._io.later(self._last_time + _STREAM, self._expire)
+        else:
+            self._asked_ahead(0, None)

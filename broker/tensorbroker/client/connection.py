@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,9 +14,11 @@ from tensorbroker.client.borrower import Borrower
 from tensorbroker.client.device import Delivery, delivery_to, resolve
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options, is_long_past
+from tensorbroker.client.read_cache import ReadCache
 from tensorbroker.client.registry import S
 from tensorbroker.protocol import GRACE, QUEUED, Call
-from tensorbroker.wire import SHARED, Array, Header, Limits, Value, codec
+from tensorbroker.wire import SHARED, SMALL, Array, Header, Limits, Value, codec
+from tensorbroker.wire.form import Forms
 from tensorbroker.wire.value import fill, snapshot
 
 _SLICE = 0.5  # No wait is longer, because Windows delivers Ctrl-C only between waits.
@@ -39,9 +42,10 @@ class Connection:
     def __init__(self, options: Options) -> None:
         self._io = io = IoThread(options)
         self._borrower = Borrower(io, self.run)
-        self._revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
-        self._deliveries: dict[Any, Delivery] = {None: Delivery(self._revive)}
+        self.revive: codec.Revive = codec.as_numpy if options.numpy else codec.as_sent
+        self._deliveries: dict[Any, Delivery] = {None: Delivery(self.revive)}
         self.options, self.status, self.registry = options, io.status, io.registry
+        self.forms = Forms()
         self.sealed = False  # It takes no more background writes, since `close` has begun to flush them.
         self.closing = False
         self.writes_through = False  # Nothing will close it at exit, so each write waits for its acknowledgement.
@@ -104,9 +108,11 @@ class Connection:
         """Sends a call and waits for its reply. An interrupt withdraws the call."""
         via = carrier or self
         try:
-            if not call.done:
+            if via is self and not call.done:
+                self._io.carry(call, wait=True)
+            elif not call.done:
                 via.post(call)
-            if self.status.stopped or not call.wait(_SLICE):
+            if not call.done and (self.status.stopped or not call.wait(_SLICE)):
                 self.wait(call.wait, lambda: via.explain(call), None)
         except BaseException:
             via.abandon(call)
@@ -114,6 +120,10 @@ class Connection:
         if call.error is not None:
             raise fresh(call.error)
         return call
+
+    def send(self, call: Call) -> None:
+        """Sends a call that the broker answers at once, and does not wait. A finalizer must `post` instead."""
+        self._io.carry(call, wait=False)
 
     def set_waiting(self, call: Call, waiting: bool) -> None:
         self.post(functools.partial(self._io.session.set_waiting, call, waiting))
@@ -229,6 +239,11 @@ class Connection:
         """Whether large values come through shared memory: the broker's, or for weights alone a relay's."""
         return self._io.shm.mappings is not None
 
+    @property
+    def read_cache(self) -> ReadCache | None:
+        """What this client has read from stores, if it can see the broker's counters of their changes."""
+        return None if self.status.stopped else self._io.shm.read_cache
+
     def borrow(self, size: int) -> Value | None:
         """A shared segment to fill, if the broker has one to lend."""
         return self._borrower.take(size)
@@ -246,8 +261,20 @@ class Connection:
         flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
         return self.snapshot(flat.data, flat.layout.size, flat.arrays)
 
+    def encode_often(self, tree: Any, deadline: float | None) -> Value:
+        """`encode` for trees whose like may come again and again."""
+        limits = self.status.limits if self.status.epoch else self.connected(deadline)
+        arrays, numbers = list[Array](), list[Any]()
+        form = self.forms.find(tree, limits, arrays, numbers)
+        if form is not None and form.stride < SMALL:
+            try:
+                return form.value(form.pack(arrays, numbers))
+            except struct.error:  # An integer has more than 64 bits.
+                pass
+        return self.encode(tree, deadline)
+
     def decode(self, value: Value) -> Any:
-        return codec.decode(value, self.status.limits, self._revive)
+        return codec.decode(value, self.status.limits, self.revive)
 
     def delivery(self, device: Any) -> Delivery:
         """How results reach a device. The connection keeps one for each device that it is asked for."""

@@ -1,7 +1,7 @@
 """The I/O thread. It owns the sockets and the session, and it never decodes a tensor or runs a user's code.
 
-Other threads reach it by appending to its inbox, or with one assignment in `report_load`. So Ctrl-C cannot leave half a
-message on a socket, or the session half changed, and finalizers can post from anywhere.
+Other threads reach it by appending to its inbox, or with one assignment in `report_load`. So Ctrl-C cannot leave the
+session half changed, and finalizers can post from anywhere. While it is idle, `lender.py` lends its socket to callers.
 """
 
 import contextlib
@@ -15,9 +15,10 @@ from typing import Any
 
 import zmq
 
-from tensorbroker._errors import BY_NAME, Error, Unavailable, log
+from tensorbroker._errors import Error, Unavailable, log
 from tensorbroker.client.buffers import expect_large_blocks
 from tensorbroker.client.descriptors import room_for_a_client
+from tensorbroker.client.lender import Lender
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import Registry
 from tensorbroker.client.shm import SharedMemory
@@ -28,10 +29,13 @@ from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
 from tensorbroker.net.waker import Waker
 from tensorbroker.protocol import GRACE, NEW, REPLY_WINDOW, Call, ClientSession, revisions
+from tensorbroker.protocol.client_session import error_in
 from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
+
+_left_open: list[zmq.Context[Any]] = []  # A signal handler closed their clients, while its thread was inside a socket.
 
 
 class IoThread:
@@ -50,6 +54,7 @@ class IoThread:
         self.registry = Registry(self.submit)
         self.backlog: dict[Callable[[int], None], None] = {}  # Each function sends writes that must precede a call.
         self.sub_socket = SubSocket(self._context, self._poller, options)
+        self._lender = Lender(self._dialer, self.session, self.status, self.shm)
         self._options, self._id, self._token = options, secrets.token_hex(12), None
         self._inbox: deque[Call | Callable[[], None]] = deque()
         self._timers: dict[Callable[[], None], float] = {}
@@ -64,7 +69,17 @@ class IoThread:
         self._inbox.append(work)
         self._wake_once()
 
+    def carry(self, call: Call, *, wait: bool) -> None:
+        """Sends a call from this very thread if the socket is on loan and nothing must go first, and else posts it."""
+        shortcut = self._lender.shortcut
+        is_free = not (self._inbox or self.session.loaded or call.on_done or self.status.stopped)
+        if not (shortcut and is_free and shortcut.carry(call, wait=wait)):
+            self._lender.wanted |= wait
+            self.post(call)
+
     def abandon(self, call: Call) -> None:
+        if shortcut := self._lender.shortcut:
+            shortcut.leave(call)  # Ctrl-C may have come just as it would have done so.
         self.post(lambda: self.session.abandon(call, Error("cancelled")))
 
     def wake(self) -> None:
@@ -74,8 +89,12 @@ class IoThread:
     def report_load(self, name: str, stamp: tuple[int, int]) -> None:
         """What a subscriber has loaded rides on the next message. A quiet client sends one for it, in a while."""
         self.session.loaded[name] = stamp
-        if self._send_loads not in self._timers:
-            self.post(self._schedule_loads)
+        self.ensure_timer(self.status.lease / 15, self._send_loads)
+
+    def ensure_timer(self, delay: float, work: Callable[[], None]) -> None:
+        """Has the thread run a function after a while, unless it will anyway."""
+        if work not in self._timers:
+            self.post(lambda: self.later(min(time.monotonic() + delay, self._timers.get(work, math.inf)), work))
 
     def probe(self) -> None:
         if self.watchdog.wants_probe():
@@ -91,8 +110,8 @@ class IoThread:
                 raise
 
     def _wake_for_release(self) -> None:
-        """There is no need if a note is due anyway, or if this is the I/O thread, which looks as its turn ends."""
-        if self._note_due == math.inf and threading.current_thread() is not self.thread:
+        """There is no need if a turn is due soon anyway, or if this is the I/O thread, which looks as its turn ends."""
+        if self._note_due == self._lender.due == math.inf and threading.current_thread() is not self.thread:
             self._wake_once()
 
     # Everything below runs on the I/O thread.
@@ -136,6 +155,7 @@ class IoThread:
             reason = Error(f"the client's I/O thread failed: {error!r}")
         finally:
             self.status.stopped = reason
+            self._lender.take_back(time.monotonic(), for_work=False)
             for call in [*self.session.calls.values(), *list(self._inbox)]:
                 if isinstance(call, Call):
                     call.finish(reason)
@@ -143,18 +163,25 @@ class IoThread:
             self.session.calls.clear()
             self._go_offline()
             self.registry.remove(None, "", self.session.removals)
-            self._context.destroy(linger=0)
+            if self._lender.has_stuck_callers:
+                _left_open.append(self._context)
+            else:
+                self._context.destroy(linger=0)
             self._waker.close()
             self.status.changed.notify()
 
     def _turn(self) -> None:
         due = min(self.watchdog.due, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
-        ready = dict(self._poller.poll(max(0, math.ceil((due - time.monotonic()) * 1000))))
+        while not (ready := self._poll(min(due, self._lender.due))) and time.monotonic() < due:
+            if not self._lender.renew(time.monotonic()):
+                break
         now = time.monotonic()  # Taken before reading, so that a pause of this process is not the broker's silence.
         self.watchdog.note_turn(now)
         if self._waker_descriptor in ready:
             self._waker.clear()
         self._woken = False
+        if self._lender.is_engaged:
+            self._take_back(now)
         if self._inbox:
             self._read_inbox()
         if self.sub_socket.socket in ready:
@@ -169,6 +196,20 @@ class IoThread:
             del self._timers[work]
             work()
         self._send_note(now)
+        if not (self._inbox or self.backlog) and self._leave_by == math.inf:
+            self._lender.lend(now)
+
+    def _poll(self, until: float) -> dict[Any, int]:
+        return dict(self._poller.poll(max(0, math.ceil((until - time.monotonic()) * 1000))))
+
+    def _take_back(self, now: float) -> None:
+        unread, torn = self._lender.take_back(now, for_work=bool(self._inbox))
+        for call in self.session.calls.values():
+            self.watchdog.watch(call, now)
+        if torn:
+            self._reconnect()
+        elif unread:
+            self._read(unread[0], unread[1:], now)
 
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
@@ -186,16 +227,19 @@ class IoThread:
             message = transport.receive(self._dialer.socket)
             if message is None:
                 return
-            try:
-                self._handle(headers.unpack(message[0].bytes), message[1:], now)
-            except OSError as error:  # A segment would not map. The broker sends that reply again, on a new socket.
-                self.shm.fail(error)
-                self._reconnect()
-            except Error as error:
-                if self.session.online:
-                    self._fail_sent(error)
-                else:
-                    self._refuse(error)
+            self._read(message[0].bytes, message[1:], now)
+
+    def _read(self, head: bytes, frames: Sequence[Frame], now: float) -> None:
+        try:
+            self._handle(headers.unpack(head), frames, now)
+        except OSError as error:  # A segment would not map. The broker sends that reply again, on a new socket.
+            self.shm.fail(error)
+            self._reconnect()
+        except Error as error:
+            if self.session.online:
+                self._fail_sent(error)
+            else:
+                self._refuse(error)
 
     def _fail_sent(self, error: Error) -> None:
         """A message could not be read far enough to tell whose reply it was, so any call may have lost its own."""
@@ -227,8 +271,8 @@ class IoThread:
                 self.watchdog.pong(now)
             elif "id" in header:
                 self.session.receive(header, frames, now)
-        elif "error" in header:
-            raise BY_NAME.get(header["error"], Error)(header["message"])
+        elif error := error_in(header):
+            raise error
 
     def _remove(self, kind: str | None, name: str, *, certain: bool = True) -> None:
         self.session.removals += 1
@@ -303,9 +347,6 @@ class IoThread:
         else:
             pressing = self.session.unconfirmed >= REPLY_WINDOW // 2
             self._note_due = min(due, now + (_PRESSING_NOTE_DELAY if pressing else _NOTE_DELAY))
-
-    def _schedule_loads(self) -> None:
-        self._timers.setdefault(self._send_loads, time.monotonic() + self.status.lease / 15)
 
     def _send_loads(self) -> None:
         if self.session.loaded and self.session.online:

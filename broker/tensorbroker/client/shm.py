@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorbroker._errors import log
+from tensorbroker.client.read_cache import ReadCache
 from tensorbroker.protocol import Call
 from tensorbroker.shm.folder import read_nonce
 from tensorbroker.shm.mappings import Mappings
@@ -11,10 +12,11 @@ from tensorbroker.wire import Frame, Header, Value
 
 
 class SharedMemory:
-    """The mappings of the current socket. The I/O thread replaces them, and any thread may use them."""
+    """The mappings and the cache of the current socket. The I/O thread replaces them, and any thread may use them."""
 
     def __init__(self, wanted: bool, wake: Callable[[], None]) -> None:
         self.mappings: Mappings | None = None
+        self.read_cache: ReadCache | None = None
         self._wanted, self._wake = wanted, wake
         self._warned = False
 
@@ -22,14 +24,14 @@ class SharedMemory:
         """The nonce that proves to the broker that this process can map its segments, if it can."""
         nonce = read_nonce(Path(folder)) if folder and self._wanted else None
         if folder and nonce:
-            self.mappings = Mappings(Path(folder), self._wake)
+            self.mappings, self.read_cache = Mappings(Path(folder), self._wake), ReadCache(Path(folder))
         return nonce
 
     def end(self) -> None:
         """The broker retires all that a lost connection held, so there is nothing to give back."""
         if self.mappings is not None:
             self.mappings.close()
-        self.mappings = None
+        self.mappings = self.read_cache = None
 
     def fail(self, error: OSError) -> None:
         self._wanted = isinstance(error, FileNotFoundError)  # The broker retired it while this process was paused.

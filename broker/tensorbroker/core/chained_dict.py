@@ -28,10 +28,10 @@ class ChainedDict(MutableMapping[K, V]):
         return key in self._part_for(key)
 
     def __getitem__(self, key: K) -> V:
-        return self._part_for(key)[key]
+        return (self.parts[0] if len(self.parts) == 1 else self._part_for(key))[key]
 
     def __setitem__(self, key: K, value: V) -> None:
-        part = self._part_for(key)
+        part = self.parts[0] if len(self.parts) == 1 else self._part_for(key)
         if len(part) >= _PART and key not in part:
             self.parts.append(part := {})
         (self._unshared(part) if self._snapshots else part)[key] = value
@@ -43,7 +43,7 @@ class ChainedDict(MutableMapping[K, V]):
             self.parts = [each for each in self.parts if each] or [{}]
 
     def get(self, key: K, default: Any = None) -> Any:
-        return self._part_for(key).get(key, default)
+        return (self.parts[0] if len(self.parts) == 1 else self._part_for(key)).get(key, default)
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[Iterator[tuple[K, V]]]:

@@ -15,7 +15,7 @@ from tensorbroker.core.parking import Parking, Place, count_reply
 from tensorbroker.core.removals import Removal
 from tensorbroker.core.resource import Context, Resource, Steps, Wait
 from tensorbroker.core.wait_queues import AbsentWaits, Deadlines, WaitQueues, WaitStats
-from tensorbroker.protocol import WAITING, Reply, Request, RequestEvent, RequestState, Session
+from tensorbroker.protocol import REPLY_WINDOW, WAITING, Reply, Request, RequestEvent, RequestState, Session
 from tensorbroker.wire import CHUNK
 
 WAITING_ROOM = 64 << 20
@@ -159,7 +159,8 @@ class Engine:
                 self._behind = attempts >= _AT_ONCE
             else:
                 break
-        self._parked.update_stats(now)
+        if self._parked.changed_sides:
+            self._parked.update_stats(now)
         while self._unused:
             name, *key = self._unused.pop()
             if name in self.namespaces and self.namespaces[name].tidy(*key):
@@ -167,7 +168,7 @@ class Engine:
 
     def _attempt(self, request: Request, now: float) -> None:
         session, operation, resource = request.session, request.operation, None
-        namespace = self.namespace(session.namespace)
+        namespace = self.namespaces.get(session.namespace) or self.namespace(session.namespace)
         try:
             if operation.finishes:
                 self._finish(namespace)
@@ -175,7 +176,7 @@ class Engine:
             elif operation.removes:
                 self._remove(namespace, (request.kind, request.name) if request.name else None, now)
                 self._answer(request, Reply())
-            elif operation.bulky and session.congested:
+            elif operation.bulky and session.unconfirmed >= REPLY_WINDOW:
                 for read in session.open.values():  # All its parked reads move, so that they keep their order.
                     if read is request or (read.operation.bulky and read in self._parked):
                         self._parked.park(read, session, Place(self._congested))
@@ -341,7 +342,8 @@ class Engine:
         request.advance(RequestEvent.CLOSE)
         if request in self._parked:
             self._unpark(request)
-        self._under_way.pop(request, None)
+        if self._under_way:
+            self._under_way.pop(request, None)
         if request.reserved:
             self.context.budget.charge(-request.reserved, UPLOAD)
         self.waiting_bytes -= request.waiting_bytes

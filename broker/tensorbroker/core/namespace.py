@@ -43,12 +43,15 @@ class Namespace(Scope):
 
     def open(self, request: Request, now: float) -> Resource | None:
         """A request's resource, created if its settings say how. Returns None if the request must wait for it."""
-        passed = _passed(request.kind, request.args.get("settings"))
+        data = request.args.get("settings")
+        passed = _passed(request.kind, data)
         resource = self.resources.get((request.kind, request.name))
         if resource is not None:
             if resource.wire_revision > request.session.wire_revision:
                 raise Invalid(f"{resource} has settings that this client is too old for; upgrade its tensorbroker")
-            resource.accept(passed)
+            if resource.accepted != [data]:
+                resource.accept(passed)
+                resource.accepted = [data]
         elif settings.creates(request.kind, passed) and not (passed and request.state is RequestState.DORMANT):
             if passed:
                 self.context.change_log.require_room(request, now)

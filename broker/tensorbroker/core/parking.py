@@ -18,7 +18,7 @@ class Parking(dict[Request, Place]):
     """The loop's thread owns it."""
 
     def __init__(self) -> None:
-        self._changed_sides: set[WaitStats] = set()
+        self.changed_sides: set[WaitStats] = set()
 
     def park(self, request: Request, key: Hashable, place: Place) -> None:
         if request in self and self[request].wait_queues is not place.wait_queues:
@@ -37,13 +37,13 @@ class Parking(dict[Request, Place]):
         return place
 
     def update_stats(self, now: float) -> None:
-        while self._changed_sides:
-            self._changed_sides.pop().update(now)
+        while self.changed_sides:
+            self.changed_sides.pop().update(now)
 
     def _count(self, side: WaitStats | None, change: int) -> None:
         if side is not None:
             side.waiting += change
-            self._changed_sides.add(side)
+            self.changed_sides.add(side)
 
 
 def count_reply(request: Request, reply: Reply, side: WaitStats, now: float) -> None:

@@ -15,6 +15,7 @@ from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
 from tensorbroker.core.removals import TICK, RemovalLog
 from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
+from tensorbroker.shm.counters import Counters
 from tensorbroker.wire import CHUNK, Limits, Value
 
 _PAGE = 1000  # A page of `peek` has at most so many entries.
@@ -46,6 +47,7 @@ class Context:
     starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
     jammed: dict["Resource", Any] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
     alarms: dict["Resource", float] = field(default_factory=dict)  # They are to be notified at these times.
+    counters: Counters = field(default_factory=Counters)
     blocks: Blocks = field(init=False)
     chores: Chores = field(default_factory=Chores)
     removals: RemovalLog = field(default_factory=RemovalLog)
@@ -94,6 +96,7 @@ class Resource(abc.ABC):
         self.context = namespace.context
         self.created, self.wire_revision = now, revisions.needed_by(self.kind, settings)
         self.vacant = True  # It has neither settings nor data yet, and so lasts only while requests wait on it.
+        self.accepted: list[bytes | None] = []  # The last request passed these settings, which need no second check.
         self.users: set[Session] = set()
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)

@@ -10,7 +10,7 @@ from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Steps, Wait, declared
 from tensorbroker.protocol import ABSENT, Meter, Reply, Request, RequestEvent, Settings, list_of, listing
-from tensorbroker.wire import CHUNK, SMALL, Value
+from tensorbroker.wire import CHUNK, SMALL, Header, Value
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
 
@@ -32,6 +32,7 @@ class Store(Resource):
         super().__init__(name, settings, namespace, now)
         self.entries = ChainedDict[str, Entry]()
         self._revision = self.origin
+        self._full_name = namespace.name, name
         self._awaited: list[str] = []  # These keys were just set, and parked requests wait for them.
         self._reads, self._writes = Meter(now), Meter(now)
 
@@ -41,11 +42,14 @@ class Store(Resource):
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
         self._revision = self.context.new_origin(now)
-        self._put({str(key): value for key, (_, (value,)) in entries.items()}, now)
+        values = {str(key): value for key, (_, (value,)) in entries.items()}
+        self._put(values, sum(map(self._footprint, values, values.values())), now)
         self._writes = Meter(now)
 
     def close(self) -> None:
         entries, self.entries = self.entries, ChainedDict()
+        if entries:
+            self.context.counters.bump_all()
         for part in entries.parts:
             if not entries.is_shared(part):
                 self.context.chores.dispose(part, lambda entry: entry.value.size)
@@ -56,7 +60,15 @@ class Store(Resource):
 
     def on_keys(self, request: Request, now: float) -> Outcome:
         key = request.args.get("key")
-        return Reply({"keys": list(self.entries) if key is None else [key] * (key in self.entries)})
+        if key is None:
+            return Reply({"keys": list(self.entries)})
+        return Reply(self._marked({"keys": [key] * (key in self.entries)}, request, [key]))
+
+    def _marked(self, result: Header, request: Request, keys: list[str]) -> Header:
+        """Adds what a client on this host needs in order to cache what it has read."""
+        if request.session.local and request.args.get("cache"):
+            result["marks"] = self.context.counters.marks(self._full_name, keys)
+        return result
 
     def on_list(self, request: Request, now: float) -> Steps:
         """The keys, and perhaps their entries, as of the first step."""
@@ -73,27 +85,29 @@ class Store(Resource):
         return Reply({"len": len(self.entries)})
 
     def on_get(self, request: Request, now: float) -> Outcome:
+        keys = list_of(str, request.args, "keys")
         try:
-            entries = [self.entries[key] for key in list_of(str, request.args, "keys")]
+            entries = list(map(self.entries.__getitem__, keys))
         except KeyError as missing:
             if not request.args.get("wait"):
-                return Reply({"missing": missing.args[0]})
+                return Reply(self._marked({"missing": missing.args[0]}, request, [missing.args[0]]))
             self.require_running()
             return Wait(missing.args[0])
         self._reads.add(len(entries), now)
-        result = {"revisions": [entry.revision for entry in entries], "live": [entry.live for entry in entries]}
-        return Reply(result, [entry.value for entry in entries])
+        values, revisions, live = zip(*entries, strict=True) if entries else ((), (), ())
+        return Reply(self._marked({"revisions": revisions, "live": live}, request, keys), values)
 
     def on_set(self, request: Request, now: float) -> Outcome:
         self.require_running()
         keys = list_of(str, request.args, "keys")
         values = dict(zip(keys, declared(request, len(keys)), strict=True))
-        if not all(self._is_at(key, request.args.get("revision")) for key in keys):
+        revision = request.args.get("revision")
+        if revision is not None and not all(self._is_at(key, revision) for key in keys):
             return Reply({"applied": False})
-        self._require_room(values, request.reserved)
+        growth = self._require_room(values, request.reserved)
         if request.values is None:
             return RequestEvent.PULL
-        self._put(values, now)
+        self._put(values, growth, now)
         return Reply({"applied": True})
 
     def on_add(self, request: Request, now: float) -> Outcome:
@@ -106,8 +120,7 @@ class Store(Resource):
         if type(current) not in (int, float):
             raise Invalid(f"key {quote(key)} of {self} holds {quote(current)}, which is not a number")
         total = Flat(current + amount, limits).snapshot()
-        self._require_room({key: total})
-        self._put({key: total}, now)
+        self._put({key: total}, self._require_room({key: total}), now)
         return Reply({"sum": total.layout})
 
     def on_remove(self, request: Request, now: float) -> Outcome:
@@ -120,6 +133,7 @@ class Store(Resource):
         else:
             self.account.charge(-self._footprint(key, self.entries.pop(key).value))
             self._writes.add(1, now)
+            self.context.counters.bump(self._full_name, key)
             self.context.change_log.of(self).drop([key])
         return Reply({"applied": True})
 
@@ -137,34 +151,37 @@ class Store(Resource):
         if value.segment is None:
             raise Invalid(f"key {quote(key)} of {self} cannot be shared: its buffer is not in the broker's memory")
         if key not in self.entries:
-            self._require_room({key: value})
-            self._put({key: value}, now, live=True)
+            self._put({key: value}, self._require_room({key: value}), now, live=True)
         return Reply()
 
     def _is_at(self, key: str, revision: int | None) -> bool:
         return revision is None or revision == (self.entries[key].revision if key in self.entries else ABSENT)
 
-    def _require_room(self, values: dict[str, Value], reserved: int = 0) -> None:
-        growth = -reserved
+    def _require_room(self, values: dict[str, Value], reserved: int = 0) -> int:
+        """Returns the bytes that the store would grow by."""
+        growth, budget, find = 0, self.context.budget, self.entries.get
+        self.context.limits.check("name_length", max(map(len, values), default=0), "characters in a key")
         for key, value in values.items():
-            self.context.limits.check("name_length", len(key), "characters in a key")
-            growth += self._footprint(key, value)
-            if old := self.entries.get(key):
-                if old.live:
-                    raise Invalid(f"key {quote(key)} of {self} is a shared buffer: write into it, or delete it first")
-                growth -= self._footprint(key, old.value)
-        self.context.budget.require(growth, f"this write to {self}")
+            if (old := find(key)) is None:
+                growth += self._footprint(key, value)
+            elif old.live:
+                raise Invalid(f"key {quote(key)} of {self} is a shared buffer: write into it, or delete it first")
+            else:
+                growth += value.size + len(value.layout) - old.value.size - len(old.value.layout)
+        if growth - reserved > 0:
+            budget.require(growth - reserved, f"this write to {self}")
+        return growth
 
-    def _put(self, values: dict[str, Value], now: float, *, live: bool = False) -> None:
+    def _put(self, values: dict[str, Value], growth: int, now: float, *, live: bool = False) -> None:
         self.occupy()
-        growth = 0
+        entries, change_log, bump = self.entries, self.context.change_log, self.context.counters.bump
         for key, value in values.items():
-            old = self.entries.get(key)
-            growth += self._footprint(key, value) - (self._footprint(key, old.value) if old else 0)
             self._revision += 1
-            self.entries[key] = Entry(value, self._revision, live)
-            if not live:
-                self.context.change_log.of(self).store(key, Stored(None, (value,)))
+            entries[key] = Entry(value, self._revision, live)
+            bump(self._full_name, key)
+        if change_log.keeps_values and not live:
+            for key, value in values.items():
+                change_log.of(self).store(key, Stored(None, (value,)))
         self.account.charge(growth)
         self._writes.add(len(values), now)
         if self.wait_queues:

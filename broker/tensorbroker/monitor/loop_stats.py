@@ -26,9 +26,13 @@ class LoopStats:
 
     def begin(self, now: float) -> None:
         self._began = now
-        self._duty.switch(True, now)
+
+    def discount(self, seconds: float) -> None:
+        """The loop has slept for so long within this turn."""
+        self._began += seconds
 
     def end(self, now: float) -> None:
+        self._duty.switch(True, self._began)
         self._duty.switch(False, now)
         self._turns.add(1, now)
         self._nanoseconds.add(int((now - self._began) * 1e9), now)

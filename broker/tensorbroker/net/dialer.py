@@ -1,9 +1,10 @@
 """A DEALER socket to one broker, and why connecting failed. ZeroMQ tells of a refused key only on a monitor socket."""
 
 import contextlib
+import functools
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import zmq
@@ -17,6 +18,7 @@ from tensorbroker.net.resolver import Resolver
 
 _EVENTS = zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 _GREETING = b"\xff" + bytes(8) + b"\x7f\x03\x00"  # The start of ZMTP's greeting. The peer's names its mechanism.
+_CALLER_WAITS = 3  # Milliseconds for which `transport.wait_for_message` keeps the socket from other threads.
 _SUSPICIOUS = 3  # Failed handshakes in a row. A single one may be a broker that was killed in the middle of it.
 
 
@@ -31,6 +33,7 @@ class Dialer:
         self._failures, self._resolver = 0, Resolver(address)
         self.socket: transport.Socket
         self.monitor: transport.Socket
+        self._forsaken: transport.Socket | None = None
         self._connect()
 
     def reconnect(self) -> None:
@@ -56,11 +59,20 @@ class Dialer:
             "this process has run out of file descriptors" if transport.lacks_descriptors(1) else self._resolver.problem
         )
 
+    def watch(self, on: bool) -> None:
+        """Has the poller look at the socket, or leave it to another thread."""
+        self._poller.register(self.socket, zmq.POLLIN if on else 0)
+
+    def forsake(self) -> Callable[[], None]:
+        """Leaves the socket open when it is replaced, since another thread is using it. The result closes it."""
+        self._forsaken = self.socket
+        return functools.partial(_close, self.socket, self.monitor)
+
     def close(self) -> None:
-        self.socket.disable_monitor()
         for source in self.socket, self.monitor:
             self._poller.unregister(source)
-            source.close()
+        if self.socket is not self._forsaken:
+            _close(self.socket, self.monitor)
 
     def events(self) -> Iterator[tuple[bool, Unauthorized | None]]:
         """Reads the monitor. Each event says whether the socket is connected, and why if the broker refuses it."""
@@ -77,7 +89,7 @@ class Dialer:
     def _connect(self) -> None:
         self.attempt += 1
         self._shaken = False  # The handshake of the current socket has succeeded.
-        options = {"sndhwm": self._sndhwm, "reconnect_ivl": 50, "reconnect_ivl_max": 250}
+        options = {"sndhwm": self._sndhwm, "reconnect_ivl": 50, "reconnect_ivl_max": 250, "rcvtimeo": _CALLER_WAITS}
         security = self._key.socket_options() if self._key else {}
         self.ipv6 = self._resolver.ipv6
         self.socket = transport.open_socket(self._context, zmq.DEALER, ipv6=self.ipv6, **options | security)
@@ -107,3 +119,9 @@ class Dialer:
             with probe.makefile("rb") as greeting:
                 return greeting.read(32)[12:].rstrip(b"\0")
         return None
+
+
+def _close(dealer: transport.Socket, monitor: transport.Socket) -> None:
+    dealer.disable_monitor()
+    dealer.close()
+    monitor.close()

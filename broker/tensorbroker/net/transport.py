@@ -17,8 +17,9 @@ VIA = b"TV\x01"
 """How the frame starts by which a relay knows one of its clients. It goes before the header, in both directions."""
 
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_EVENTS, _READABLE, _HAS_MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.RCVMORE)
 _backend: Any = zmq.backend.Socket
+_send, _recv, _get = _backend.send, _backend.recv, _backend.get
 
 
 def open_socket(context: zmq.Context[Any], kind: int, *, ipv6: bool, **options: Any) -> Socket:
@@ -51,17 +52,54 @@ def lacks_descriptors(count: int) -> bool:
 def send(socket: Socket, frames: Sequence[Frame], *, borrow: bool = False) -> None:
     """Never blocks, and never copies a zmq.Frame. With `borrow` it does not copy large arrays either: they must not
     change afterwards, and pyzmq starts a thread, for the life of the process, that lets go of them."""
-    last = len(frames) - 1
-    for index, frame in enumerate(frames):
+    left = len(frames)
+    for frame in frames:
+        left -= 1
         copy = type(frame) is not zmq.Frame and not (borrow and len(frame) >= 4 * SMALL)
-        _backend.send(socket, frame, _NOW if index == last else _MORE, copy)
+        _send(socket, frame, _MORE if left else _NOW, copy)
+
+
+def is_readable(socket: Socket) -> bool:
+    """Asking before receiving keeps the GIL, which a busy thread takes 5 ms to give back."""
+    return bool(_get(socket, _EVENTS) & _READABLE)
 
 
 def receive(socket: Socket) -> list[zmq.Frame] | None:
-    """The next message, if there is one. Asking first keeps the GIL, which a busy thread takes 5 ms to give back."""
-    if not _backend.get(socket, _EVENTS) & _READABLE:
+    """The next message, if there is one."""
+    if not _get(socket, _EVENTS) & _READABLE:
         return None
-    frames = [_backend.recv(socket, _NOW, False)]
+    frames = [_recv(socket, _NOW, False)]
     while frames[-1].more:
-        frames.append(_backend.recv(socket, _NOW, False))
+        frames.append(_recv(socket, _NOW, False))
+    return frames
+
+
+def receive_routed(socket: Socket, wait: bool) -> tuple[bytes, zmq.Frame, list[zmq.Frame]] | None:
+    """A ROUTER's next message: its routing id, its first frame and the others. It may `wait` as the next one does."""
+    if not (wait or _get(socket, _EVENTS) & _READABLE):
+        return None
+    try:
+        route = _recv(socket, 0, True)
+    except zmq.Again:
+        return None
+    head = frame = _recv(socket, _NOW, False)
+    frames = []
+    while frame.more:
+        frames.append(frame := _recv(socket, _NOW, False))
+    return route, head, frames
+
+
+def wait_for_message(socket: Socket) -> list[Frame] | None:
+    """The next message, if one comes within the socket's `rcvtimeo`. Its first frame is bytes.
+
+    Waiting here takes a third of the system calls of polling first.
+    """
+    try:
+        frames = [_recv(socket, 0, True)]
+    except zmq.Again:
+        return None
+    more = _get(socket, _HAS_MORE)
+    while more:
+        frames.append(frame := _recv(socket, _NOW, False))
+        more = frame.more
     return frames

@@ -33,23 +33,41 @@ class ClientSession:
         self.limits = Limits()
         self.window = Window(self.calls, self.limits.parked_requests)
         self.lacked: dict[str, str] = {}  # The broker or a relay is too old for these additions to the wire.
+        self.ids = itertools.count(1)  # A caller who has borrowed the socket draws from it too.
         self.online = False
         self.removals = 0  # This counts the resets and deletions that the broker has told of.
         self.unconfirmed = 0  # The broker keeps so many bytes of replies until this client confirms them.
         self.loaded: dict[str, tuple[int, int]] = {}  # Subscribers add the stamps that they load, from any thread.
         self._send, self._segments = send, segments
-        self._ids = itertools.count(1)
         self._confirm: list[int] = []
 
     def submit(self, call: Call, now: float) -> None:
         call.advance(SUBMIT)
-        call.id, call.since = next(self._ids), now
+        call.id, call.since = next(self.ids), now
         self.calls[call.id] = call
         if self.online and self.window.admit(call):
             self._transmit(call, now)
         else:
             self.window.hold(call)
             self.send_held(now)
+
+    @property
+    def inlines(self) -> bool:
+        return revisions.INLINE not in self.lacked and self.limits.header_bytes >= multipart.ROOMY_HEADER
+
+    def take_confirmations(self) -> tuple[list[int], int]:
+        """The replies that are yet to be confirmed, and their bytes. Whoever takes them must send them."""
+        taken, self._confirm, self.unconfirmed = (self._confirm, self.unconfirmed), [], 0
+        return taken
+
+    def adopt(self, calls: list[Call], confirm: list[int], unconfirmed: int) -> None:
+        """Takes over from a caller who used the socket: the calls that it may have sent, and what it must confirm."""
+        for call in calls:
+            call.advance(SUBMIT)
+            call.advance(SEND)
+            self.calls[call.id] = call
+        self._confirm += confirm
+        self.unconfirmed += unconfirmed
 
     def expedite(self, call: Call, now: float) -> None:
         """Someone now waits for a background call."""
@@ -157,8 +175,7 @@ class ClientSession:
                 self._begin_reply(call, header)
             if call.reassembler is not None and not self._continue_reply(call, call.reassembler, frames):
                 return
-            code = call.result.get("error")
-            error = None if code is None else BY_NAME.get(code, Error)(call.result["message"])
+            error = error_in(call.result)
         except OSError:  # A segment would not map. The I/O thread has the reply sent again without one.
             raise
         except Exception as problem:
@@ -212,7 +229,8 @@ class ClientSession:
             header["timeout"] = max(call.deadline - now, 0.0)
         frames: Sequence[Frame] = ()
         if call.values:
-            header["values"], call.chunks = multipart.split(call.values, self._segments.is_borrowed)
+            inline = self.inlines and not call.deferred
+            header["values"], call.chunks = multipart.split(call.values, self._segments.is_borrowed, inline)
             if len(call.chunks) == 1 and not (call.deferred and call.chunks[0]):
                 frames = call.chunks[0]
             else:
@@ -224,6 +242,10 @@ class ClientSession:
             call.advance(SEND)
         except Error as error:
             self._fail(call, error)
+
+
+def error_in(reply: Header) -> Error | None:
+    return BY_NAME.get(reply["error"], Error)(reply["message"]) if "error" in reply else None
 
 
 def _may_be_applied(call: Call) -> bool:

@@ -14,9 +14,13 @@ Message = tuple[Header, Sequence[Frame]]
 class Downloads(dict[int, deque[list[Frame]]]):
     """The chunks that one connection is still owed, by the id of their request. The loop's thread owns them."""
 
-    def start(self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool]) -> list[Message]:
-        manifest, chunks = multipart.split(values, lend)
+    def start(
+        self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool], inline: bool = False
+    ) -> list[Message]:
+        manifest, chunks = multipart.split(values, lend, inline)
         header = {**header, "values": manifest}
+        if len(chunks) == 1:
+            return [(header, chunks[0])]
         if len(chunks) > CHUNKS_IN_FLIGHT:
             self[header["id"]] = deque(chunks[CHUNKS_IN_FLIGHT:])
             header["paced"] = True

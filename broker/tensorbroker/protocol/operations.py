@@ -23,6 +23,9 @@ TEXT: Types = (str,)
 LIST: Types = (list,)
 BYTES: Types = (bytes,)
 
+_RIDERS = "op", "name", "confirm", "release", "retire", "loaded", "count"  # Whoever reads these fields checks them.
+_SHAPES = 256
+
 
 def optional(types: Types) -> Types:
     return (*types, NoneType)
@@ -43,17 +46,17 @@ class Operation:
     watch_flag: str | None = None  # With this field set it is always parked, which the stats do not count as waiting.
     served_if: Callable[[Header], bool] | None = None  # The stats count it as served only if this holds of its header.
     items: Callable[[Any, Any], int] | None = None  # It moves so many items, given the request and its reply.
-    _sound_types: set[tuple[type, ...]] = field(default_factory=set)  # Headers with these field types have passed.
+    _sound_shapes: set[tuple[Any, ...]] = field(default_factory=set)  # Headers of these fields and types have passed.
 
     def check(self, header: Header) -> None:
         """Raises unless the envelope's fields and the operation's own have the right types, and none is NaN."""
-        given = (*map(header.get, ENVELOPE), *map(header.get, self.fields))
-        types = tuple(map(type, given))
-        has_nan = float in types and any(map(operator.ne, given, given))
-        if has_nan or types not in self._sound_types:
+        given = header.values()
+        shape = (*header, *map(type, given))
+        if shape not in self._sound_shapes or (float in shape and any(map(operator.ne, given, given))):
             check_fields(header, ENVELOPE)
             check_fields(header, self.fields)
-            self._sound_types.add(types)
+            if len(self._sound_shapes) < _SHAPES and header.keys() <= {*ENVELOPE, *self.fields, *_RIDERS}:
+                self._sound_shapes.add(shape)
 
 
 def _count(request: Any, reply: Any) -> int:
@@ -106,8 +109,8 @@ OPERATIONS: dict[str, Operation] = {
     "store.add": _write(_fields(key=TEXT, amount=NUMBER)),
     "store.remove": _write(_fields(key=optional(TEXT), revision=optional(INT)), frees=True),
     "store.share": _write(_fields(key=TEXT)),
-    "store.get": _read(_fields(keys=LIST, wait=FLAG)),
-    "store.keys": Operation(_fields(key=optional(TEXT))),
+    "store.get": _read(_fields(keys=LIST, wait=FLAG, cache=FLAG)),
+    "store.keys": Operation(_fields(key=optional(TEXT), cache=FLAG)),
     "store.list": _read(_fields(entries=FLAG)),
     "weights.claim": Operation(_fields(version=optional(INT), pending=optional(INT), size=INT)),
     "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG)),

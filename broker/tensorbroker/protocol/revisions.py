@@ -10,13 +10,15 @@ from tensorbroker.wire import Header, header as headers
 
 REVISION = 2
 
-ADDED: dict[str, int] = dict.fromkeys(("store.list", "queue.put runs", "queue.get max_wait", "queue.finish"), 2)
+INLINE = "inline values"
+
+ADDED: dict[str, int] = dict.fromkeys((INLINE, "store.list", "queue.put runs", "queue.get max_wait", "queue.finish"), 2)
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 
 A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.
 """
 
-HINTS = {"replay.insert continues", "queue.get runs", "queue.get waiting"}
+HINTS = {"replay.insert continues", "queue.get runs", "queue.get waiting", "store.get cache", "store.keys cache"}
 """Fields that are sent to a peer of any revision, since one that ignores them does no worse than it always did."""
 
 

@@ -4,7 +4,6 @@ Every change of a request's state is a row of `TRANSITIONS`.
 """
 
 import secrets
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
@@ -24,6 +23,8 @@ REPLY_WINDOW = 64 << 20
 """A client with this many bytes of unconfirmed replies gets no more data until it confirms some."""
 
 ABSENT = 0  # The revision of a store's key that is not set.
+
+_PARTS = {op: op.split(".") for op in OPERATIONS}
 
 
 class RequestState(StrEnum):
@@ -96,6 +97,7 @@ class Reply:
     values: Sequence[Value] = ()
     held: bool = False  # The journal has yet to write what this reply reveals.
     common: bool = False  # Many clients get its first value, so those of this host should map one copy.
+    size: int = 0  # Its session counts it for so many bytes.
 
     @classmethod
     def of(cls, error: Error) -> "Reply":
@@ -105,10 +107,6 @@ class Reply:
     def is_partial(self) -> bool:
         """Whether it only says how far its request has come. Such a reply is kept, and never sent."""
         return "partial" in self.result
-
-    @property
-    def size(self) -> int:
-        return sum(value.size + len(value.layout) for value in self.values) if self.values else 0
 
 
 class Session:
@@ -139,12 +137,12 @@ class Session:
         self.replies: dict[int, Reply] = {}
         self.sent: set[int] = set()  # These replies went out on the current connection.
         self.downloads = Downloads()
-        self._unconfirmed = 0
-        self._sequences: dict[tuple[str, str], deque[Request]] = {}
+        self.unconfirmed = 0  # Its replies hold so many bytes.
+        self._sequences: dict[tuple[str, str], list[Request]] = {}
 
     @property
     def congested(self) -> bool:
-        return self._unconfirmed >= REPLY_WINDOW
+        return self.unconfirmed >= REPLY_WINDOW
 
     def produce(self, items: int, now: float) -> None:
         if self.items_in.last is None:
@@ -158,14 +156,15 @@ class Session:
         if operation is None:
             raise Invalid(f"there is no operation {quote(header['op'])}")
         operation.check(header)
-        kind, verb = header["op"].split(".")
-        name = text("the field 'name'", header.get("name")) if kind in KINDS else ""
-        limits.check("name_length", len(name), "characters in a name")
+        kind, verb = _PARTS[header["op"]]
+        name: Any = header.get("name") if kind in KINDS else ""
+        if kind in KINDS and not (type(name) is str and 0 < len(name) <= limits.name_length):
+            limits.check("name_length", len(text("the field 'name'", name)), "characters in a name")
         timeout = header.get("timeout")
         deadline = None if timeout is None else now + timeout
         request = Request(self, header["id"], kind, verb, name, operation, header, deadline)
-        if begun := self.replies.get(request.id):
-            request.applied = begun.result["partial"]
+        if request.id in self.replies:
+            request.applied = self.replies[request.id].result["partial"]
         return request
 
     def note_loads(self, loaded: object, limits: Limits, now: float) -> None:
@@ -184,7 +183,7 @@ class Session:
         self.open[request.id] = request
         if not request.operation.ordered:
             return True
-        sequence = self._sequences.setdefault((request.kind, request.name), deque())
+        sequence = self._sequences.setdefault((request.kind, request.name), [])
         sequence.append(request)
         return len(sequence) == 1
 
@@ -210,13 +209,16 @@ class Session:
         return reply
 
     def remember(self, request_id: int, reply: Reply) -> None:
-        self.replies[request_id] = reply
-        self._unconfirmed += reply.size
+        self.replies[request_id], size = reply, 0
+        for value in reply.values:
+            size += value.size + len(value.layout)
+        reply.size = size
+        self.unconfirmed += size
 
     def confirm(self, ids: Iterable[int]) -> None:
         for request_id in ids:
             if (reply := self.replies.pop(request_id, None)) is not None:
-                self._unconfirmed -= reply.size
+                self.unconfirmed -= reply.size
                 self.sent.discard(request_id)
                 self.downloads.pop(request_id, None)
 

@@ -80,6 +80,16 @@ class Server(EventLoop):
             garbage.unpin_arenas()
             self._offloader.trim_heap()
 
+    def _can_sleep(self, now: float) -> bool:
+        dispatcher = self._dispatcher
+        if self._journal or dispatcher.engine.busy or dispatcher.context.alarms or dispatcher.reporter.busy:
+            return False
+        if dispatcher.responder.owes:
+            if self._sockets.has_message():  # The acknowledgements may yet ride on its reply.
+                return False
+            dispatcher.responder.end_turn(now)
+        return not dispatcher.responder.owes
+
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
         dispatcher = self._dispatcher
         if dispatcher.sessions.busy:
@@ -91,6 +101,10 @@ class Server(EventLoop):
         dispatcher.responder.end_turn(now)
         busy = dispatcher.sessions.busy or dispatcher.engine.busy or dispatcher.reporter.busy
         return 0.0 if busy or dispatcher.responder.busy else dispatcher.engine.next_due
+
+    def _expel(self) -> None:
+        self._dispatcher.context.counters.bump_all()  # A client whose key is gone must not read on from its cache.
+        super()._expel()
 
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         self._dispatcher.reporter.ask(query, answer, now)

@@ -11,12 +11,13 @@ from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.resource import Context
-from tensorbroker.protocol import Request, RequestState, Route, Session, list_of, revisions, text
-from tensorbroker.protocol.operations import HELLO, INT, check_fields
+from tensorbroker.protocol import REPLY_WINDOW, Request, RequestState, Route, Session, list_of, revisions, text
+from tensorbroker.protocol.operations import HELLO, INT, OPERATIONS, check_fields
 from tensorbroker.server.admin import Admin
 from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
+from tensorbroker.shm.counters import Counters
 from tensorbroker.shm.offload import HEAVY, Offloader
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import CHUNK, SHARED, Frame, Header, Value, header as headers, multipart
@@ -32,7 +33,7 @@ class Dispatcher:
     ) -> None:
         self.config, self.pool = config, pool
         budget = Budget(config.max_memory, journal=config.data_dir is not None)
-        self.context = Context(config.limits, budget, self._allocate, time.time() - now)
+        self.context = Context(config.limits, budget, self._allocate, time.time() - now, counters=Counters(pool.folder))
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
         self.connected = self.sessions.connected
@@ -46,15 +47,22 @@ class Dispatcher:
     def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
         header: Header = {}
         try:
-            self.config.limits.check("header_bytes", len(head), "bytes in one header")
+            if len(head) > self.config.limits.header_bytes:
+                self.config.limits.check("header_bytes", len(head), "bytes in one header")
             header = headers.unpack(head)
-            if type(header.get("op")) is not str:
-                raise Invalid(f"the field 'op' must be str, not {quote(header.get('op'))}")
-            if header["op"] == "hello":
+            if type(op := header.get("op")) is not str:
+                raise Invalid(f"the field 'op' must be str, not {quote(op)}")
+            if op == "hello":
                 self._hello(route, header, now)
             elif session := self.sessions.heard_from(route, now):
-                session.bytes_in.add(len(head) + sum(map(len, frames)), now)
-                self._handle(session, header, frames, now)
+                session.bytes_in.add(len(head) + sum(map(len, frames)) if frames else len(head), now)
+                self._take_news(session, header, now)
+                request_id = header.get("id")
+                is_known = type(request_id) is not int or request_id in session.open or request_id in session.replies
+                if is_known or op not in OPERATIONS or self.draining:
+                    self._handle(session, header, frames, now)
+                else:
+                    self._start(session, header, frames, now)
             else:
                 self.responder.refuse(route, header, Unavailable("this connection must say hello first"), rejoin=True)
         except Error as error:
@@ -99,14 +107,20 @@ class Dispatcher:
         }
         self.responder.tell(session, welcome, now)
 
-    def _handle(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
-        if "confirm" in header:
+    def _take_news(self, session: Session, header: Header, now: float) -> None:
+        """Takes what may ride on any message."""
+        if header.get("confirm") not in (None, []):
+            was_congested = session.unconfirmed >= REPLY_WINDOW
             session.confirm(list_of(int, header, "confirm"))
-            self.engine.decongest(session, now)
+            if was_congested:
+                self.engine.decongest(session, now)
         if "release" in header or "retire" in header:
             self.sessions.loans[session].take_back(list_of(str, header, "release"), list_of(str, header, "retire"))
         if "loaded" in header:
             session.note_loads(header["loaded"], self.config.limits, now)
+
+    def _handle(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
+        """Handles any message but a new request, which is the usual one."""
         match header["op"]:
             case "ping":
                 self.responder.tell(session, {"op": "pong"}, now)

@@ -35,6 +35,7 @@ from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import Frame
 
 TURN = 0.002  # Seconds of reading one socket before the loop looks at anything else.
+_BRISK = 0.0005  # A request that comes within so many seconds of the last turn will probably have a follower.
 _PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuck.
 
 
@@ -115,6 +116,10 @@ class EventLoop(abc.ABC):
     def _stats(self, query: Query, answer: StatsCallback, now: float) -> None:
         """Calls `answer` with the stats, in this turn or a later one."""
 
+    def _can_sleep(self, now: float) -> bool:
+        """Sends what is owed, and says whether nothing but another request could need this turn to end."""
+        return False
+
     def _problems(self) -> list[str]:
         """Why `/healthz` fails. It is called from HTTP's thread, and must not wait for the loop."""
         stuck = self._loop_stats.stuck_for(time.monotonic())
@@ -139,34 +144,36 @@ class EventLoop(abc.ABC):
         return dataclasses.replace(config, bind=bind, pub=pub, http=self._http.address)
 
     def _loop(self) -> None:
-        sockets, poller = self._sockets, self._poller
-        for source in sockets.router, sockets.pub, sockets.monitor, self._waker.fileno():
+        sockets, poller, waker = self._sockets, self._poller, self._waker.fileno()
+        for source in sockets.router, sockets.pub, sockets.monitor, waker:
             poller.register(source, zmq.POLLIN)
-        next_tick, deadline = time.monotonic(), math.inf
+        next_tick = now = time.monotonic()
+        deadline = math.inf
         while not self._stopping:
-            due = min(next_tick, deadline, sockets.next_due)
-            ready = dict(poller.poll(max(0, int((due - time.monotonic()) * 1000) + 1)))
+            due, ended = min(next_tick, deadline, sockets.next_due), now
+            ready = dict(poller.poll(0 if due <= now else int((due - now) * 1000) + 1))
             self._loop_stats.begin(now := time.monotonic())
             gc.disable()  # A turn that makes many objects then pays for one collection after it, and not for dozens.
             if sockets.monitor in ready:
                 sockets.read_monitor(now)
-            for route in sockets.closed(self._handler.connected, now):
-                self._handler.closed(route, now)
+            if now >= sockets.next_due:
+                for route in sockets.closed(self._handler.connected, now):
+                    self._handler.closed(route, now)
+                sockets.bind_again(now)
             if sockets.router in ready:
-                self._read_requests()
+                self._read_requests(lingering=now - ended < _BRISK and due - now > TURN and len(ready) == 1)
             if sockets.pub in ready:
                 self._publisher.read_subscriptions()
-            if self._waker.fileno() in ready:
+            if waker in ready:
                 self._waker.clear()
                 while self._inbox:
                     self._inbox.popleft()()
             if (now := time.monotonic()) >= next_tick:
                 self._keep_time(now, late=now - next_tick)
                 next_tick = now + min(0.25, self._publisher.lease / 10)
-            sockets.bind_again(now)
             deadline = min(self._end_turn(ready, now), self._publisher.flush(now))
             gc.enable()
-            self._loop_stats.end(time.monotonic())
+            self._loop_stats.end(now := time.monotonic())
 
     def _keep_time(self, now: float, late: float) -> None:
         if late > self._publisher.lease / 4:  # The loop itself was paused, so the clients were not silent.
@@ -177,22 +184,37 @@ class EventLoop(abc.ABC):
         self._pool.trim(now)
         self._offloader.sweep()
 
-    def _read_requests(self) -> None:
-        connected = self._handler.connected
+    def _read_requests(self, *, lingering: bool = False) -> None:
+        """Reads what has come. A `lingering` turn also sleeps on this socket for more, which is cheaper than a poll."""
+        sockets, connected, receive = self._sockets, self._handler.connected, self._handler.receive
         now = started = time.monotonic()
-        while now - started < TURN and (message := self._sockets.receive()):
-            (route, head, frames), now = message, time.monotonic()
+        message, slept = sockets.receive(), 0.0
+        while message:
+            route, head, frames = message
             if route in connected:
-                self._handler.receive(route, head.bytes, frames, now)
-                continue
-            key = str(head.get("User-Id")) if self._auth else None
-            if self._auth and key not in self._auth.allowed:
-                self._handler.turn_away(route, _revoked())
-                continue
-            self._handler.receive(route, head.bytes, frames, now)
-            if route in connected:
-                connected[route].key = key
-                self._sockets.watch(route, head)
+                receive(route, head.bytes, frames, now)
+            else:
+                self._read_stranger(route, head, head.bytes, frames, now)
+            if (now := time.monotonic()) - started >= TURN:
+                break
+            if lingering and not self._inbox and self._can_sleep(now):
+                message, before, now = sockets.receive(wait=True), now, time.monotonic()
+                slept += now - before
+            else:
+                message = sockets.receive()
+        if slept:
+            self._loop_stats.discount(slept)
+
+    def _read_stranger(self, route: Route, source: zmq.Frame, head: bytes, frames: Sequence[Frame], now: float) -> None:
+        """Reads a message from a connection that has no session. `source` is a frame that came over it."""
+        connected, key = self._handler.connected, str(source.get("User-Id")) if self._auth else None
+        if self._auth and key not in self._auth.allowed:
+            self._handler.turn_away(route, _revoked())
+            return
+        self._handler.receive(route, head, frames, now)
+        if route in connected:
+            connected[route].key = key
+            self._sockets.watch(route, source)
 
     def _expel(self) -> None:
         """Ends the sessions and the subscriptions of the clients whose key was revoked."""

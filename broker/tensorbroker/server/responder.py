@@ -1,20 +1,22 @@
 """From the core to the sockets: effects become messages."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 
 from tensorbroker._errors import Error
 from tensorbroker.core.effects import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Context
-from tensorbroker.protocol import CHUNKS_IN_FLIGHT, Reply, Request, Route, Session
+from tensorbroker.protocol import CHUNKS_IN_FLIGHT, Reply, Request, Route, Session, revisions
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.offload import Offloader
-from tensorbroker.wire import Frame, Header, header as headers
+from tensorbroker.wire import Frame, Header, Value, header as headers
 
 Send = Callable[[Route, Sequence[Frame]], bool]
 """Sends a header and its frames. It returns False if that peer is gone, or has stopped reading."""
 Announcer = Callable[[Announce], None]
 
+_INLINE_SINCE = revisions.ADDED[revisions.INLINE]
 _AT_ONCE = 256  # One flush sends at most so many effects. The next turn of the loop goes on with the rest.
 
 
@@ -32,13 +34,18 @@ class Responder:
     def busy(self) -> bool:
         return bool(self._context.change_log.effects)
 
+    @property
+    def owes(self) -> bool:
+        return bool(self._acknowledgements or self._context.change_log.effects)
+
     def flush(self, now: float) -> None:
         effects, left = self._context.change_log.effects, _AT_ONCE
         while effects and left:
             left -= 1
             effect = effects.popleft()
             if isinstance(effect, Answer):
-                self.reply(effect.request.session, effect.request.id, effect.reply, now)
+                request, reply = effect
+                self.reply(request.session, request.id, reply, now)
             elif isinstance(effect, Upload) and effect.again:
                 self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
             elif isinstance(effect, Upload):
@@ -64,14 +71,14 @@ class Responder:
             self.end_turn(time.monotonic())
 
     def tell(self, session: Session, header: Header, now: float, frames: Sequence[Frame] = ()) -> None:
-        if done := self._acknowledgements.pop(session, None):
+        if self._acknowledgements and (done := self._acknowledgements.pop(session, None)):
             if "values" in header:
                 header = {**header, "done": done}
             else:  # A relay may replace any other kind of message, so the acknowledgements go by themselves.
                 self.tell(session, {"id": done.pop(), "done": done}, now)
         if session.route is not None:
             head = headers.pack(header)
-            session.bytes_out.add(len(head) + sum(map(len, frames)), now)
+            session.bytes_out.add(len(head) + sum(map(len, frames)) if frames else len(head), now)
             if not self._send(session.route, [head, *frames]):
                 self._sessions.detach(session, now)
 
@@ -81,10 +88,7 @@ class Responder:
         if session.route is None or reply.held or not owed:
             return
         if reply.common and session.local and not moved:
-
-            def resume() -> None:
-                self.reply(session, request_id, reply, time.monotonic(), moved=True)
-
+            resume = functools.partial(self._moved, session, request_id, reply)
             if self._offloader.move(reply.values[0], now, resume):
                 return
         session.sent.add(request_id)
@@ -95,10 +99,13 @@ class Responder:
         if not reply.values:
             self.tell(session, header, now)
             return
-        loans = self._sessions.loans[session]
-        messages = session.downloads.start(header, reply.values, lambda value: session.local and loans.lend(value))
-        for header, frames in messages:
-            self.tell(session, header, now, frames)
+        lend = self._sessions.loans[session].lend if session.local else _never
+        inline = session.wire_revision >= _INLINE_SINCE and not reply.common
+        for message, frames in session.downloads.start(header, reply.values, lend, inline):
+            self.tell(session, message, now, frames)
+
+    def _moved(self, session: Session, request_id: int, reply: Reply) -> None:
+        self.reply(session, request_id, reply, time.monotonic(), moved=True)
 
     def send_more(self, session: Session, request_id: int, now: float) -> None:
         for header, frames in session.downloads.more(request_id):
@@ -111,6 +118,10 @@ class Responder:
     def refuse(self, route: Route, header: Header, error: Error, *, rejoin: bool = False) -> None:
         """Answers a message that never became a request. `rejoin` says that its connection has no session."""
         self._send(route, [refusal(header, error, rejoin=rejoin)])
+
+
+def _never(value: Value) -> bool:
+    return False
 
 
 def refusal(header: Header, error: Error, *, rejoin: bool = False) -> bytes:

@@ -39,7 +39,14 @@ class Sockets:
             pub = resolve(config.pub)
         # MANDATORY reports a peer that is gone or full. The mark is far above what a client's window allows.
         self.router = transport.open_socket(
-            context, zmq.ROUTER, ipv6=bind.is_ipv6, router_mandatory=1, sndhwm=1 << 16, linger=200, **options
+            context,
+            zmq.ROUTER,
+            ipv6=bind.is_ipv6,
+            router_mandatory=1,
+            sndhwm=1 << 16,
+            linger=200,
+            rcvtimeo=1,
+            **options,
         )
         self.pub = transport.open_socket(context, zmq.XPUB, ipv6=pub.is_ipv6, sndhwm=_PINNED, **options)
         self.router_address, self.pub_address = _bind(self.router, bind), _bind(self.pub, pub)
@@ -53,13 +60,17 @@ class Sockets:
     def next_due(self) -> float:
         return min(self._probes[0][0], self._next_bind) if self._probes else self._next_bind
 
-    def receive(self) -> tuple[Route, zmq.Frame, list[zmq.Frame]] | None:
-        """The next message's route, header and frames."""
-        if (message := transport.receive(self.router)) is None:
-            return None
-        if len(message[1]) <= _LONGEST_VIA and len(message) > 2 and (via := message[1].bytes).startswith(VIA):
-            return (message[0].bytes, via), message[2], message[3:]
-        return message[0].bytes, message[1], message[2:]
+    def has_message(self) -> bool:
+        return transport.is_readable(self.router)
+
+    def receive(self, *, wait: bool = False) -> tuple[Route, zmq.Frame, list[zmq.Frame]] | None:
+        """The next message's route, header and frames. With `wait`, it may be up to a millisecond in coming."""
+        message = transport.receive_routed(self.router, wait)
+        if message is not None:
+            route, head, frames = message
+            if frames and len(head) <= _LONGEST_VIA and (via := head.bytes).startswith(VIA):
+                return (route, via), frames[0], frames[1:]
+        return message
 
     def send(self, route: Route, frames: Sequence[Frame]) -> bool:
         """Returns False if that peer is gone, or has stopped reading."""

@@ -9,10 +9,10 @@ from tensorbroker._errors import Invalid
 from tensorbroker._limits import Limits
 from tensorbroker.wire import casting, deferred, header, leaves
 from tensorbroker.wire.casting import narrows
-from tensorbroker.wire.dtypes import STORAGE, Array
+from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import Layout, Leaf, parse
 from tensorbroker.wire.selection import select as select
-from tensorbroker.wire.tree import Path, name_of, outline, to_tagged, walk, zip_leaves
+from tensorbroker.wire.tree import Path, from_tagged, name_of, outline, to_tagged, walk, zip_leaves
 from tensorbroker.wire.value import Value, flat_bytes, snapshot
 
 Revive = Callable[[Leaf, Array], Any]
@@ -98,7 +98,18 @@ def arrays_of(value: Value, layout: Layout) -> list[Array]:
 def decode(value: Value, limits: Limits, revive: Revive = as_sent) -> Any:
     """The tree of a value. It shares the value's memory, so decode a value for one owner only."""
     layout = parse(value.layout, limits)
+    if len(value.frames) == 1 and type(data := value.frames[0]) is bytearray:  # This is aligned for any dtype.
+        return decode_whole(data, layout, revive)
     return layout.build(list(map(revive, layout.leaves, arrays_of(value, layout))))
+
+
+def decode_whole(data: bytearray, layout: Layout, revive: Revive) -> Any:
+    found = []
+    for leaf, offset in zip(layout.leaves, layout.offsets, strict=False):
+        array: Array = np.ndarray(leaf.shape, STORAGE[leaf.dtype], data, offset)
+        is_plain = leaf.kind == "numpy" and leaf.dtype not in EXOTIC and revive in (as_sent, as_numpy)
+        found.append(array if is_plain else revive(leaf, array))
+    return from_tagged(layout.tree, found)
 
 
 def copied(value: Value) -> Value:

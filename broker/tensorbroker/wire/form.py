@@ -48,6 +48,8 @@ class Form:
             end = layout.offsets[index] + layout.leaves[index].nbytes
 
     def pack(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> bytes:
+        if len(arrays) == 1 and not numbers:
+            return arrays[0].tobytes()
         pieces: list[Any] = []
         for gap, index in self._gaps:
             pieces += gap, np.ascontiguousarray(arrays[index])
@@ -62,8 +64,10 @@ class Form:
     def value(self, row: Frame) -> Value:
         """One row as a value with a layout of its own. It shares the row's memory."""
         size = self.layout.size
+        if not self._holes:
+            return Value(self.data, size, [row] if size else ())
         layout = header.dumps((lower_scalars(self._tree, len(self._entries), self._scalars_in(row)), self._entries))
-        return Value(layout, size, [row if len(row) == size else memoryview(row)[:size]] if size else ())
+        return Value(layout, size, [memoryview(row)[:size]] if size else ())
 
     def item(self, row: bytearray, revive: Revive) -> Any:
         """The tree of one row. It shares the row's memory."""

@@ -11,7 +11,7 @@ from tensorbroker.client.connection import Connection
 from tensorbroker.protocol import Call, Settings
 from tensorbroker.protocol.operations import MOST_ITEMS
 from tensorbroker.wire import CHUNK, SHARED, Array, Header, Value
-from tensorbroker.wire.form import Form, Forms, form_of
+from tensorbroker.wire.form import Form, form_of
 
 _MID_SIZED = 16 << 10  # A smaller row crosses the socket faster than it is written into a segment.
 _LEAST_CREDIT = CHUNK // 2 // MOST_ITEMS
@@ -31,7 +31,6 @@ class Puts(Batcher):
 
     def __init__(self, connection: Connection, keep_owner: Callable[[], None]) -> None:
         super().__init__(connection, keep_owner)
-        self._forms = Forms()
         self._segment: Value | None = None
         self._filled = 0
         self._streak = 0  # So many bytes of mid-sized rows have come since the last pause.
@@ -88,7 +87,7 @@ class Puts(Batcher):
 
     def _snapshot(self, tree: Any, version: int | None, deadline: float | None, *, shared: bool) -> Item:
         connection, arrays, numbers = self._connection, list[Array](), list[Any]()
-        form = self._forms.find(tree, connection.status.limits, arrays, numbers)
+        form = connection.forms.find(tree, connection.status.limits, arrays, numbers)
         if form is not None and connection.supports("queue.put runs", deadline):
             try:
                 if shared and form.stride >= _MID_SIZED and (place := self._place(form)):

@@ -54,7 +54,7 @@ class _Get(Call):
 
 
 class ItemSource(Source[Any]):
-    """`fields` are those of a get. Its `consumer` tells an iterator's items from those of the client's other iterators."""
+    """`fields` are those of a get. Its `consumer` tells an iterator's items from those of the client's others."""
 
     state: QueueState
 
@@ -118,7 +118,7 @@ class ItemSource(Source[Any]):
             return self._delivery.stage(functools.partial(stack, *received, self._buffers))
         if not callable(self._collate):
             return self._delivery.stage(functools.partial(items_in, *received))
-        items = self.connection.delivery(None).stage(functools.partial(items_in, *received)).result
+        items = items_in(*received, self.connection.revive)
         try:
             batch = self._collate(items)
         except Exception:
@@ -141,7 +141,7 @@ class ItemSource(Source[Any]):
         if self.connection.writes_through:
             self.settle(ack=ids)
         elif not self.connection.status.stopped:
-            self.connection.post(self._settlement(ack=ids))
+            self.connection.send(self._settlement(ack=ids))
 
     def consumed(self, call: Call) -> None:
         self.connection.post(self._settlement(ack=call.result["items"]))

@@ -4,7 +4,7 @@ import contextlib
 import math
 import numbers
 from collections.abc import ItemsView, Iterable, Iterator, Mapping, MutableMapping, ValuesView
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from tensorbroker.wire import Value, codec, leaves
 from tensorbroker.wire.layout import parse
 
 _RAISE: Any = object()
+_SET = -1  # This stands for the revision of a key of which the client knows only that it is set.
 
-
-class _Entry(NamedTuple):
-    tree: Any
-    revision: int
+_Entry = tuple[Any, int]  # A tree and its revision.
 
 
 class Store(Handle, MutableMapping[str, Any]):
@@ -32,7 +30,7 @@ class Store(Handle, MutableMapping[str, Any]):
     _kind = "store"
 
     def __getitem__(self, key: str) -> Any:
-        return self._read([key], None)[0].tree
+        return self._read([key], None)[0][0]
 
     def __setitem__(self, key: str, value: Any) -> None:
         self._write({key: value}, None)
@@ -54,14 +52,14 @@ class Store(Handle, MutableMapping[str, Any]):
 
     def wait(self, key: str, *, timeout: float | None = None) -> Any:
         """The value, once it is set."""
-        return self._read([_key(key)], deadline_of(timeout), wait=True)[0].tree
+        return self._read([_key(key)], deadline_of(timeout), wait=True)[0][0]
 
     def get_many(self, keys: Iterable[str], *, timeout: float | None = None) -> dict[str, Any]:
         """The values of these keys, as of one moment. Raises KeyError if any is absent."""
         if isinstance(keys, str):
             raise Invalid(f"get_many takes several keys, not the string {quote(keys)}")
         wanted = list(dict.fromkeys(keys))
-        return {key: entry.tree for key, entry in zip(wanted, self._read(wanted, deadline_of(timeout)), strict=True)}
+        return {key: tree for key, (tree, _) in zip(wanted, self._read(wanted, deadline_of(timeout)), strict=True)}
 
     def set_many(self, mapping: Mapping[str, Any], *, timeout: float | None = None) -> None:
         """Sets all these keys at once, or none."""
@@ -168,7 +166,17 @@ class Store(Handle, MutableMapping[str, Any]):
         return self._everything().values()
 
     def _has(self, key: str, deadline: float | None) -> bool:
-        return bool(self._call("keys", deadline, key=key).result["keys"])
+        connection = self._connector.connection
+        cache = connection.read_cache
+        if cache and (reads := cache.find(self.name, (key,))):
+            connection.send_lingering()
+            return reads[0].revision != ABSENT
+        result = self._call("keys", deadline, key=key, cache=bool(cache)).result
+        if cache and result.get("marks"):
+            cache.add(
+                self.name, key, result["marks"][0], _SET if result["keys"] else ABSENT, None, connection.status.limits
+            )
+        return bool(result["keys"])
 
     def _everything(self) -> dict[str, Any]:
         connection = self._connector.connection
@@ -183,23 +191,48 @@ class Store(Handle, MutableMapping[str, Any]):
         for key in keys:
             if not isinstance(key, str):
                 raise KeyError(key)
-        call = self._call("get", deadline, keys=keys, wait=wait)
-        if "missing" in call.result:
-            raise KeyError(call.result["missing"])
-        decode = self._connector.connection.decode
-        found = zip(call.received, call.result["revisions"], call.result["live"], strict=True)
-        return [_Entry(decode(codec.copied(value) if live else value), revision) for value, revision, live in found]
+        connection = self._connector.connection
+        cache = connection.read_cache
+        if cache and (reads := cache.find(self.name, keys)):
+            connection.send_lingering()
+            entries = []
+            for key, (_, _, revision, layout, data) in zip(keys, reads, strict=True):
+                if layout is not None:
+                    entries.append((codec.decode_whole(bytearray(data), layout, connection.revive), revision))
+                elif revision == ABSENT and not wait:
+                    raise KeyError(key)
+                else:
+                    break
+            else:
+                return entries
+        header = {"op": "store.get", "name": self.name, "keys": keys, "wait": wait, "cache": bool(cache)}
+        call = connection.run(Call(header, (), deadline))
+        result, limits = call.result, connection.status.limits
+        marks = result.get("marks")
+        if "missing" in result:
+            if cache and marks:
+                cache.add(self.name, result["missing"], marks[0], ABSENT, None, limits)
+            raise KeyError(result["missing"])
+        entries = []
+        for index, (value, revision, live) in enumerate(
+            zip(call.received, result["revisions"], result["live"], strict=True)
+        ):
+            if cache and marks and not live:
+                cache.add(self.name, keys[index], marks[index], revision, value, limits)
+            entries.append((codec.decode(codec.copied(value) if live else value, limits, connection.revive), revision))
+        return entries
 
     def _entry(self, key: str, deadline: float | None, default: Any) -> _Entry:
         try:
             return self._read([key], deadline)[0]
         except KeyError:
-            return _Entry(default, ABSENT)
+            return default, ABSENT
 
     def _write(self, trees: dict[str, Any], deadline: float | None, revision: int | None = None) -> bool:
-        keys, encode = list(map(_key, trees)), self._connector.connection.encode
-        values = [encode(tree, deadline) for tree in trees.values()]
-        return bool(self._call("set", deadline, values, keys=keys, revision=revision).result["applied"])
+        connection = self._connector.connection
+        header = {"op": "store.set", "name": self.name, "keys": list(map(_key, trees)), "revision": revision}
+        values = [connection.encode_often(tree, deadline) for tree in trees.values()]
+        return bool(connection.run(Call(header, values, deadline)).result["applied"])
 
 
 def _key(key: object) -> str:
