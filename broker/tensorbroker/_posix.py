@@ -16,9 +16,10 @@ HAS_SHARED_MEMORY = sys.platform == "linux"
 _LOCK_SH, _LOCK_NB, _LOCK_UN = 1, 4, 8
 
 
-def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> memoryview:
+def map_file(path: Path, *, private: bool = False, allocate: bool = False, populate: int = 0) -> memoryview:
     """Maps a whole file until the result dies. Writes to a private mapping stay in this process.
 
+    A file of up to `populate` bytes has all its pages mapped at once, which is far quicker than a fault for each.
     Python's own mmap would keep a descriptor open for as long, and users hold thousands of results.
     """
     if sys.platform == "linux":
@@ -27,7 +28,9 @@ def map_file(path: Path, *, private: bool = False, allocate: bool = False) -> me
             size = os.fstat(descriptor).st_size
             if allocate:  # A full file system would otherwise be a SIGBUS at the first write.
                 os.posix_fallocate(descriptor, 0, size)
-            sharing = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+            sharing = (mmap.MAP_PRIVATE if private else mmap.MAP_SHARED) | (
+                mmap.MAP_POPULATE if size <= populate else 0
+            )
             address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing, descriptor, 0)
         finally:
             os.close(descriptor)

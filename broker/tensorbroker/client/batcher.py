@@ -59,7 +59,8 @@ class Batcher(BackgroundWriter, abc.ABC):
             self.partner.hurry()
         connection = self._connection
         with self.adding:
-            connection.require_open()
+            if connection.sealed or connection.status.stopped:
+                connection.require_open()
             end, entries = self.queued, []
             for write in writes:
                 end += write.credit + ENTRY_OVERHEAD

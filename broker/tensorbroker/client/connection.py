@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,7 +16,7 @@ from tensorbroker.client.options import Options, is_long_past
 from tensorbroker.client.read_cache import ReadCache
 from tensorbroker.client.registry import S
 from tensorbroker.protocol import GRACE, QUEUED, Call
-from tensorbroker.wire import SHARED, SMALL, Array, Header, Limits, Value, codec
+from tensorbroker.wire import SHARED, Array, Header, Limits, Value, codec
 from tensorbroker.wire.form import Forms
 from tensorbroker.wire.value import fill, snapshot
 
@@ -46,20 +45,22 @@ class Connection:
         self._deliveries: dict[Any, Delivery] = {None: Delivery(self.revive)}
         self.options, self.status, self.registry = options, io.status, io.registry
         self.forms = Forms()
+        self.lacked = io.session.lacked
         self.sealed = False  # It takes no more background writes, since `close` has begun to flush them.
         self.closing = False
         self.writes_through = False  # Nothing will close it at exit, so each write waits for its acknowledgement.
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
         self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
+        self.post_soon, self.retract, self.carry = io.post_soon, io.retract, io.carry
         # Only functions that the I/O thread runs may use the rest.
-        self.submit, self.expedite, self.later = io.submit, io.expedite, io.later
+        self.submit, self.expedite, self.later, self.send_backlog = io.submit, io.expedite, io.later, io.send_backlog
         self.listen, self.backlog, self.withdraw = io.sub_socket.listen, io.backlog, io.session.abandon
 
     # Resources.
 
     def resource(self, state_class: type[S], name: str) -> S:
         """What this process keeps for a resource. Handles ask at each call, so they hold nothing themselves."""
-        return self.registry.get(state_class, self, name)
+        return self.registry.kept.get((state_class.kind, name)) or self.registry.get(state_class, self, name)
 
     def writers(self, kind: str | None = None, name: str = "") -> list[BackgroundWriter]:
         return [writer for state in self.registry.states(kind, name) for writer in state.writers]
@@ -96,7 +97,7 @@ class Connection:
         """Whether the broker, and any relay on the way, has an addition to the wire."""
         if self.status.epoch is None:
             self.connected(deadline)
-        return addition not in self._io.session.lacked
+        return addition not in self.lacked
 
     def is_answering(self) -> bool:
         return self.status.silent_since is None
@@ -108,7 +109,7 @@ class Connection:
         """Sends a call and waits for its reply. An interrupt withdraws the call."""
         via = carrier or self
         try:
-            if via is self and not call.done:
+            if via is self and not (call.done or call.on_done):
                 self._io.carry(call, wait=True)
             elif not call.done:
                 via.post(call)
@@ -120,10 +121,6 @@ class Connection:
         if call.error is not None:
             raise fresh(call.error)
         return call
-
-    def send(self, call: Call) -> None:
-        """Sends a call that the broker answers at once, and does not wait. A finalizer must `post` instead."""
-        self._io.carry(call, wait=False)
 
     def set_waiting(self, call: Call, waiting: bool) -> None:
         self.post(functools.partial(self._io.session.set_waiting, call, waiting))
@@ -264,14 +261,8 @@ class Connection:
     def encode_often(self, tree: Any, deadline: float | None) -> Value:
         """`encode` for trees whose like may come again and again."""
         limits = self.status.limits if self.status.epoch else self.connected(deadline)
-        arrays, numbers = list[Array](), list[Any]()
-        form = self.forms.find(tree, limits, arrays, numbers)
-        if form is not None and form.stride < SMALL:
-            try:
-                return form.value(form.pack(arrays, numbers))
-            except struct.error:  # An integer has more than 64 bits.
-                pass
-        return self.encode(tree, deadline)
+        form, row = self.forms.pack(tree, limits)
+        return self.encode(tree, deadline) if form is None else form.value(row)
 
     def decode(self, value: Value) -> Any:
         return codec.decode(value, self.status.limits, self.revive)

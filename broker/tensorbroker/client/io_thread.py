@@ -34,6 +34,7 @@ from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
+_SOON = 0.004
 
 _left_open: list[zmq.Context[Any]] = []  # A signal handler closed their clients, while its thread was inside a socket.
 
@@ -69,10 +70,25 @@ class IoThread:
         self._inbox.append(work)
         self._wake_once()
 
+    def post_soon(self, work: Call | Callable[[], None]) -> None:
+        """`post` for work that can wait for the next one, or else for up to 30 ms."""
+        self._inbox.append(work)
+        if self._lender.shortcut is None:  # Otherwise the loan will end soon enough.
+            self.ensure_timer(_SOON, self._read_inbox)
+
+    def retract(self, work: Callable[[], None]) -> None:
+        """Takes back what was given to `post_soon`, as far as the thread has not run it yet."""
+        while work in list(self._inbox):
+            with contextlib.suppress(ValueError, IndexError, RuntimeError):  # The thread has just taken some.
+                self._inbox.remove(work)
+
     def carry(self, call: Call, *, wait: bool) -> None:
-        """Sends a call from this very thread if the socket is on loan and nothing must go first, and else posts it."""
+        """Sends a call from this very thread if the socket is on loan and nothing must go first, and else posts it.
+
+        The call's `on_done` runs only if the I/O thread comes to end it.
+        """
         shortcut = self._lender.shortcut
-        is_free = not (self._inbox or self.session.loaded or call.on_done or self.status.stopped)
+        is_free = not (self._inbox or self.session.loaded or self.status.stopped)
         if not (shortcut and is_free and shortcut.carry(call, wait=wait)):
             self._lender.wanted |= wait
             self.post(call)
@@ -177,12 +193,12 @@ class IoThread:
                 break
         now = time.monotonic()  # Taken before reading, so that a pause of this process is not the broker's silence.
         self.watchdog.note_turn(now)
-        if self._waker_descriptor in ready:
+        if is_woken := self._waker_descriptor in ready:
             self._waker.clear()
-        self._woken = False
-        if self._lender.is_engaged:
+            self._woken = False
+        if was_lent := self._lender.is_engaged:
             self._take_back(now)
-        if self._inbox:
+        if is_woken or was_lent:
             self._read_inbox()
         if self.sub_socket.socket in ready:
             self.sub_socket.read(self.status.limits)
@@ -213,7 +229,10 @@ class IoThread:
 
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
-            work = self._inbox.popleft()
+            try:
+                work = self._inbox.popleft()
+            except IndexError:  # A caller has retracted some.
+                return
             if not isinstance(work, Call):
                 work()
             elif work.state is not NEW:  # A caller posts a call again when it starts to wait for it.
@@ -294,7 +313,7 @@ class IoThread:
         status.heard(now)
         status.lease, status.relayed, status.online = welcome["lease"], bool(welcome.get("relay")), True
         status.limits = self.session.limits = Limits.announced(welcome["limits"])
-        self.session.lacked = revisions.lacking(welcome)
+        self.session.set_lacked(revisions.lacking(welcome))
         if nonce := self.shm.begin(welcome["shm"]):
             self._send(headers.pack({"op": "prove", "nonce": nonce}), ())
         self.sub_socket.connect(

@@ -27,6 +27,8 @@ class Source(abc.ABC, Generic[T]):
     connection: Connection
     carrier: Carrier
     state: ResourceState
+    is_hasty = False
+    """Whether the consumer leaves no time to overlap a request. It then gets several at once, as it runs out."""
 
     @abc.abstractmethod
     def advance(self, deadline: float | None) -> None:
@@ -46,8 +48,19 @@ class Source(abc.ABC, Generic[T]):
         """Whether a batch that was fetched ahead must not be handed over any more."""
         return self.state.is_outdated(call)
 
+    def request_several(self, most: int) -> Call:
+        """For a hasty consumer: one call for as many batches as are ready, up to `most`."""
+        raise NotImplementedError
+
+    def split(self, call: Call) -> list[Call]:
+        """The reply to such a call, as one for each batch."""
+        raise NotImplementedError
+
     def set_waiting(self, call: Call, waiting: bool) -> None:
         """The consumer has begun to wait for this batch, or has given up."""
+
+    def handing_over(self, call: Call) -> None:
+        """The consumer is about to get a batch."""
 
     def consumed(self, call: Call) -> None:
         """The consumer is done with a batch."""
@@ -72,12 +85,12 @@ class Source(abc.ABC, Generic[T]):
 
 
 class _Pending(Generic[T]):
-    def __init__(self, call: Call) -> None:
-        self.call = call
-        self.ready = False  # The batch is prepared, or is quick enough for the consumer to prepare.
+    def __init__(self, call: Call, *, several: bool = False, ready: bool = False) -> None:
+        self.call, self.several = call, several
+        self.ready = ready  # The batch is prepared, or is quick enough for the consumer to prepare.
         self.outcome: Staged[T] | Exception | None = None
         self.in_hand = False  # The consumer has the batch.
-        self.posted = self.withdrawn = False
+        self.posted, self.withdrawn = ready, False
 
 
 class _Prefetcher(Generic[T]):
@@ -98,27 +111,29 @@ class _Prefetcher(Generic[T]):
 
     def next(self, deadline: float | None) -> tuple[_Pending[T], T]:
         """The next batch. It stays first in line, to come again, unless the caller marks it as in hand."""
-        source, ahead = self._source, self._ahead
+        source = self._source
         source.advance(deadline)
-        if ahead and ahead[0].in_hand:
-            source.consumed(ahead[0].call)
-            ahead.popleft()
+        if self._ahead and self._ahead[0].in_hand:
+            source.consumed(self._ahead[0].call)
+            self._ahead.popleft()
         if self._carrier.is_answering():  # The consumer need not hear of an outage that is over.
             self._discard(Unavailable)
         first = self._await_first(deadline)
         while first.withdrawn or (first.call.error is None and source.is_outdated(first.call, deadline)):
             self._withdraw(None, consumed=False)  # Later batches go back too, so that items keep their order.
-            ahead.clear()
+            self._ahead.clear()
             first = self._await_first(deadline)
         first.outcome = outcome = first.outcome or self._prepare(first.call)
         if isinstance(outcome, Exception):
             first.outcome = None
             source.failed(first.call)
-            ahead.popleft()
+            self._ahead.popleft()
             self._discard(type(outcome))
             raise outcome
+        source.handing_over(first.call)
         batch, first.call.received = outcome.claim(), []
-        self._top_up(self._prefetch + 1)
+        if not source.is_hasty:
+            self._top_up(self._prefetch + 1)
         return first, batch
 
     def close(self, consumed: bool = True) -> Call | None:
@@ -157,9 +172,11 @@ class _Prefetcher(Generic[T]):
             self._worker.join()
 
     def _await_first(self, deadline: float | None) -> _Pending[T]:
-        self._top_up(max(self._prefetch, 1))
+        if self._source.is_hasty and not self._ahead:
+            self._fetch_several()
+        self._top_up(1 if self._source.is_hasty else max(self._prefetch, 1))
         first = self._ahead[0]
-        if not first.ready:
+        if not (first.ready or (first.several and first.call.done)):
             if first.call.state in (NEW, QUEUED):  # The window may hold it, until it is posted again.
                 self._carrier.post(first.call)
             step = functools.partial(self._changed.wait, lambda: first.ready or self.closed)
@@ -171,7 +188,17 @@ class _Prefetcher(Generic[T]):
                 raise
         if self.closed:
             raise self.ending()
-        return first
+        if first.several and first.call.error is None and not first.withdrawn:
+            parts = [_Pending[T](call, ready=True) for call in self._source.split(first.call)]
+            self._ahead = deque([*parts, *list(self._ahead)[1:]])
+        return self._ahead[0]
+
+    def _fetch_several(self) -> None:
+        pending = self._append(_Pending[T](self._source.request_several(self._prefetch + 1), several=True))
+        self.connection.carry(pending.call, wait=True)
+        pending.posted = True
+        if self.closed:
+            self._carrier.abandon(pending.call)
 
     def _discard(self, failure: type[Exception]) -> None:
         while self._ahead and isinstance(self._ahead[0].call.error, failure):
@@ -181,11 +208,15 @@ class _Prefetcher(Generic[T]):
         if self._ahead and not self._ahead[-1].posted:  # Ctrl-C came first. It must still go before any later one.
             self._post(self._ahead[-1])
         while len(self._ahead) < depth:
-            pending = _Pending[T](self._source.request())
-            pending.call.on_done, pending.call.lane = functools.partial(self._arrived, pending), PREFETCH
-            pending.call.removals = self._source.state.last_removal  # A round of shards has no one reply to set this.
-            self._ahead.append(pending)
-            self._post(pending)
+            call = self._source.request()
+            call.lane = PREFETCH
+            self._post(self._append(_Pending[T](call)))
+
+    def _append(self, pending: _Pending[T]) -> _Pending[T]:
+        pending.call.on_done = functools.partial(self._arrived, pending)
+        pending.call.removals = self._source.state.last_removal  # A round of shards has no one reply to set this.
+        self._ahead.append(pending)
+        return pending
 
     def _post(self, pending: _Pending[T]) -> None:
         self._carrier.post(pending.call)
@@ -196,7 +227,7 @@ class _Prefetcher(Generic[T]):
     def _arrived(self, pending: _Pending[T], call: Call) -> None:
         """Runs on the I/O thread."""
         call.on_done = None
-        if call.error is not None or self.closed or not self._source.is_slow(call):
+        if call.error is not None or self.closed or pending.several or not self._source.is_slow(call):
             pending.ready = True
             self._changed.notify()
             return

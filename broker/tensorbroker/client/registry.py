@@ -85,20 +85,20 @@ class Registry:
 
     def __init__(self, submit: Callable[[Call], None]) -> None:
         self.submit, self.online = submit, False
-        self._kept: dict[tuple[str, str], Any] = {}
+        self.kept: dict[tuple[str, str], Any] = {}
         self._alive: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()
         self._making = threading.Lock()
 
     def get(self, state_class: type[S], connection: Any, name: str) -> S:
         key = state_class.kind, name
-        state: S | None = self._kept.get(key)
+        state: S | None = self.kept.get(key)
         if state is None:
             with self._making:
-                state = self._kept[key] = self._alive[key] = self._alive.get(key) or state_class(connection, name)
+                state = self.kept[key] = self._alive[key] = self._alive.get(key) or state_class(connection, name)
         return state
 
     def keep(self, state: ResourceState) -> None:
-        self._kept[state.kind, state.name] = state
+        self.kept[state.kind, state.name] = state
 
     def states(self, kind: str | None = None, name: str = "") -> list[ResourceState]:
         """The state of one resource if there is any, or with no `kind` all states."""
@@ -123,4 +123,4 @@ class Registry:
             for writer in state.writers if certain else ():
                 writer.removed(removals)
             if not any(writer.failure for writer in state.writers):
-                self._kept.pop((state.kind, state.name), None)
+                self.kept.pop((state.kind, state.name), None)

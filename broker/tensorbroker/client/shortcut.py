@@ -119,7 +119,7 @@ class Shortcut:
 
     def _hand_over(self, call: Call, result: Header, received: list[Value]) -> None:
         call.result, call.received, call.values, call.removals = result, received, (), self._session.removals
-        call.error, call.state, call.done = error_in(result), DONE, True
+        call.on_done, call.error, call.state, call.done = None, error_in(result), DONE, True
         self.confirm.append(call.id)
 
     # Everything below runs on the I/O thread.

@@ -6,6 +6,7 @@ from typing import Protocol
 from tensorbroker.wire import Value
 
 _MOST_WASTE = 32 << 20
+_SEGMENT_DISCOUNT = 4  # What segments waste counts for less, since much of it is room that producers are yet to fill.
 
 
 class Part(Protocol):
@@ -65,6 +66,7 @@ class Blocks:
         block.used += size
         waste = block.size - block.used
         if block.parts and waste > block.size // 4:
+            waste //= _SEGMENT_DISCOUNT if type(key) is str else 1
             self.waste += waste - self._wasteful.get(key, 0)
             self._wasteful[key] = waste
         else:

@@ -55,6 +55,12 @@ class ClientSession:
     def inlines(self) -> bool:
         return revisions.INLINE not in self.lacked and self.limits.header_bytes >= multipart.ROOMY_HEADER
 
+    def set_lacked(self, lacked: dict[str, str]) -> None:
+        """Changes the dict in place, since callers hold it."""
+        self.lacked |= lacked
+        for addition in self.lacked.keys() - lacked.keys():
+            del self.lacked[addition]
+
     def take_confirmations(self) -> tuple[list[int], int]:
         """The replies that are yet to be confirmed, and their bytes. Whoever takes them must send them."""
         taken, self._confirm, self.unconfirmed = (self._confirm, self.unconfirmed), [], 0

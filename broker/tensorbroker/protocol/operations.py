@@ -67,7 +67,8 @@ _fields = dict[str, Types]
 _write = functools.partial(Operation, write=True, ordered=True)
 _read = functools.partial(Operation, bulky=True)
 
-MOST_ITEMS = 2048  # One put carries at most so many.
+MOST_ITEMS, MOST_BATCHES = 2048, 16  # One put carries at most so many items, and one get so many batches.
+LARGEST_BLOCK = 8 << 20  # One value of a put holds at most so many bytes of rows.
 
 KINDS = ("replay", "queue", "store", "weights")
 
@@ -97,7 +98,8 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "queue.put": _write(_fields(version=optional(INT), runs=optional(LIST)), items=lambda request, _: request.applied),
     "queue.get": _read(
-        _fields(count=INT, consumer=optional(INT), runs=FLAG, max_wait=optional(NUMBER), waiting=FLAG),
+        _fields(count=INT, consumer=optional(INT), runs=FLAG, max_wait=optional(NUMBER), waiting=FLAG)
+        | _fields(batches=optional(INT), ack=optional(LIST)),
         items=lambda _, reply: len(reply.result["items"]),
     ),
     "queue.finish": Operation(write=True, frees=True),

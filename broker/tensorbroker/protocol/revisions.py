@@ -12,7 +12,9 @@ REVISION = 2
 
 INLINE = "inline values"
 
-ADDED: dict[str, int] = dict.fromkeys((INLINE, "store.list", "queue.put runs", "queue.get max_wait", "queue.finish"), 2)
+ADDED: dict[str, int] = dict.fromkeys(
+    (INLINE, "store.list", "queue.put runs", "queue.get max_wait", "queue.get batches", "queue.finish"), 2
+)
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 
 A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.

@@ -17,6 +17,7 @@ from tensorbroker import _posix
 from tensorbroker.wire import Array, Header, Value
 
 _KEPT = 64
+_POPULATED = 16 << 20  # A larger segment may be wanted only in part.
 _KEPT_PRIVATE, _LARGEST_PRIVATE = 16, 64 << 20  # Private mappings may pin pages that a user wrote to.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 _forks = 0
@@ -81,7 +82,7 @@ class Mappings:
         mapping = self._kept.pop(name, None)
         if mapping is None:
             self.prune()
-            mapping = _posix.map_file(self._path(name), allocate=True)
+            mapping = _posix.map_file(self._path(name), allocate=True, populate=_POPULATED)
         self._kept[name] = mapping
         return mapping
 

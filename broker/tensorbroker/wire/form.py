@@ -22,7 +22,12 @@ from tensorbroker.wire.value import Frame, Value
 
 _LONGEST = 16 << 10  # A form has at most so many bytes.
 _CODES = {bool: "?", int: "q", float: "d"}
+_BYTES = np.ndarray.tobytes
 _KNOWN = 256  # A process remembers about so many forms.
+_MID_SIZED = 16 << 10  # A smaller row crosses a socket faster than it is written into a segment.
+
+Place = tuple[Value, int, int]
+"""A segment, and where a row starts and stops in it."""
 
 
 class Form:
@@ -46,10 +51,15 @@ class Form:
         for index in layout.order:
             self._gaps.append((bytes(layout.offsets[index] - end), index))
             end = layout.offsets[index] + layout.leaves[index].nbytes
+        # One call packs a short row. It copies twice, and takes the arrays in the tree's order.
+        fields = "".join(f"{len(gap)}x{layout.leaves[index].nbytes}s" for gap, index in self._gaps)
+        self._row = struct.Struct(f"<{fields}{self._numbers.format[1:]}") if self.stride < _MID_SIZED else None
 
     def pack(self, arrays: Sequence[Array], numbers: Sequence[Any]) -> bytes:
         if len(arrays) == 1 and not numbers:
             return arrays[0].tobytes()
+        if self._row is not None:
+            return self._row.pack(*map(_BYTES, arrays), *numbers)
         pieces: list[Any] = []
         for gap, index in self._gaps:
             pieces += gap, np.ascontiguousarray(arrays[index])
@@ -132,22 +142,31 @@ class Forms:
     def __init__(self) -> None:
         self._known: dict[tuple[Any, ...], Form | bool] = {}  # True stands for a tree seen once, and False for no form.
 
-    def find(self, tree: Any, limits: Limits, arrays: list[Array], numbers: list[Any]) -> Form | None:
-        """A tree's form, with which to pack what this adds to the two lists.
+    def pack(
+        self, tree: Any, limits: Limits, place: Callable[[int], Place | None] | None = None
+    ) -> tuple[Form | None, Any]:
+        """A tree's form, and its row. A mid-sized row is written where `place` says, which is then given in its stead.
 
-        A tree has none the first time that its like is seen, since those that never repeat would each pay for one.
+        A tree has no form the first time that its like is seen, since those that never repeat would each pay for one.
         """
         signature: list[Any] = []
+        arrays: list[Array] = []
+        numbers: list[Any] = []
         try:
             sign(tree, signature, arrays, numbers)
-            found = self._known.get(key := tuple(signature))
-        except Error:  # If the tree cannot be sent at all, `Flat` will say why.
-            return None
-        if type(found) is not Form:
-            if len(self._known) > _KNOWN:
-                self._known.clear()
-            self._known[key] = found = True if found is None else found and _form_for(tree, limits)
-        return found if type(found) is Form else None
+            form = self._known.get(key := tuple(signature))
+            if type(form) is not Form:
+                if len(self._known) > _KNOWN:
+                    self._known.clear()
+                self._known[key] = form = True if form is None else form and _form_for(tree, limits)
+                if type(form) is not Form:
+                    return None, None
+            if form.stride >= _MID_SIZED and place and (where := place(form.stride)):
+                form.pack_into(where[0].frames[0], where[1], arrays, numbers)
+                return form, where
+            return form, form.pack(arrays, numbers)
+        except (Invalid, struct.error):  # The tree is large or unusual, or an integer has more than 64 bits.
+            return None, None
 
 
 def _form_for(tree: Any, limits: Limits) -> Form | bool:

@@ -269,7 +269,11 @@ def sign(node: Any, signature: list[Any], arrays: list[Any], numbers: list[Any])
         is_sequence = kind is not dict and isinstance(branch, _SEQUENCES)
         signature += (kind, len(branch)) if is_sequence else (dict, tuple(branch.keys()))
         for child in branch if is_sequence else branch.values():
-            sign(child, signature, arrays, numbers)
+            if type(child) is np.ndarray:  # Arrays are spared a call each.
+                signature += child.dtype, child.shape
+                arrays.append(child)
+            else:
+                sign(child, signature, arrays, numbers)
     elif node is None or (kind in (str, bytes) and len(node) <= _INLINE_TEXT and node.isascii()):
         signature += kind, node
     elif (is_array(node) and getattr(node, "is_cpu", True)) or isinstance(node, np.number | np.bool_):

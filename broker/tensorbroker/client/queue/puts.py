@@ -1,6 +1,6 @@
 """A queue's puts. A small item becomes a row of its form, and those that go in the background are joined into runs."""
 
-import struct
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,16 @@ from tensorbroker._errors import LimitExceeded
 from tensorbroker.client.batcher import ENTRY_OVERHEAD, WINDOW, Batcher, Write
 from tensorbroker.client.connection import Connection
 from tensorbroker.protocol import Call, Settings
-from tensorbroker.protocol.operations import MOST_ITEMS
-from tensorbroker.wire import CHUNK, SHARED, Array, Header, Value
-from tensorbroker.wire.form import Form, form_of
+from tensorbroker.protocol.operations import LARGEST_BLOCK, MOST_ITEMS
+from tensorbroker.wire import CHUNK, SHARED, Header, Value
+from tensorbroker.wire.form import Place
 
-_MID_SIZED = 16 << 10  # A smaller row crosses the socket faster than it is written into a segment.
 _LEAST_CREDIT = CHUNK // 2 // MOST_ITEMS
+_SHARED_DISCOUNT = 4  # Rows in shared memory cost a message nothing, so this many times more of them may be under way.
 _PAUSE = 0.05  # A producer that has been idle for so many seconds gives its segment back.
 
-Item = tuple[bytes | None, int | None, bytes | Value, int, int]
-"""An item's form and version, and its data: a row, the value of an item with no form, or a segment.
-
-The last two are where its row starts and stops in that segment.
-"""
+Item = tuple[bytes | None, int | None, bytes | Place | Value]
+"""An item's form and version, and its row, the place of its row, or its value if it has no form."""
 
 
 class Puts(Batcher):
@@ -42,13 +39,14 @@ class Puts(Batcher):
 
     def put(self, header: Header, tree: Any, version: int | None, deadline: float | None) -> None:
         """Waits until the broker has admitted an item, after all the earlier ones."""
-        item = self._snapshot(tree, version, deadline, shared=False)
-        self.catch_up(deadline)
-        if isinstance(data := item[2], Value):
-            self._connection.call({**header, "version": version}, [data], deadline)
+        connection = self._connection
+        form, row = connection.forms.pack(tree, connection.status.limits) if self._has_runs() else (None, b"")
+        if form is None:
+            header, value = {**header, "version": version}, connection.encode(tree, deadline)
         else:
-            runs = [(item[0], 1, 0, version)]
-            self._connection.call({**header, "runs": runs}, [Value(b"", len(data), [data])], deadline)
+            header, value = {**header, "runs": [(form.data, 1, 0, version)]}, Value(b"", len(row), [row])
+        self.catch_up(deadline)
+        connection.run(Call(header, [value], deadline))
 
     def catch_up(self, deadline: float | None) -> None:
         if self.answered < self.queued or self.failure is not None:
@@ -58,87 +56,64 @@ class Puts(Batcher):
         self, header: Header, tree: Any, version: int | None, settings: Settings, deadline: float | None
     ) -> None:
         """Waits for credit, and queues a copy of an item."""
-        if self.queued - self.answered >= WINDOW or self.failure is not None:
-            self._connection.wait_for(self, self.has_credit, deadline)
+        connection = self._connection
         data: Item | Value
-        form, _, body, start, stop = data = self._snapshot(tree, version, deadline, shared=True)
+        if self.queued - self.answered >= WINDOW or self.failure is not None:
+            connection.wait_for(self, self.has_credit, deadline)
+        has_runs = not connection.lacked or self._has_runs()
+        form, row = connection.forms.pack(tree, connection.status.limits, self._place) if has_runs else (None, b"")
         if form is not None:
-            size = stop - start + len(form)
+            data, size, length = (form.data, version, row), form.layout.size, len(form.data)
         else:
-            assert isinstance(body, Value)
-            size = body.size + len(body.layout)
-            if body.size >= SHARED or not self._connection.supports("queue.put runs", deadline):
-                header, data = {**header, "version": version}, body
+            value = connection.encode(tree, deadline)
+            data, size, length = (None, version, value), value.size, len(value.layout)
+            if size >= SHARED or not has_runs:
+                header, data = {**header, "version": version}, value
+        if settings["max_bytes"] is not None and max(size, length) > settings["max_bytes"]:
+            raise never_fits(max(size, length), settings["max_bytes"])
         # An item takes at least its share of the capacity, so that the window holds no more items than the queue.
-        share = -(-WINDOW // settings["capacity"]) - ENTRY_OVERHEAD if settings["capacity"] else 0
-        if settings["max_bytes"] is not None and size > settings["max_bytes"]:
-            self._require_fit(data, settings["max_bytes"])
-        self.add((Write(header, 1, data, max(size, share, _LEAST_CREDIT)),))
+        share = WINDOW // settings["capacity"] + 1 - ENTRY_OVERHEAD if settings["capacity"] else 0
+        credit = (size // _SHARED_DISCOUNT if type(row) is tuple else size) + 2 * length
+        self.add((Write(header, 1, data, max(credit, share, _LEAST_CREDIT)),))
 
-    def _require_fit(self, data: Item | Value, max_bytes: int) -> None:
-        form, body = (None, data) if isinstance(data, Value) else (data[0], data[2])
-        if form is None:
-            assert isinstance(body, Value)
-            size = max(body.size, len(body.layout))
-        else:
-            size = max(form_of(form, self._connection.status.limits).layout.size, len(form))
-        if size > max_bytes:
-            raise never_fits(size, max_bytes)
+    def _has_runs(self) -> bool:
+        return "queue.put runs" not in self._connection.lacked
 
-    def _snapshot(self, tree: Any, version: int | None, deadline: float | None, *, shared: bool) -> Item:
-        connection, arrays, numbers = self._connection, list[Array](), list[Any]()
-        form = connection.forms.find(tree, connection.status.limits, arrays, numbers)
-        if form is not None and connection.supports("queue.put runs", deadline):
-            try:
-                if shared and form.stride >= _MID_SIZED and (place := self._place(form)):
-                    segment, start = place
-                    form.pack_into(segment.frames[0], start, arrays, numbers)
-                    return form.data, version, segment, start, start + form.stride
-                return form.data, version, form.pack(arrays, numbers), 0, form.stride
-            except struct.error:  # An integer has more than 64 bits.
-                pass
-        return None, version, connection.encode(tree, deadline), 0, 0
-
-    def _place(self, form: Form) -> tuple[Value, int] | None:
+    def _place(self, size: int) -> Place | None:
         """Room for a row in shared memory. Only a busy producer borrows any, and the longer it is busy the more."""
-        self._streak += form.stride
+        self._streak += size
         with self.adding:
             segment, start = self._segment, self._filled
-            if segment is not None and start + form.stride <= segment.size:
-                self._filled = start + form.stride
-                return segment, start
+            if segment is not None and start + size <= segment.size:
+                self._filled = start + size
+                return segment, start, start + size
         if self._streak <= 2 * SHARED or self.is_idle:
             return None
-        segment = self._connection.borrow(min(1 << self._streak.bit_length(), CHUNK))
+        segment = self._connection.borrow(min(1 << self._streak.bit_length(), LARGEST_BLOCK))
         with self.adding:
             self._segment = None
-            self._filled = form.stride
+            self._filled = size
             self._segment = segment
         if segment is None:
             self._streak = -CHUNK
-        return None if segment is None else (segment, 0)
+        return None if segment is None else (segment, 0, size)
 
     # Everything below runs on the I/O thread.
 
     def _join(self, writes: list[Write]) -> Call:
         runs: list[list[Any]] = []
-        bodies: list[Any] = []
-        last: Item = None, None, b"", 0, 0
-        for write in writes:
-            form, version, body, start, stop = item = write.data
-            is_row = type(body) is bytes
-            follows = type(last[2]) is bytes if is_row else body is last[2] and start == last[4]
-            if follows and form is not None and form == last[0] and version == last[1]:
-                runs[-1][1] += 1
+        values: list[Value] = []
+        for (form, version, kind), items in itertools.groupby([write.data for write in writes], _likeness):
+            bodies: list[Any] = [body for _, _, body in items]
+            if kind is bytes:
+                rows = b"".join(bodies)
+                parts = [(len(bodies), 0, Value(b"", len(rows), [rows]))]
             else:
-                runs.append([form, 1, start, version])
-                bodies.append([] if is_row else body)
-            if is_row:
-                bodies[-1].append(body)
-            elif form is not None:
-                bodies[-1] = body, stop
-            last = item
-        return Call({**writes[0].header, "runs": runs}, list(map(_value, bodies)))
+                parts = [(1, 0, value) for value in bodies] if form is None else _neighbours(bodies)
+            for count, start, value in parts:
+                runs.append([form, count, start, version])
+                values.append(value)
+        return Call({**writes[0].header, "runs": runs}, values)
 
     def _finished(self, call: Call) -> None:
         super()._finished(call)
@@ -155,11 +130,17 @@ def never_fits(size: int, max_bytes: int) -> LimitExceeded:
     return LimitExceeded(f"an item of {size:,} bytes can never fit this queue: max_bytes is {max_bytes:,}")
 
 
-def _value(body: list[bytes] | tuple[Value, int] | Value) -> Value:
-    if isinstance(body, list):
-        rows = b"".join(body)
-        return Value(b"", len(rows), [rows])
-    if isinstance(body, tuple):
-        segment, stop = body
-        return Value(b"", stop, [segment.frames[0][:stop]], segment.segment)
-    return body
+def _likeness(item: Item) -> tuple[bytes | None, int | None, type]:
+    return item[0], item[1], type(item[2])
+
+
+def _neighbours(places: list[Place]) -> list[tuple[int, int, Value]]:
+    """The count, the start and the value of each run of rows that lie end to end in one segment."""
+    runs: list[tuple[int, Place]] = []
+    for segment, start, stop in places:
+        count, last = runs[-1] if runs else (0, None)
+        if last is not None and last[0] is segment and last[2] == start:
+            runs[-1] = count + 1, (segment, last[1], stop)
+        else:
+            runs.append((1, (segment, start, stop)))
+    return [(count, start, Value(b"", stop, [at.frames[0][:stop]], at.segment)) for count, (at, start, stop) in runs]

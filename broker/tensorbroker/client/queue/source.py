@@ -1,8 +1,10 @@
 """What a process keeps for one queue, and how the items that it is given become batches and are acknowledged."""
 
 import functools
+import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 from tensorbroker.client.buffers import Buffers
@@ -15,10 +17,13 @@ from tensorbroker.client.registry import ResourceState, settings_in
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.subscription import NOTHING
 from tensorbroker.protocol import CHORE, Call, Settings
+from tensorbroker.protocol.call import DONE
+from tensorbroker.protocol.operations import MOST_BATCHES
 from tensorbroker.wire import SHARED, Header
 
 Collate = Literal["stack", "list"] | Callable[[list[Any]], Any]
 
+_HASTY, _HABIT = 0.0002, 8  # A hasty consumer has come back for a batch within so many seconds, so many times running.
 _FEW = 8  # So many small values, or runs, are stacked in less time than it takes to hand them to a thread.
 
 
@@ -51,6 +56,7 @@ class QueueState(ResourceState):
 class _Get(Call):
     newest = NOTHING  # The client knew of this version of the queue's weights when it asked, and so did the broker.
     broke_collate = False
+    acknowledges: Sequence[Call] = ()
 
 
 class ItemSource(Source[Any]):
@@ -66,6 +72,8 @@ class ItemSource(Source[Any]):
         self._buffers = Buffers(keep=32)
         self._weights: WeightsState | None = None  # It is set if the queue has a `max_lag`.
         self._max_lag = 0
+        self._consumed: dict[Call, list[int]] = {}  # The broker may not know yet that these batches are done.
+        self._handed, self._hasty_steps = 0.0, 0  # The consumer got a quick batch then, and has hurried so many times.
 
     def is_slow(self, call: Call) -> bool:
         if self._collate == "stack" and not self._delivery.slow:
@@ -74,11 +82,13 @@ class ItemSource(Source[Any]):
 
     def set_waiting(self, call: Call, waiting: bool) -> None:
         if waiting:
-            self.connection.send_lingering()  # The items that it waits for may be answers to these.
+            self.connection.send_lingering()  # The items that it waits for may be answers to writes that linger.
         if self._header["max_wait"] is not None:
             self.connection.set_waiting(call, waiting)
 
     def advance(self, deadline: float | None) -> None:
+        self._hasty_steps = self._hasty_steps + 1 if time.monotonic() - self._handed < _HASTY else 0
+        self.is_hasty = self._hasty_steps >= _HABIT and not self.connection.lacked
         settings = self.state.attach(self._address, deadline)
         if settings["max_lag"] is None:
             self._weights = None
@@ -104,13 +114,43 @@ class ItemSource(Source[Any]):
             return True
         return False
 
-    def request(self) -> Call:
+    def request(self) -> _Get:
         call = _Get(self._header)
         call.private = self._collate != "stack"  # Stacking copies the items, so the user never sees their segments.
         if self._weights is not None:
             call.newest = self._weights.newest
         call.on_orphan = lambda call: self.connection.submit(self._settlement(unused=call.result["items"]))
         return call
+
+    def request_several(self, most: int) -> Call:
+        """The batches that are done are acknowledged in the same message."""
+        self.connection.retract(self._send_consumed)
+        call, consumed = self.request(), self._consumed.copy()
+        call.header = {**call.header, "batches": min(most, MOST_BATCHES), "ack": list(chain(*consumed.values()))}
+        call.acknowledges = list(consumed)
+        return call
+
+    def split(self, call: Call) -> list[Call]:
+        assert isinstance(call, _Get)
+        for done in call.acknowledges:
+            self._consumed.pop(done, None)
+        parts: list[Call] = []
+        result, count, start = call.result, self._header["count"], 0
+        for index, length in enumerate(result["batches"]):
+            parts.append(part := _Get(self._header))
+            items, values, start = (
+                slice(index * count, (index + 1) * count),
+                slice(start, start + length),
+                start + length,
+            )
+            part.result = {**result, "items": result["items"][items], "runs": result["runs"][values]}
+            part.received, part.newest = call.received[values], call.newest
+            part.removals, part.doubtful, part.state, part.done = call.removals, call.doubtful, DONE, True
+        return parts
+
+    def handing_over(self, call: Call) -> None:
+        if self._header["max_wait"] is None and not self.is_slow(call):
+            self._handed = time.monotonic()
 
     def prepare(self, call: Call) -> Staged[Any]:
         received = call.received, call.result.get("runs"), self.connection.status.limits
@@ -141,20 +181,30 @@ class ItemSource(Source[Any]):
         if self.connection.writes_through:
             self.settle(ack=ids)
         elif not self.connection.status.stopped:
-            self.connection.send(self._settlement(ack=ids))
+            self.connection.carry(self._settlement(ack=ids), wait=False)
 
     def consumed(self, call: Call) -> None:
-        self.connection.post(self._settlement(ack=call.result["items"]))
+        self._consumed[call] = call.result["items"]
+        (self.connection.post_soon if self.is_hasty else self.connection.post)(self._send_consumed)
+
+    def _send_consumed(self) -> None:
+        """Runs on the I/O thread. What the consumer wrote goes first, as it would before any call."""
+        if ids := [item for call in list(self._consumed) for item in self._consumed.pop(call, ())]:
+            self.connection.send_backlog()
+            self.connection.submit(self._settlement(ack=ids))
 
     def failed(self, call: Call) -> None:
         """Items that break a user's collate function use up a delivery. Others, as when a device is full, do not."""
-        if call.error is None:
+        if call.error is not None:
+            self.connection.post(self._send_consumed)
+        else:
             verdict = "fail" if isinstance(call, _Get) and call.broke_collate else "unused"
             self.connection.post(self._settlement(**{verdict: call.result["items"]}))
 
     def give_back(self, in_hand: Call | None, consumed: bool) -> Call:
         items = {"ack" if consumed else "fail": in_hand.result["items"]} if in_hand else {}
         last = self._settlement(**items, leave=True)
+        self.connection.post(self._send_consumed)
         self.connection.post(last)
         return last
 

@@ -13,6 +13,7 @@ from tensorbroker.core.queue.room import PUT, RESERVED_PUT, Room
 from tensorbroker.core.queue.runs import Consumer, Run, as_sent, offered
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of, number
+from tensorbroker.protocol.operations import MOST_BATCHES
 from tensorbroker.wire import Header, Value
 
 
@@ -32,7 +33,7 @@ class Queue(Resource):
         super().__init__(name, settings, namespace, now)
         self.items = Items(self.context.blocks, by_version=settings["max_lag"] is not None)
         self._room = Room(self, self.items)
-        self._next_id = self.origin
+        self._next_id, self._grants = self.origin, itertools.count()
         self._purging = False  # Stale items are being dropped, over several turns.
         self._puts, self._acks = Meter(now), Meter(now)
         self._redeliveries = 0
@@ -166,6 +167,10 @@ class Queue(Resource):
         args, items = request.args, self.items
         count, capacity = integer("the batch size", args["count"]), self.settings["capacity"]
         max_wait = None if args.get("max_wait") is None else number("max_wait", args["max_wait"])
+        if args.get("ack"):
+            self._acknowledge(list_of(int, args, "ack"), now)
+            args["ack"] = None
+            self.notify()
         if capacity is not None and count > capacity and max_wait is None:
             raise Invalid(f"a batch of {count:,} can never fill: {self} has capacity {capacity:,}")
         if self._purging:
@@ -185,28 +190,44 @@ class Queue(Resource):
         return Wait(_key(args))
 
     def _grant(self, request: Request, count: int) -> Reply:
-        batch, ids = self.items.grant(count, _consumer(request)), list[int]()
+        """Grants one batch, or as many whole ones as the request would take."""
+        args, items, ids = request.args, self.items, list[int]()
+        most = min(integer("the field 'batches'", args.get("batches") or 1), MOST_BATCHES, items.ready_count // count)
+        batches = [items.grant(count, _consumer(request)) for _ in range(max(most, 1))]
         self._room.crammed = self._room.deadlocked = False
         self.context.jammed.pop(self, None)
-        for run in batch:
-            self._redeliveries += run.count * (run.deliveries > 0)
-            run.deliveries, run.grant = run.deliveries + 1, request.id
-            ids += range(run.id, run.id + run.count)
+        for batch, grant in zip(batches, self._grants, strict=False):
+            for run in batch:
+                self._redeliveries += run.count * (run.deliveries > 0)
+                run.deliveries, run.grant = run.deliveries + 1, grant
+                ids += range(run.id, run.id + run.count)
         result: Header = {"items": ids}
+        runs = itertools.chain(*batches)
         if self.settings["max_lag"] is not None:  # The client checks the batch again as it hands it over.
-            result["oldest"] = min((run.version for run in batch if run.version is not None), default=None)
-        if not request.args.get("runs"):
-            return Reply(result, [run.item(index, self.context.limits) for run in batch for index in range(run.count)])
-        values, result["runs"] = as_sent(batch, mapped=request.session.local)
+            versions = (run.version for batch in batches for run in batch if run.version is not None)
+            result["oldest"] = min(versions, default=None)
+        if not args.get("runs"):
+            return Reply(result, [run.item(index, self.context.limits) for run in runs for index in range(run.count)])
+        values: list[Value] = []
+        result["runs"], result["batches"] = [], []
+        for batch in batches:
+            sent, listed = as_sent(batch, mapped=request.session.local)
+            values += sent
+            result["runs"] += listed
+            result["batches"].append(len(sent))
         return Reply(result, values)
+
+    def _acknowledge(self, ids: list[int], now: float) -> None:
+        """The work is done, whoever holds the items by now."""
+        for run in filter(None, map(self.items.runs.get, ids)):
+            self._remove(run)
+            self._acks.add(run.count, now)
 
     def on_settle(self, request: Request, now: float) -> Outcome:
         """A batch is settled whole, and runs are only ever cut. So the ids that begin runs stand for all the rest."""
         args = request.args
         acked, failed, unused = list_of(int, args, "ack"), list_of(int, args, "fail"), list_of(int, args, "unused")
-        for run in filter(None, map(self.items.runs.get, acked)):  # The work is done, whoever holds the items by now.
-            self._remove(run)
-            self._acks.add(run.count, now)
+        self._acknowledge(acked, now)
         if failed or unused or args.get("leave"):
             held = self.items.held_by(_consumer(request))
             unseen = held.keys() - set(failed) if args.get("leave") else set(unused)  # An iterator leaves them all.

@@ -11,7 +11,7 @@ from typing import Any
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.resource import declared
 from tensorbroker.protocol import Request, Session
-from tensorbroker.protocol.operations import MOST_ITEMS
+from tensorbroker.protocol.operations import LARGEST_BLOCK, MOST_ITEMS
 from tensorbroker.wire import CHUNK, SMALL, Frame, Limits, Value
 from tensorbroker.wire.form import form_of
 
@@ -31,7 +31,7 @@ class Run:
     since: float = 0.0  # It was admitted at this time.
     deliveries: int = 0
     holder: Consumer | None = None
-    grant: int = 0  # The request with this id last got it.
+    grant: int = 0  # It was last in the batch with this number.
 
     @classmethod
     def of(cls, value: Value, version: int | None) -> "Run":
@@ -75,7 +75,7 @@ def offered(request: Request, limits: Limits) -> deque[Run]:
                 runs.append(Run.of(value, version))
             case [bytes(data), int(count), int(start), int() | None as version] if count > 0 <= start:
                 form = form_of(data, limits)
-                if value.layout or not start + count * form.stride == value.size <= CHUNK:
+                if value.layout or not start + count * form.stride == value.size <= LARGEST_BLOCK:
                     raise Invalid(f"a value of {value.size:,} bytes is not {count:,} rows of {form.stride:,} bytes")
                 runs.append(Run(value, form.data, count, start, form.stride, max(form.layout.size, len(data)), version))
             case _:
