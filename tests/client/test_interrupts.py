@@ -182,12 +182,12 @@ def test_a_pop_that_is_interrupted_while_it_acknowledges_gives_its_item_to_the_n
         queue.put(item)
     channel = client._connector.connection
 
-    def deliver(call, deliver=channel.deliver):
-        deliver(call)
+    def carry(call, wait, carry=channel.carry):
+        carry(call, wait=wait)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(channel, "deliver", deliver)
+        patch.setattr(channel, "carry", carry)
         queue.pop()
     assert [queue.pop(timeout=0), queue.pop(timeout=0), len(queue)] == ["first", "second", 0]
 

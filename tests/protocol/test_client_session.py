@@ -58,14 +58,14 @@ def test_an_error_from_a_newer_broker_is_a_plain_error(wire):
 
 
 def test_open_calls_are_sent_again_in_order_with_their_ids_and_the_time_that_is_left(wire):
-    first, answered = wire.submit(WRITE, 100, deadline=10), wire.submit(WRITE)
+    first, answered = wire.submit(WRITE, 2000, deadline=10), wire.submit(WRITE)
     wire.reply(answered)
     wire.session.online = False
     wire.take()
     last = wire.submit(READ, deadline=3)
     assert wire.take() == []
     wire.session.resume(False, 4)
-    assert [(sent.id, sent.timeout, sent.size) for sent in wire.take()] == [(first.id, 6, 100), (last.id, 0, 0)]
+    assert [(sent.id, sent.timeout, sent.size) for sent in wire.take()] == [(first.id, 6, 2000), (last.id, 0, 0)]
 
 
 def test_a_broker_that_has_forgotten_us_gets_no_write_twice(wire):

@@ -75,6 +75,7 @@ class Namespace(Scope):
         self.context.starved.pop(resource, None)
         self.context.jammed.pop(resource, None)
         self.context.alarms.pop(resource, None)
+        self.context.behind.pop(resource, None)
         for session in resource.users:
             session.used.discard((resource.kind, resource.name))
         resource.readers.clients.clear()

@@ -18,6 +18,7 @@ from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Setting
 from tensorbroker.shm.counters import Counters
 from tensorbroker.wire import CHUNK, Limits, Value
 
+_MOST_BEHIND = 32
 _PAGE = 1000  # A page of `peek` has at most so many entries.
 
 
@@ -47,6 +48,7 @@ class Context:
     starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
     jammed: dict["Resource", Any] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
     alarms: dict["Resource", float] = field(default_factory=dict)  # They are to be notified at these times.
+    behind: dict["Resource", None] = field(default_factory=dict)  # They have put off some work, which `catch_up` does.
     counters: Counters = field(default_factory=Counters)
     blocks: Blocks = field(init=False)
     chores: Chores = field(default_factory=Chores)
@@ -61,6 +63,12 @@ class Context:
         """The time in 32 ns ticks since 2020. Ids count on from it more slowly, so no later resource repeats one."""
         self._origin = max(self._origin + 1, int((now + self.clock_offset - 1_577_836_800) / TICK))
         return self._origin
+
+    def fall_behind(self, resource: "Resource") -> None:
+        """Only a few resources may, since what they hold meanwhile is outside the budget."""
+        self.behind[resource] = None
+        if len(self.behind) > _MOST_BEHIND:
+            next(iter(self.behind)).catch_up()
 
     def require_place(self) -> None:
         self.limits.check("resources", self.resources + 1, "tables, queues, stores and weights")
@@ -145,6 +153,9 @@ class Resource(abc.ABC):
     def renumber(self, origin: int) -> None:
         """Takes a new origin, since a salvage may have lost some of what clients know by the old one."""
         self.origin = origin
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Does the work that the resource has put off."""
 
     def forget(self, session: Session, now: float) -> None:  # noqa: B027
         """Takes back whatever a lost client held."""

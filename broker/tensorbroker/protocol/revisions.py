@@ -10,10 +10,10 @@ from tensorbroker.wire import Header, header as headers
 
 REVISION = 2
 
-INLINE = "inline values"
+INLINE, BUNDLES = "inline values", "bundles"
 
 ADDED: dict[str, int] = dict.fromkeys(
-    (INLINE, "store.list", "queue.put runs", "queue.get max_wait", "queue.get batches", "queue.finish"), 2
+    (INLINE, BUNDLES, "store.list", "queue.put runs", "queue.get max_wait", "queue.get batches", "queue.finish"), 2
 )
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 

@@ -14,7 +14,7 @@ from tensorbroker.net.transport import VIA
 from tensorbroker.protocol import Meter, Reply, Route, WeightsVersion, list_of, needs_data, only_of, revisions
 from tensorbroker.protocol.downloads import Downloads, Message
 from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields
-from tensorbroker.relay.uplink import Uplink
+from tensorbroker.relay.uplink import LINGER, Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.responder import Send, refusal
 from tensorbroker.shm.offload import Offloader
@@ -22,6 +22,9 @@ from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import Frame, Header, header as headers
 
 _GONE = headers.pack({"op": "gone"})
+_UNHURRIED = "replay.insert", "note", "ping"
+_SLOW = 5 * LINGER
+_LARGEST_BUNDLED = 32 << 10
 
 
 @dataclass(eq=False)
@@ -35,6 +38,7 @@ class Downstream:
     heard: float
     key: str | None = None
     local: bool = False  # The client has proved that it can map the relay's segments.
+    is_slow: bool = False  # Its last message came so long after the one before that lingering costs it little.
     fetches: dict[int, Header] = field(default_factory=dict)  # The broker has yet to answer these.
     downloads: Downloads = field(default_factory=Downloads)
 
@@ -62,7 +66,7 @@ class Proxy:
             elif (client := self.connected.get(route)) is None:
                 self.turn_away(route, Unavailable("this connection must say hello first"))
             else:
-                client.heard = now
+                client.is_slow, client.heard = now - client.heard > _SLOW, now
                 self.connected.move_to_end(route)
                 self._pass_up(client, header, head, frames, now)
         except Error as error:
@@ -79,6 +83,7 @@ class Proxy:
         op = header.get("op")
         if op == "welcome":
             self._uplink.lease = header["lease"]
+            self._uplink.bundles = revisions.BUNDLES not in revisions.lacking(header)
             self._cache.begin(header)
             for kind, name, _ in header.get("missed", ()):
                 self._cache.forget(client.hello["namespace"], kind, name)
@@ -144,11 +149,24 @@ class Proxy:
         elif op == "weights.fetch" and not header.get("notice"):
             _check_fetch(header)
             client.fetches[header["id"]], head = header, headers.pack({**header, "notice": True})
-        self._forward(client, head, frames, now, asks=op == "ping")
+        self._forward(client, head, frames, now, asks=op == "ping", may_linger=client.is_slow and op in _UNHURRIED)
 
-    def _forward(self, client: Downstream, head: bytes, frames: Sequence[Frame], now: float, *, asks: bool) -> None:
-        self.bytes_up.add(len(head) + sum(map(len, frames)), now)
-        if not self._uplink.send([client.via, head, *frames], now, wants_answer=asks):
+    def _forward(
+        self,
+        client: Downstream,
+        head: bytes,
+        frames: Sequence[Frame],
+        now: float,
+        *,
+        asks: bool,
+        may_linger: bool = False,
+    ) -> None:
+        self.bytes_up.add(size := len(head) + sum(map(len, frames)), now)
+        if may_linger and size <= _LARGEST_BUNDLED and self._uplink.bundles:
+            sent = self._uplink.send_soon((client.via, head, list(map(bytes, frames))), now, wants_answer=asks)
+        else:
+            sent = self._uplink.send([client.via, head, *frames], now, wants_answer=asks)
+        if not sent:
             self.turn_away(client.route, Unavailable("the relay's broker has stopped reading"))
 
     def _answer(self, client: Downstream, fetch: Header, found: WeightsVersion | Error, *, moved: bool = False) -> None:

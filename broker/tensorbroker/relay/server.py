@@ -1,7 +1,6 @@
 """A relay: the loop, with a connection to the broker behind it."""
 
 import contextlib
-import math
 import secrets
 import time
 from collections.abc import Mapping
@@ -49,7 +48,9 @@ class Relay(EventLoop):
                 self._proxy.from_broker(message[0].bytes, message[1].bytes, message[2:], now)
         if self._uplink.dialer.monitor in ready and message is None:  # Messages from before a disconnection go first.
             self._uplink.read_monitor(now)
-        return math.inf
+        if now >= self._uplink.due:
+            self._uplink.flush()
+        return self._uplink.due
 
     def _lost(self) -> None:
         self._proxy.turn_all_away()

@@ -8,8 +8,10 @@ import zmq
 from tensorbroker._errors import Unauthorized, log
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
+from tensorbroker.protocol import bundle
 from tensorbroker.wire import Frame
 
+LINGER = 0.01  # Seconds.
 _RETRY = 0.25  # Seconds from a failed handshake to the next.
 
 
@@ -22,11 +24,33 @@ class Uplink:
         self.online = False
         self.refusal: Unauthorized | None = None
         self.lease = 30.0  # The broker's welcome gives the real one.
+        self.bundles = False  # The broker, and every relay on the way, can read them.
+        self.due = math.inf  # The messages that linger must go by then.
+        self._lingering: list[bundle.Message] = []
         self._asked = self._retry = math.inf  # An answer has been due since `_asked`.
 
     def send(self, frames: Sequence[Frame], now: float, *, wants_answer: bool = False) -> bool:
         if wants_answer:
             self._asked = min(self._asked, now)
+        return self.flush() and self._send(frames)
+
+    def send_soon(self, message: bundle.Message, now: float, *, wants_answer: bool) -> bool:
+        """Sends a small message together with the others that come within `LINGER`."""
+        if wants_answer:
+            self._asked = min(self._asked, now)
+        self._lingering.append(message)
+        self.due = min(self.due, now + LINGER)
+        return len(self._lingering) < bundle.MOST_MESSAGES or self.flush()
+
+    def flush(self) -> bool:
+        if not self._lingering:
+            return True
+        messages, self._lingering, self.due = self._lingering, [], math.inf
+        if not (sent := self._send([bundle.pack(messages)])):
+            self._lost()
+        return sent
+
+    def _send(self, frames: Sequence[Frame]) -> bool:
         try:
             transport.send(self.dialer.socket, frames)
         except zmq.Again:
@@ -59,5 +83,6 @@ class Uplink:
         if self.online:
             log.warning("lost the connection to %s", self.dialer.address.url())
         self.online, self._asked, self._retry = False, math.inf, math.inf
+        self._lingering, self.due = [], math.inf
         self._lost()
         self.dialer.reconnect()

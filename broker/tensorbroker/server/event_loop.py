@@ -25,7 +25,7 @@ from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.monitor.routes import Sources
 from tensorbroker.net.waker import Waker
-from tensorbroker.protocol import Route
+from tensorbroker.protocol import Route, bundle
 from tensorbroker.server.auth import Authenticator, Keyring
 from tensorbroker.server.garbage import Freezer
 from tensorbroker.server.publisher import Publisher
@@ -194,7 +194,7 @@ class EventLoop(abc.ABC):
             if route in connected:
                 receive(route, head.bytes, frames, now)
             else:
-                self._read_stranger(route, head, head.bytes, frames, now)
+                self._read_strange(route, head, frames, now)
             if (now := time.monotonic()) - started >= TURN:
                 break
             if lingering and not self._inbox and self._can_sleep(now):
@@ -205,8 +205,24 @@ class EventLoop(abc.ABC):
         if slept:
             self._loop_stats.discount(slept)
 
-    def _read_stranger(self, route: Route, source: zmq.Frame, head: bytes, frames: Sequence[Frame], now: float) -> None:
-        """Reads a message from a connection that has no session. `source` is a frame that came over it."""
+    def _read_strange(self, route: Route, head: zmq.Frame, frames: Sequence[Frame], now: float) -> None:
+        """Reads a message from a connection that has no session. A relay's has none, and may carry a bundle."""
+        if isinstance(route, tuple) or not head.bytes.startswith(bundle.TAG):
+            self._admit(route, head, head.bytes, frames, now)
+            return
+        try:
+            messages = bundle.unpack(head.bytes)
+        except Error as error:
+            self._handler.turn_away(route, error)
+            return
+        for via, own_head, own_frames in messages:
+            if (route, via) in self._handler.connected:
+                self._handler.receive((route, via), own_head, own_frames, now)
+            else:
+                self._admit((route, via), head, own_head, own_frames, now)
+
+    def _admit(self, route: Route, source: zmq.Frame, head: bytes, frames: Sequence[Frame], now: float) -> None:
+        """Checks the key of a route that has no session, and passes on its message. `source` came over it."""
         connected, key = self._handler.connected, str(source.get("User-Id")) if self._auth else None
         if self._auth and key not in self._auth.allowed:
             self._handler.turn_away(route, _revoked())

@@ -147,7 +147,7 @@ def test_batches_beyond_the_reply_window_keep_coming(connect):
 
 
 def test_a_prefetching_iterator_lets_its_learners_updates_share_messages(client, monkeypatch):
-    monkeypatch.setattr("tensorbroker.client.batcher._LINGER", 10 * PATIENCE)
+    monkeypatch.setattr("tensorbroker.client.batcher.Batcher.linger", 10 * PATIENCE)
     replay = client.replay("t", capacity=10, alpha=1.0)
     replay.insert(numbered(0, 4))
     ids = replay.sample(1).ids

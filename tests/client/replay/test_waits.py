@@ -174,7 +174,7 @@ def test_the_ratio_holds_and_never_deadlocks_whatever_the_batch_sizes(connect, i
 
 
 def test_a_limited_iterator_does_not_wait_for_its_own_clients_inserts_to_linger(client, monkeypatch):
-    monkeypatch.setattr("tensorbroker.client.batcher._LINGER", 10 * PATIENCE)
+    monkeypatch.setattr("tensorbroker.client.batcher.Batcher.linger", 10 * PATIENCE)
     replay = client.replay("t", capacity=100, samples_per_insert=4, slack=4)
     with replay.batches(4, timeout=PATIENCE) as batches:
         for step in range(20):

@@ -149,7 +149,11 @@ class ItemSource(Source[Any]):
         return parts
 
     def handing_over(self, call: Call) -> None:
-        if self._header["max_wait"] is None and not self.is_slow(call):
+        """A consumer may count as hasty unless its batches have a long way to come, or much to go through."""
+        is_mapped = self._collate == "stack" and not self._delivery.slow and self.connection.maps_segments
+        if self._header["max_wait"] is None and (
+            not self.is_slow(call) or (is_mapped and not self.connection.status.relayed)
+        ):
             self._handed = time.monotonic()
 
     def prepare(self, call: Call) -> Staged[Any]:

@@ -11,6 +11,7 @@ from tensorbroker.core.replay.batch import Batch
 from tensorbroker.core.replay.rate_limiter import RateLimiter
 from tensorbroker.core.replay.selectors import Selector, Uniform
 from tensorbroker.core.replay.selectors.prioritized import Prioritized
+from tensorbroker.core.replay.staging import Staging
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions, value_of
 from tensorbroker.core.replay.timeline import Timeline
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
@@ -18,7 +19,7 @@ from tensorbroker.images import codec
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, number
 from tensorbroker.protocol.settings import check_priorities, misplaced, require_prioritized
-from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, schema_of
+from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Value, schema_of
 from tensorbroker.wire.schema import SAMPLE_INFO, split
 
 WRONG_VERB = "a shard is sampled with replay.draw, and any other table with replay.sample"
@@ -39,6 +40,7 @@ class Table(Resource):
         self.limiter = RateLimiter(share["min_size"], share["samples_per_insert"], share["slack"])
         self.storage: Storage | None = None
         self.selector: Selector = _NO_ITEMS
+        self._staging = Staging(())
         self.sampled = 0
         self.inserts, self.samples, self._updates = Meter(now), Meter(now), Meter(now)
         self._skipped_updates = 0
@@ -48,11 +50,11 @@ class Table(Resource):
 
     @property
     def size(self) -> int:
-        return 0 if self.storage is None else len(self.storage)
+        return 0 if self.storage is None else min(len(self.storage) + self._staging.count, self.storage.slots)
 
     @property
     def inserted(self) -> int:
-        return 0 if self.storage is None else self.storage.end
+        return 0 if self.storage is None else self.storage.end + self._staging.count
 
     @property
     def first_id(self) -> int:
@@ -74,7 +76,7 @@ class Table(Resource):
     def close(self) -> None:
         self.context.skip_origins(self.origin + self.inserted)  # The table may have filled faster than the clock ticks.
         self.context.chores.dispose({0: (self.storage, self.selector)}, lambda _: 1 << 20)
-        self.storage, self.selector = None, _NO_ITEMS
+        self.storage, self.selector, self._staging = None, _NO_ITEMS, Staging(())
 
     def require_schema(self, data: bytes) -> Storage:
         """The first schema fixes the table's fields and allocates it. Later ones must agree."""
@@ -98,7 +100,7 @@ class Table(Resource):
             self.selector = selector(slots, share["alpha"])
         except (MemoryError, ValueError):
             raise LimitExceeded(f"{what} needs {size:,} bytes, which the system refused") from None
-        self.storage, self.schema = storage, schema.data
+        self.storage, self.schema, self._staging = storage, schema.data, Staging(image_codec.columns)
         self.account.charge(size, fresh=True)
         return storage
 
@@ -118,6 +120,20 @@ class Table(Resource):
             self.selector.evict(self.storage.first, first, self.storage.end)
             self.storage.first = first
 
+    def catch_up(self) -> None:
+        self.context.behind.pop(self, None)
+        for columns, prioritized in self._staging.take():
+            priorities = columns.pop() if prioritized else None
+            highest = 0.0 if priorities is None else check_priorities(priorities)
+            self.append(Rows(columns), self.selector.masses_for(priorities, len(columns[0])), highest)
+
+    def handle(self, request: Request, now: float) -> Outcome:
+        if request.verb == "insert":
+            return self.on_insert(request, now)
+        if self._staging.count:
+            self.catch_up()
+        return super().handle(request, now)
+
     def on_open(self, request: Request, now: float) -> Outcome:
         if offered := request.args.get("schema"):
             self.require_schema(offered)
@@ -136,12 +152,25 @@ class Table(Resource):
         if prioritized:
             require_prioritized(self.name, self.settings)
         storage = self.require_schema(args["schema"])
-        if not self.limiter.may_insert(storage.end, self.sampled):
+        if not self.limiter.may_insert(storage.end + self._staging.count, self.sampled):
             return Wait("insert")
         if request.values is None:
             return RequestEvent.PULL
+        # A journal needs a record for each insert, and images may turn out to be missing.
+        is_plain = not (storage.codec.groups or args.get("sections") or self.context.change_log.keeps_values)
+        if is_plain and self._staging.add(value, count, bool(prioritized)):
+            self.context.fall_behind(self)
+            if self._staging.is_full:
+                self.catch_up()
+        elif event := self._write(request, value, storage, count):
+            return event
+        self.inserts.add(count, now)
+        self._timeline.add((end := self.inserted) - count, end, end - self.size, now)
+        return Reply()
 
-        form = storage.codec
+    def _write(self, request: Request, value: Value, storage: Storage, count: int) -> RequestEvent | None:
+        self.catch_up()
+        form, args, prioritized = storage.codec, request.args, request.args.get("prioritized")
         columns, groups = form.split(value, form.columns + [FLOAT64] * bool(prioritized), count, args.get("sections"))
         priorities = columns.pop() if prioritized else None
         highest = 0.0 if priorities is None else check_priorities(priorities)
@@ -155,9 +184,7 @@ class Table(Resource):
                 raise Invalid("an item refers to a frame that its insert does not carry") from None
             return RequestEvent.ASK_AGAIN
         self.context.change_log.of(self).insert(columns, masses)
-        self.inserts.add(count, now)
-        self._timeline.add(storage.end - count, storage.end, storage.first, now)
-        return Reply()
+        return None
 
     def on_sample(self, request: Request, now: float) -> Outcome:
         count, beta = integer("the batch size", request.args["count"]), number("beta", request.args["beta"])
@@ -219,6 +246,7 @@ class Table(Resource):
         self.samples.add(count, now)
 
     def peek(self, start: int, count: int) -> Reply:
+        self.catch_up()
         storage = self.storage
         if not storage or start >= storage.end:
             return Reply({"count": 0})
@@ -231,6 +259,7 @@ class Table(Resource):
         return Reply({**page, "sections": codec.section_sizes(groups)}, [value_of(arrays)])
 
     def describe(self) -> dict[str, Any]:
+        self.catch_up()
         first, end = self.inserted - self.size, self.inserted
         is_large = self.size > _DESCRIBED
         numbers = np.random.default_rng().integers(first, end, _DESCRIBED) if is_large else np.arange(first, end)
@@ -251,6 +280,7 @@ class Table(Resource):
         )
 
     def stats(self, now: float) -> dict[str, Any]:
+        self.catch_up()
         storage = self.storage
         raw, stored = (0, 0) if storage is None else (self.size * storage.schema.item_bytes, storage.stored_bytes)
         limiter, first = self.limiter, self.inserted - self.size

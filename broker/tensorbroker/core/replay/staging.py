@@ -1,0 +1,53 @@
+"""Small inserts that a table has taken, and will write to its storage together before anyone reads it.
+
+Writing one costs the same few dozen calls of NumPy whatever its size, which for a slow writer is most of its cost.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorbroker.wire import FLOAT64, Array, Column, Value
+from tensorbroker.wire.schema import measure, split
+
+_LARGEST, _MOST_BYTES, _MOST_INSERTS = 32 << 10, 256 << 10, 64
+
+
+class Staging:
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self.count = self._bytes = 0
+        self._forms = list(columns), [*columns, FLOAT64]  # These are without priorities, and with them.
+        self._sound = False, 0, 0  # The last insert of the right size had these.
+        self._inserts: list[tuple[bool, int, Value]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= _MOST_BYTES or len(self._inserts) >= _MOST_INSERTS
+
+    def add(self, value: Value, count: int, prioritized: bool) -> bool:
+        """Takes an insert if it is small, and so plainly sound that writing it cannot fail."""
+        if not 0 < value.size <= _LARGEST or value.segment or len(value.frames) > 1:
+            return False
+        if (prioritized, count, value.size) != self._sound:
+            if value.size != measure(self._forms[prioritized], count):
+                return False
+            self._sound = prioritized, count, value.size
+        # A float is finite and not negative if its last byte, which begins its exponent, is low.
+        if prioritized and max(value.frames[0][7 - 8 * count :: 8]) >= 0x7F:
+            return False
+        self._inserts.append((prioritized, count, value))
+        self.count += count
+        self._bytes += value.size
+        return True
+
+    def take(self) -> Iterator[tuple[list[Array], bool]]:
+        """Empties it. Yields the columns of each run of inserts, and whether the last one is of priorities."""
+        inserts, self._inserts, self.count, self._bytes = self._inserts, [], 0, 0
+        for prioritized, alike in itertools.groupby(inserts, lambda insert: insert[0]):
+            batches = [split(value, self._forms[prioritized], count) for _, count, value in alike]
+            yield batches[0] if len(batches) == 1 else list(map(_joined, zip(*batches, strict=True))), prioritized
+
+
+def _joined(pieces: Sequence[Array]) -> Array:
+    return np.concatenate(pieces, dtype=pieces[0].dtype)  # Left to itself, NumPy would make the byte order native.
