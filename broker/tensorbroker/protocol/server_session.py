@@ -127,6 +127,7 @@ class Session:
         self.loaded: dict[str, list[int]] = {}  # It last reported loading these stamps, by the name of the weights.
         self.loaded_at: dict[str, float] = {}
         self.joined = self.heard = now
+        self.burst = 0  # So many of its messages in a row have closely followed another.
         self.worked = False  # It has used a resource.
         self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
         self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.

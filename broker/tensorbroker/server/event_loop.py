@@ -35,7 +35,8 @@ from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import Frame
 
 TURN = 0.002  # Seconds of reading one socket before the loop looks at anything else.
-_BRISK = 0.0005  # A request that comes within so many seconds of the last turn will probably have a follower.
+_BRISK, _HABIT = 0.0005, 8  # When so many turns have each come within so many seconds of the last, so will the next.
+_NAP = 0.01  # Seconds for which a slow crowd's messages may gather. A turn's first costs several times the others.
 _PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuck.
 
 
@@ -120,6 +121,10 @@ class EventLoop(abc.ABC):
         """Sends what is owed, and says whether nothing but another request could need this turn to end."""
         return False
 
+    def _serves_slow_crowd(self) -> bool:
+        """Whether all who have spoken lately do so seldom, and so would lose little by a nap."""
+        return False
+
     def _problems(self) -> list[str]:
         """Why `/healthz` fails. It is called from HTTP's thread, and must not wait for the loop."""
         stuck = self._loop_stats.stuck_for(time.monotonic())
@@ -148,7 +153,7 @@ class EventLoop(abc.ABC):
         for source in sockets.router, sockets.pub, sockets.monitor, waker:
             poller.register(source, zmq.POLLIN)
         next_tick = now = time.monotonic()
-        deadline = math.inf
+        deadline, brisk_turns = math.inf, 0
         while not self._stopping:
             due, ended = min(next_tick, deadline, sockets.next_due), now
             ready = dict(poller.poll(0 if due <= now else int((due - now) * 1000) + 1))
@@ -161,7 +166,8 @@ class EventLoop(abc.ABC):
                     self._handler.closed(route, now)
                 sockets.bind_again(now)
             if sockets.router in ready:
-                self._read_requests(lingering=now - ended < _BRISK and due - now > TURN and len(ready) == 1)
+                brisk_turns = brisk_turns + 1 if now - ended < _BRISK and len(ready) == 1 else 0
+                self._read_requests(lingering=brisk_turns > _HABIT and due - now > TURN)
             if sockets.pub in ready:
                 self._publisher.read_subscriptions()
             if waker in ready:
@@ -174,6 +180,9 @@ class EventLoop(abc.ABC):
             deadline = min(self._end_turn(ready, now), self._publisher.flush(now))
             gc.enable()
             self._loop_stats.end(now := time.monotonic())
+            if sockets.router in ready and now - ended < 2 * _NAP < deadline - now and self._serves_slow_crowd():
+                time.sleep(_NAP)
+                now, brisk_turns = time.monotonic(), 0
 
     def _keep_time(self, now: float, late: float) -> None:
         if late > self._publisher.lease / 4:  # The loop itself was paused, so the clients were not silent.

@@ -17,6 +17,7 @@ from tensorbroker.protocol.settings import Place, misplaced, place
 from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import Header
 
+_SLOW, _BURST = 0.1, 3  # A slow client pauses for so many seconds after at most so many messages.
 _AT_ONCE = 128  # One turn of the loop gives up on at most so many clients.
 
 
@@ -29,6 +30,7 @@ class Sessions:
         self.by_id: dict[str, Session] = {}
         self.loans: dict[Session, Loans] = {}
         self.connection_log = ConnectionLog()
+        self.unhurried = 0  # So many messages in a row have come from slow clients.
         self.busy = False  # `expire` has left some clients for its next call.
         self._engine, self._pool = engine, pool
         self._timers: list[tuple[float, int, Session, int, bool]] = []
@@ -76,6 +78,8 @@ class Sessions:
     def heard_from(self, route: Route, now: float) -> Session | None:
         session = self.connected.get(route)
         if session is not None:
+            session.burst = session.burst + 1 if now - session.heard < _SLOW else 0
+            self.unhurried = self.unhurried + 1 if session.burst < _BURST else 0
             session.heard = now
             self.connected.move_to_end(route)
         return session

@@ -39,19 +39,20 @@ _ARRAYS, _FORM = {np.ndarray}, operator.attrgetter("dtype", "shape")
 
 
 def measure(columns: Sequence[Column], count: int) -> int:
-    return _arranged(tuple(columns), count)[1]
+    return arranged(tuple(columns), count)[1]
 
 
 def split(value: Value, columns: Sequence[Column], count: int) -> list[Array]:
     """A value as `count` rows of each column."""
-    parts, size = _arranged(tuple(columns), count)
+    parts, size = arranged(tuple(columns), count)
     if value.size != size:
         raise Invalid(f"{count:,} items take {size:,} bytes, but the message holds {value.size:,}")
     return value.arrays(parts)
 
 
 @functools.lru_cache(maxsize=256)
-def _arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec], int]:
+def arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec], int]:
+    """Where `count` rows of each column lie in a value, and its size."""
     offsets, size = place([count * column.nbytes for column in columns])
     rows = zip(offsets, columns, strict=True)
     return [(offset, dtype, (count, *shape), count * nbytes) for offset, (dtype, shape, nbytes) in rows], size

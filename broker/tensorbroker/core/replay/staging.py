@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from tensorbroker.wire import FLOAT64, Array, Column, Value
-from tensorbroker.wire.schema import measure, split
+from tensorbroker.wire import FLOAT64, Array, Column, Frame, Value
+from tensorbroker.wire.schema import arranged
+from tensorbroker.wire.value import ArraySpec
 
 _LARGEST, _MOST_BYTES, _MOST_INSERTS = 32 << 10, 256 << 10, 64
 
@@ -18,7 +19,7 @@ class Staging:
     def __init__(self, columns: Sequence[Column]) -> None:
         self.count = self._bytes = 0
         self._forms = list(columns), [*columns, FLOAT64]  # These are without priorities, and with them.
-        self._sound = False, 0, 0  # The last insert of the right size had these.
+        self._parts: dict[tuple[bool, int], tuple[list[ArraySpec], int]] = {}  # Where the columns of such inserts lie.
         self._inserts: list[tuple[bool, int, Value]] = []
 
     @property
@@ -29,13 +30,14 @@ class Staging:
         """Takes an insert if it is small, and so plainly sound that writing it cannot fail."""
         if not 0 < value.size <= _LARGEST or value.segment or len(value.frames) > 1:
             return False
-        if (prioritized, count, value.size) != self._sound:
-            if value.size != measure(self._forms[prioritized], count):
-                return False
-            self._sound = prioritized, count, value.size
+        if (found := self._parts.get((prioritized, count))) is None:
+            found = arranged(tuple(self._forms[prioritized]), count)
+        if value.size != found[1]:
+            return False
         # A float is finite and not negative if its last byte, which begins its exponent, is low.
         if prioritized and max(value.frames[0][7 - 8 * count :: 8]) >= 0x7F:
             return False
+        self._parts[prioritized, count] = found
         self._inserts.append((prioritized, count, value))
         self.count += count
         self._bytes += value.size
@@ -45,9 +47,12 @@ class Staging:
         """Empties it. Yields the columns of each run of inserts, and whether the last one is of priorities."""
         inserts, self._inserts, self.count, self._bytes = self._inserts, [], 0, 0
         for prioritized, alike in itertools.groupby(inserts, lambda insert: insert[0]):
-            batches = [split(value, self._forms[prioritized], count) for _, count, value in alike]
-            yield batches[0] if len(batches) == 1 else list(map(_joined, zip(*batches, strict=True))), prioritized
-
-
-def _joined(pieces: Sequence[Array]) -> Array:
-    return np.concatenate(pieces, dtype=pieces[0].dtype)  # Left to itself, NumPy would make the byte order native.
+            columns, total = self._forms[prioritized], 0
+            pieces: list[list[Frame]] = [[] for _ in columns]
+            for _, count, value in alike:
+                total, data = total + count, value.frames[0]
+                for column, (offset, _, _, size) in zip(pieces, self._parts[prioritized, count][0], strict=True):
+                    column.append(data[offset : offset + size])
+            joined = zip(columns, map(b"".join, pieces), strict=True)
+            yield [np.ndarray((total, *column.shape), column.dtype, data) for column, data in joined], prioritized
+        self._parts.clear()
