@@ -5,6 +5,7 @@ The tests date some of the first revision's features later, so that they need no
 
 import json
 
+import numpy as np
 import pytest
 
 import tensorbroker as tb
@@ -130,3 +131,33 @@ def test_all_that_a_release_lacks_has_a_revision(release, current):
     dated = revisions.ADDED.keys() - ADDITIONS.keys() | revisions.HINTS
     assert "queue.put version" in released
     assert {name for name in today - released if not {name, name.split()[0]} & dated} == set()
+
+
+def test_an_outdated_peer_takes_background_puts_and_names_what_it_lacks(connect, outdated):
+    address, peer = outdated
+    queue = connect(address).queue("q", capacity=16)
+    for number in range(8):
+        queue.put({"n": number, "half": number / 2}, wait=False)
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for queue.finish; upgrade"):
+        queue.finish()
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for queue.get max_wait; upgrade"):
+        next(queue.batches(4, max_wait=0))
+    with queue.batches(8) as batches:
+        assert next(batches)["n"].tolist() == list(range(8))
+
+
+def test_a_released_client_reads_items_that_are_kept_as_runs(connect, release, later_broker, namespace):
+    queue = connect(later_broker).queue("q", capacity=16)
+    for number in range(6):
+        queue.put({"n": number, "half": number / 2, "obs": np.full(2, number), "env": "pong"}, wait=False)
+    queue.finish()
+    script = """
+        import sys
+        import tensorbroker as tb
+
+        with tb.connect(sys.argv[1], namespace=sys.argv[2]) as client:
+            for batch in client.queue("q").batches(4):
+                print(batch["n"].tolist(), batch["half"].tolist(), batch["obs"][:, 1].tolist(), batch["env"][0])
+    """
+    printed = release.run_script(script, later_broker, namespace).stdout.splitlines()
+    assert printed == ["[0, 1, 2, 3] [0.0, 0.5, 1.0, 1.5] [0, 1, 2, 3] pong", "[4, 5] [2.0, 2.5] [4, 5] pong"]

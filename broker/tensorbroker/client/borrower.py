@@ -58,7 +58,7 @@ class Borrower:
         call = self._request(size, mappings)
         self._ahead.append((call, mappings))
         self._io.carry(call, wait=False)
-        self._io.ensure_timer(_STREAM, self._expire)
+        self._io.inbox.ensure_timer(_STREAM, self._expire)
 
     def _asked_ahead(self, size: int, mappings: Mappings | None) -> Call | None:
         """A request for such a segment, if one was made ahead. Those for any other are given back."""

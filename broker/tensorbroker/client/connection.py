@@ -4,8 +4,10 @@ import functools
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
+
+import numpy as np
 
 from tensorbroker._errors import Error, Finished, Timeout, Unavailable, fresh, log
 from tensorbroker.client.background import BackgroundWriter
@@ -36,7 +38,7 @@ class Carrier(Protocol):
 
 
 class Connection:
-    """Any thread may call these methods. They wait on the caller's thread, and leave the sockets to the I/O thread."""
+    """Any thread may call these methods. They wait on the caller's thread, and the I/O thread has the session."""
 
     def __init__(self, options: Options) -> None:
         self._io = io = IoThread(options)
@@ -51,7 +53,7 @@ class Connection:
         self.writes_through = False  # Nothing will close it at exit, so each write waits for its acknowledgement.
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
         self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
-        self.post_soon, self.retract, self.carry = io.post_soon, io.retract, io.carry
+        self.post_soon, self.retract, self.carry = io.post_soon, io.inbox.retract, io.carry
         # Only functions that the I/O thread runs may use the rest.
         self.submit, self.expedite, self.later, self.send_backlog = io.submit, io.expedite, io.later, io.send_backlog
         self.listen, self.backlog, self.withdraw = io.sub_socket.listen, io.backlog, io.session.abandon
@@ -138,7 +140,7 @@ class Connection:
         while not step(0 if status.stopped else min(_SLICE, min(deadline, next_report) - time.monotonic())):
             if status.stopped:
                 raise fresh(status.stopped)
-            self._io.wake()
+            self._io.inbox.waker.wake()  # An interrupt may have cut a `post` short.
             if (now := time.monotonic()) < min(deadline, next_report):
                 continue
             why = explain()
@@ -258,11 +260,18 @@ class Connection:
         flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
         return self.snapshot(flat.data, flat.layout.size, flat.arrays)
 
-    def encode_often(self, tree: Any, deadline: float | None) -> Value:
+    def encode_each(self, trees: Iterable[Any], deadline: float | None) -> list[Value]:
         """`encode` for trees whose like may come again and again."""
-        limits = self.status.limits if self.status.epoch else self.connected(deadline)
-        form, row = self.forms.pack(tree, limits)
-        return self.encode(tree, deadline) if form is None else form.value(row)
+        limits, values = self.status.limits if self.status.epoch else self.connected(deadline), []
+        last: Any = None
+        for tree in trees:
+            if type(tree) is np.ndarray and last and last[0] is tree.dtype and last[1] == tree.shape:
+                values.append(Value(last[2], tree.nbytes, (tree.tobytes(),)))  # It is like the array before it.
+                continue
+            form, row = self.forms.pack(tree, limits)
+            values.append(self.encode(tree, deadline) if form is None else form.value(row))
+            last = (tree.dtype, tree.shape, form.data) if form and type(tree) is np.ndarray and tree.size else None
+        return values
 
     def decode(self, value: Value) -> Any:
         return codec.decode(value, self.status.limits, self.revive)
@@ -294,7 +303,7 @@ class Connection:
             for prefetcher in prefetchers:
                 prefetcher.close(consumed=False)
             self.post(self._io.leave)
-            self._io.wake()
+            self._io.inbox.waker.wake()
             self._io.thread.join()
             for prefetcher in prefetchers:
                 prefetcher.join()

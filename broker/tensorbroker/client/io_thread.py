@@ -9,7 +9,6 @@ import math
 import secrets
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ import zmq
 from tensorbroker._errors import Error, Unavailable, log
 from tensorbroker.client.buffers import expect_large_blocks
 from tensorbroker.client.descriptors import room_for_a_client
+from tensorbroker.client.inbox import Inbox, Work
 from tensorbroker.client.lender import Lender
 from tensorbroker.client.options import Options
 from tensorbroker.client.registry import Registry
@@ -27,14 +27,13 @@ from tensorbroker.client.sub_socket import SubSocket
 from tensorbroker.client.watchdog import Watchdog
 from tensorbroker.net import transport
 from tensorbroker.net.dialer import Dialer
-from tensorbroker.net.waker import Waker
 from tensorbroker.protocol import GRACE, NEW, REPLY_WINDOW, Call, ClientSession, revisions
 from tensorbroker.protocol.client_session import error_in
 from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
-_SOON = 0.004
+_SOON = 0.004  # Seconds.
 
 _left_open: list[zmq.Context[Any]] = []  # A signal handler closed their clients, while its thread was inside a socket.
 
@@ -45,7 +44,7 @@ class IoThread:
     def __init__(self, options: Options) -> None:
         self._poller = zmq.Poller()
         with room_for_a_client():
-            self._waker, self._woken = Waker(), False
+            self.inbox = inbox = Inbox()
             self._context: zmq.Context[Any] = zmq.Context()
             self._dialer = Dialer(self._context, self._poller, options.address, options.key, sndhwm=0)
         self.status = Status(options, self._dialer.obstacle)
@@ -57,30 +56,17 @@ class IoThread:
         self.sub_socket = SubSocket(self._context, self._poller, options)
         self._lender = Lender(self._dialer, self.session, self.status, self.shm)
         self._options, self._id, self._token = options, secrets.token_hex(12), None
-        self._inbox: deque[Call | Callable[[], None]] = deque()
-        self._timers: dict[Callable[[], None], float] = {}
-        self._waker_descriptor = self._waker.fileno()
+        self.post, self.later, self._waker_descriptor = inbox.post, inbox.later, inbox.waker.fileno()
         self._note_due = self._leave_by = math.inf
         self._tick: int | None = None  # This client has heard of every removal up to this time of the broker's.
         self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
         self.thread.start()
 
-    def post(self, work: Call | Callable[[], None]) -> None:
-        """Has the thread send a call, or run a function."""
-        self._inbox.append(work)
-        self._wake_once()
-
-    def post_soon(self, work: Call | Callable[[], None]) -> None:
+    def post_soon(self, work: Work) -> None:
         """`post` for work that can wait for the next one, or else for up to 30 ms."""
-        self._inbox.append(work)
+        self.inbox.posted.append(work)
         if self._lender.shortcut is None:  # Otherwise the loan will end soon enough.
-            self.ensure_timer(_SOON, self._read_inbox)
-
-    def retract(self, work: Callable[[], None]) -> None:
-        """Takes back what was given to `post_soon`, as far as the thread has not run it yet."""
-        while work in list(self._inbox):
-            with contextlib.suppress(ValueError, IndexError, RuntimeError):  # The thread has just taken some.
-                self._inbox.remove(work)
+            self.inbox.ensure_timer(_SOON, self._read_inbox)
 
     def carry(self, call: Call, *, wait: bool) -> None:
         """Sends a call from this very thread if the socket is on loan and nothing must go first, and else posts it.
@@ -88,7 +74,7 @@ class IoThread:
         The call's `on_done` runs only if the I/O thread comes to end it.
         """
         shortcut = self._lender.shortcut
-        is_free = not (self._inbox or self.session.loaded or self.status.stopped)
+        is_free = not (self.inbox.posted or self.session.loaded or self.status.stopped)
         if not (shortcut and is_free and shortcut.carry(call, wait=wait)):
             self._lender.wanted |= wait
             self.post(call)
@@ -98,37 +84,19 @@ class IoThread:
             shortcut.leave(call)  # Ctrl-C may have come just as it would have done so.
         self.post(lambda: self.session.abandon(call, Error("cancelled")))
 
-    def wake(self) -> None:
-        """Wakes the thread even if an interrupt cut `post` short."""
-        self._waker.wake()
-
     def report_load(self, name: str, stamp: tuple[int, int]) -> None:
         """What a subscriber has loaded rides on the next message. A quiet client sends one for it, in a while."""
         self.session.loaded[name] = stamp
-        self.ensure_timer(self.status.lease / 15, self._send_loads)
-
-    def ensure_timer(self, delay: float, work: Callable[[], None]) -> None:
-        """Has the thread run a function after a while, unless it will anyway."""
-        if work not in self._timers:
-            self.post(lambda: self.later(min(time.monotonic() + delay, self._timers.get(work, math.inf)), work))
+        self.inbox.ensure_timer(self.status.lease / 15, self._send_loads)
 
     def probe(self) -> None:
         if self.watchdog.wants_probe():
             self.post(self.watchdog.probe)
 
-    def _wake_once(self) -> None:
-        if not self._woken:
-            try:
-                self._woken = True
-                self._waker.wake()
-            except BaseException:  # Ctrl-C may have come before the wake.
-                self._woken = False
-                raise
-
     def _wake_for_release(self) -> None:
         """There is no need if a turn is due soon anyway, or if this is the I/O thread, which looks as its turn ends."""
         if self._note_due == self._lender.due == math.inf and threading.current_thread() is not self.thread:
-            self._wake_once()
+            self.inbox.wake_once()
 
     # Everything below runs on the I/O thread.
 
@@ -145,9 +113,6 @@ class IoThread:
     def send_backlog(self, overtakes: int = 0) -> None:
         for send_writes in list(self.backlog):
             send_writes(overtakes)
-
-    def later(self, when: float, work: Callable[[], None]) -> None:
-        self._timers[work] = when
 
     def leave(self, turns: int = 100) -> None:
         """Says goodbye, which hands this client's queue items to others at once, and ends the thread."""
@@ -172,10 +137,10 @@ class IoThread:
         finally:
             self.status.stopped = reason
             self._lender.take_back(time.monotonic(), for_work=False)
-            for call in [*self.session.calls.values(), *list(self._inbox)]:
+            for call in [*self.session.calls.values(), *list(self.inbox.posted)]:
                 if isinstance(call, Call):
                     call.finish(reason)
-            self._inbox.clear()
+            self.inbox.posted.clear()
             self.session.calls.clear()
             self._go_offline()
             self.registry.remove(None, "", self.session.removals)
@@ -183,21 +148,20 @@ class IoThread:
                 _left_open.append(self._context)
             else:
                 self._context.destroy(linger=0)
-            self._waker.close()
+            self.inbox.waker.close()
             self.status.changed.notify()
 
     def _turn(self) -> None:
-        due = min(self.watchdog.due, self._note_due, self._leave_by, time.monotonic() + 60, *self._timers.values())
+        due = min(self.watchdog.due, self._note_due, self._leave_by, time.monotonic() + 60, self.inbox.due)
         while not (ready := self._poll(min(due, self._lender.due))) and time.monotonic() < due:
             if not self._lender.renew(time.monotonic()):
                 break
         now = time.monotonic()  # Taken before reading, so that a pause of this process is not the broker's silence.
-        self.watchdog.note_turn(now)
         if is_woken := self._waker_descriptor in ready:
-            self._waker.clear()
-            self._woken = False
+            self.inbox.note_woken()
         if was_lent := self._lender.is_engaged:
             self._take_back(now)
+        self.watchdog.note_turn(now)  # A pause counts for the calls that were just adopted too.
         if is_woken or was_lent:
             self._read_inbox()
         if self.sub_socket.socket in ready:
@@ -208,18 +172,16 @@ class IoThread:
             self._read_monitor()
         if now >= self.watchdog.due:
             self._check(now)
-        for work in [work for work, when in self._timers.items() if when <= now]:
-            del self._timers[work]
-            work()
+        self.inbox.run_timers(now)
         self._send_note(now)
-        if not (self._inbox or self.backlog) and self._leave_by == math.inf:
+        if not (self.inbox.posted or self.backlog) and self._leave_by == math.inf:
             self._lender.lend(now)
 
     def _poll(self, until: float) -> dict[Any, int]:
         return dict(self._poller.poll(max(0, math.ceil((until - time.monotonic()) * 1000))))
 
     def _take_back(self, now: float) -> None:
-        unread, torn = self._lender.take_back(now, for_work=bool(self._inbox))
+        unread, torn = self._lender.take_back(now, for_work=bool(self.inbox.posted))
         for call in self.session.calls.values():
             self.watchdog.watch(call, now)
         if torn:
@@ -228,11 +190,7 @@ class IoThread:
             self._read(unread[0], unread[1:], now)
 
     def _read_inbox(self) -> None:
-        for _ in range(len(self._inbox)):
-            try:
-                work = self._inbox.popleft()
-            except IndexError:  # A caller has retracted some.
-                return
+        for work in self.inbox.take():
             if not isinstance(work, Call):
                 work()
             elif work.state is not NEW:  # A caller posts a call again when it starts to wait for it.

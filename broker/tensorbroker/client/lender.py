@@ -31,7 +31,7 @@ class Lender:
 
     @property
     def has_stuck_callers(self) -> bool:
-        return any(shortcut.is_in_use for shortcut in self._stuck)
+        return not all(shortcut.try_close() for shortcut in self._stuck)
 
     def lend(self, now: float) -> None:
         """The thread has nothing more to send. It lends the socket if it is also owed no reply."""
@@ -54,7 +54,7 @@ class Lender:
         if (shortcut := self.shortcut) is not None:
             self.shortcut, self.due = None, math.inf
             self._dialer.watch(True)
-            if for_work and shortcut.is_in_use:
+            if for_work and not shortcut.try_close():
                 self._not_before = now + _CONTENDED
             if not shortcut.await_caller():
                 self._stuck[shortcut] = self._dialer.forsake()
@@ -64,7 +64,7 @@ class Lender:
                 self.wanted = True
                 self._status.sent(shortcut.sent)
                 self._status.expect(shortcut.sent)
-        for stuck in [each for each in self._stuck if not each.is_in_use]:
+        for stuck in [each for each in self._stuck if each.try_close()]:
             self._stuck.pop(stuck)()
             if late := stuck.take_open():  # Its caller went on to send this, on the old socket.
                 self._session.adopt(late, [], 0)

@@ -16,7 +16,6 @@ from tensorbroker._errors import Error
 from tensorbroker.client.shm import SharedMemory
 from tensorbroker.net import transport
 from tensorbroker.protocol import Call, ClientSession
-from tensorbroker.protocol.call import DONE
 from tensorbroker.protocol.client_session import error_in
 from tensorbroker.wire import ALIGN, CHUNK, Frame, Header, Reassembler, Value, header as headers, multipart
 
@@ -88,6 +87,7 @@ class Shortcut:
         """Ends the calls that the next message answers, if it comes soon, and is no more than their whole replies."""
         message = transport.wait_for_message(self._socket)
         if message is None:
+            self._closed = True  # No other caller may read this reply, since only the I/O thread runs callbacks.
             return False
         header = headers.unpack(message[0])
         call, manifest = self.open.get(header.get("id", 0)), header.get("values")
@@ -118,22 +118,21 @@ class Shortcut:
         self._answered = None
 
     def _hand_over(self, call: Call, result: Header, received: list[Value]) -> None:
-        call.result, call.received, call.values, call.removals = result, received, (), self._session.removals
-        call.on_done, call.error, call.state, call.done = None, error_in(result), DONE, True
+        call.removals = self._session.removals
+        call.finish_directly(result, received, error_in(result))
         self.confirm.append(call.id)
 
     # Everything below runs on the I/O thread.
 
-    @property
-    def is_in_use(self) -> bool:
-        """Whether a caller has the socket. If not, none will get it again."""
+    def try_close(self) -> bool:
+        """Admits no more callers, and returns False if one still has the socket."""
         self._closed = True
-        return self._holder.setdefault(None, _TAKEN_BACK) is not _TAKEN_BACK
+        return self._holder.setdefault(None, _TAKEN_BACK) is _TAKEN_BACK
 
     def await_caller(self) -> bool:
         """Returns False if it does not come, as when a signal handler that has interrupted it is using the client."""
         for _ in range(_LOOKS):
-            if not self.is_in_use:
+            if self.try_close():
                 return True
             time.sleep(_PAUSE)
         return False

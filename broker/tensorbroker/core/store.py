@@ -15,6 +15,7 @@ from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.layout import parse
 
 _LONGEST_NUMBER = 64  # A number that the broker adds itself has at most so many bytes of layout.
+_new = tuple.__new__  # This makes a named tuple three times as fast as calling its class.
 
 
 class Entry(NamedTuple):
@@ -32,7 +33,7 @@ class Store(Resource):
         super().__init__(name, settings, namespace, now)
         self.entries = ChainedDict[str, Entry]()
         self._revision = self.origin
-        self._full_name = namespace.name, name
+        self._salt = hash((namespace.name, name))  # This keeps the same keys of other stores on other counters.
         self._awaited: list[str] = []  # These keys were just set, and parked requests wait for them.
         self._reads, self._writes = Meter(now), Meter(now)
 
@@ -67,7 +68,7 @@ class Store(Resource):
     def _marked(self, result: Header, request: Request, keys: list[str]) -> Header:
         """Adds what a client on this host needs in order to cache what it has read."""
         if request.session.local and request.args.get("cache"):
-            result["marks"] = self.context.counters.marks(self._full_name, keys)
+            result["marks"] = self.context.counters.marks(self._salt, keys)
         return result
 
     def on_list(self, request: Request, now: float) -> Steps:
@@ -133,7 +134,7 @@ class Store(Resource):
         else:
             self.account.charge(-self._footprint(key, self.entries.pop(key).value))
             self._writes.add(1, now)
-            self.context.counters.bump(self._full_name, key)
+            self.context.counters.bump(self._salt, [key])
             self.context.change_log.of(self).drop([key])
         return Reply({"applied": True})
 
@@ -174,11 +175,11 @@ class Store(Resource):
 
     def _put(self, values: dict[str, Value], growth: int, now: float, *, live: bool = False) -> None:
         self.occupy()
-        entries, change_log, bump = self.entries, self.context.change_log, self.context.counters.bump
-        for key, value in values.items():
-            self._revision += 1
-            entries[key] = Entry(value, self._revision, live)
-            bump(self._full_name, key)
+        entries, change_log = self.entries, self.context.change_log
+        for revision, (key, value) in enumerate(values.items(), self._revision + 1):
+            entries[key] = _new(Entry, (value, revision, live))
+        self._revision += len(values)
+        self.context.counters.bump(self._salt, values)
         if change_log.keeps_values and not live:
             for key, value in values.items():
                 change_log.of(self).store(key, Stored(None, (value,)))

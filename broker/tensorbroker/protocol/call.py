@@ -48,6 +48,7 @@ class Call:
     """A request, and in time its reply or its error.
 
     The caller's thread makes a call and posts it. The I/O thread then owns it, and runs its callbacks, until `done`.
+    On the short path the caller keeps it, and it goes from its first state straight to `DONE`.
     """
 
     def __init__(
@@ -91,6 +92,15 @@ class Call:
                 self.on_done(self)
             self.done = True
             self._pending.release()
+
+    def finish_directly(self, result: Header, received: list[Value], error: Error | None) -> None:
+        """`finish` for a caller who has read the reply itself. It may be done twice, and runs no callback."""
+        self.result, self.received, self.values, self.on_done = result, received, (), None
+        self.error, self.state, self.done = error, DONE, True
+        try:  # noqa: SIM105 - This is on the path of every call.
+            self._pending.release()
+        except RuntimeError:
+            pass
 
     def wait(self, seconds: float) -> bool:
         if not self.done and self._pending.acquire(timeout=max(seconds, 0)):

@@ -13,7 +13,17 @@ REVISION = 2
 INLINE, BUNDLES = "inline values", "bundles"
 
 ADDED: dict[str, int] = dict.fromkeys(
-    (INLINE, BUNDLES, "store.list", "queue.put runs", "queue.get max_wait", "queue.get batches", "queue.finish"), 2
+    (
+        INLINE,
+        BUNDLES,
+        "store.list",
+        "queue.put runs",
+        "queue.get max_wait",
+        "queue.get batches",
+        "queue.get ack",
+        "queue.finish",
+    ),
+    2,
 )
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 

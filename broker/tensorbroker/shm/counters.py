@@ -6,7 +6,7 @@ round trip. A key's mark is its counter plus the first one, which is bumped to v
 
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Iterable
 from pathlib import Path
 
 from tensorbroker import _posix
@@ -23,21 +23,24 @@ class Counters:
         self._folder = folder
         self._counts: memoryview | None = None
 
-    def marks(self, store: Hashable, keys: list[str]) -> list[tuple[int, int]] | None:
+    def marks(self, salt: int, keys: list[str]) -> list[tuple[int, int]] | None:
         """Each key's slot and mark, or None if there is no shared memory for them."""
         if self._counts is None and self._folder is not None:
             folder, self._folder = self._folder, None
             try:
-                self._counts = _map(folder.create(_NAME, 8 * (_SLOTS + 1)))
+                path = folder.create(_NAME, 8 * (_SLOTS + 1))
+                folder.hold(path)
+                self._counts = _map(path)
             except OSError:
                 return None
         if (counts := self._counts) is None:
             return None
-        return [(slot := 1 + hash((store, key)) % _SLOTS, counts[slot] + counts[0]) for key in keys]
+        return [(slot := 1 + (hash(key) ^ salt) % _SLOTS, counts[slot] + counts[0]) for key in keys]
 
-    def bump(self, store: Hashable, key: str) -> None:
-        if self._counts is not None:
-            self._counts[1 + hash((store, key)) % _SLOTS] += 1
+    def bump(self, salt: int, keys: Iterable[str]) -> None:
+        if (counts := self._counts) is not None:
+            for key in keys:
+                counts[1 + (hash(key) ^ salt) % _SLOTS] += 1
 
     def bump_all(self) -> None:
         if self._counts is not None:
@@ -49,12 +52,12 @@ class CounterView:
 
     def __init__(self, folder: Path) -> None:
         self.counts = _map(folder / _NAME)
-        self._folder = os.open(folder, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._folder).atexit = False
+        self._file = os.open(folder / _NAME, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._file).atexit = False
 
     def is_kept_up(self) -> bool:
         """Whether the broker lives. One that was killed bumps nothing, and the socket may not have told of it yet."""
-        return _posix.is_locked(self._folder)
+        return _posix.is_locked(self._file)
 
 
 def _map(path: Path) -> memoryview:

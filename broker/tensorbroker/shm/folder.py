@@ -13,7 +13,7 @@ _NAME = re.compile(r"tensorbroker-[0-9a-f]{16}")
 
 
 class Folder:
-    """A new folder and its lock, which the loop's thread owns. Raises OSError where there is no shared memory."""
+    """A new folder and its locks, which the loop's thread owns. Raises OSError where there is no shared memory."""
 
     def __init__(self) -> None:
         if not _posix.HAS_SHARED_MEMORY:
@@ -24,7 +24,8 @@ class Folder:
         self.nonce = secrets.token_bytes(16)
         unswept = self.path.with_suffix(".new")  # Other brokers must not see the folder before it is locked.
         unswept.mkdir(mode=0o700)
-        self._lock = _posix.try_lock(unswept)
+        self._locks: list[int] = []
+        self.hold(unswept)
         unswept.rename(self.path)
         try:
             self.create("nonce", 0).write_bytes(self.nonce)
@@ -42,13 +43,18 @@ class Folder:
             raise
         return path
 
+    def hold(self, path: Path) -> None:
+        """Locks a new file for as long as the broker lives."""
+        if (lock := _posix.try_lock(path)) is not None:
+            self._locks.append(lock)
+
     def free_bytes(self) -> int:
         return shutil.disk_usage(self.path).free
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-        if self._lock is not None:
-            os.close(self._lock)
+        while self._locks:
+            os.close(self._locks.pop())
 
 
 def read_nonce(folder: Path) -> bytes | None:

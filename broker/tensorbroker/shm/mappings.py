@@ -5,7 +5,9 @@ from is mapped shared. Both kinds of mapping are kept, since faulting pages in c
 mapping is used again only if nobody wrote to it, since it would go on showing what was written.
 """
 
+import math
 import os
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,7 +18,8 @@ import numpy as np
 from tensorbroker import _posix
 from tensorbroker.wire import Array, Header, Value
 
-_KEPT = 64
+_KEPT = 256
+_PRUNED = 0.1  # A new mapping has the kept ones looked over, but only once in so many seconds.
 _POPULATED = 16 << 20  # A larger segment may be wanted only in part.
 _KEPT_PRIVATE, _LARGEST_PRIVATE = 16, 64 << 20  # Private mappings may pin pages that a user wrote to.
 _PRESENT_OR_SWAPPED, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
@@ -38,6 +41,7 @@ class Mappings:
         self._folder, self._wake = folder, wake
         self._kept: dict[str, memoryview] = {}
         self._private: dict[str, memoryview] = {}  # No user holds these mappings.
+        self._pruned = -math.inf
         self._sees_writes: bool | None = None
         self._roots: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         self.released: deque[tuple[str, bool]] = deque()  # The flag says that the segment must be retired.
@@ -68,6 +72,7 @@ class Mappings:
 
     def prune(self) -> None:
         """Lets go of the segments that the broker has unlinked, whose memory a mapping would pin."""
+        self._pruned = time.monotonic()
         for kept, most in (self._kept, _KEPT), (self._private, _KEPT_PRIVATE):
             for index, name in enumerate(reversed(list(kept))):
                 if index >= most or not os.access(f"{self._folder}/{name}", os.F_OK):
@@ -81,7 +86,8 @@ class Mappings:
     def _map_shared(self, name: str) -> memoryview:
         mapping = self._kept.pop(name, None)
         if mapping is None:
-            self.prune()
+            if time.monotonic() - self._pruned > _PRUNED or len(self._kept) > 2 * _KEPT:
+                self.prune()
             mapping = _posix.map_file(self._path(name), allocate=True, populate=_POPULATED)
         self._kept[name] = mapping
         return mapping

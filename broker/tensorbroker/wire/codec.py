@@ -104,6 +104,8 @@ def decode(value: Value, limits: Limits, revive: Revive = as_sent) -> Any:
 
 
 def decode_whole(data: bytearray, layout: Layout, revive: Revive) -> Any:
+    if (plain := layout.plain_array) is not None and (revive is as_sent or revive is as_numpy):
+        return np.ndarray(plain[0], plain[1], data)
     found = []
     for leaf, offset in zip(layout.leaves, layout.offsets, strict=False):
         array: Array = np.ndarray(leaf.shape, STORAGE[leaf.dtype], data, offset)

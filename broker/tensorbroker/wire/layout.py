@@ -20,7 +20,7 @@ from tensorbroker._errors import Invalid, quote
 from tensorbroker._limits import ALIGN, SMALL, Limits
 from tensorbroker.wire import header
 from tensorbroker.wire.cache import SizedCache
-from tensorbroker.wire.dtypes import STORAGE, describe
+from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.tree import check_tagged, from_tagged
 
@@ -56,6 +56,7 @@ class Layout:
     size: int
     memory: int  # This bounds the bytes that a large layout takes in the cache.
     _tree: Any
+    plain_array: tuple[tuple[int, ...], Any] | None  # If the tree is just a NumPy array, these are its shape and dtype.
 
     @property
     def tree(self) -> Any:
@@ -107,7 +108,9 @@ def _parse(data: bytes, limits: Limits) -> Layout:
     limits.check("value_bytes", size, "bytes in one value")
     # A leaf has a place in three tuples, and two integers. A distinct one also has objects of its own.
     memory = 0 if small else len(data) + 96 * len(leaves) + sum([320 + 48 * len(leaf.shape) for leaf in distinct])
-    return Layout(data, leaves, order, offsets, size, memory, tree if small else None)
+    is_plain = tree == ["leaf", 0] and len(leaves) == 1 and leaves[0].kind == "numpy" and leaves[0].dtype not in EXOTIC
+    plain_array = (leaves[0].shape, STORAGE[leaves[0].dtype]) if is_plain else None
+    return Layout(data, leaves, order, offsets, size, memory, tree if small else None, plain_array)
 
 
 _parse_cached = functools.lru_cache(maxsize=128)(_parse)

@@ -72,9 +72,10 @@ class Store(Handle, MutableMapping[str, Any]):
         if not _is_summable(amount):
             raise Invalid(f"the amount must be a number, an array or a tensor, not {quote(amount)}")
         if _fits_a_header(amount):
-            result = self._call("add", deadline, key=_key(key), amount=amount).result
+            connection = self._connector.connection
+            result = connection.call(self._header("add", key=_key(key), amount=amount), (), deadline).result
             if result.get("sum"):
-                return self._connector.connection.decode(Value(result["sum"], 0, ()))
+                return connection.decode(Value(result["sum"], 0, ()))
         while True:
             current, revision = self._entry(key, deadline, default=0)
             total = _sum(key, current, amount)
@@ -230,8 +231,8 @@ class Store(Handle, MutableMapping[str, Any]):
 
     def _write(self, trees: dict[str, Any], deadline: float | None, revision: int | None = None) -> bool:
         connection = self._connector.connection
-        header = {"op": "store.set", "name": self.name, "keys": list(map(_key, trees)), "revision": revision}
-        values = [connection.encode_often(tree, deadline) for tree in trees.values()]
+        header = {"op": "store.set", "name": self.name, "keys": _keys(trees), "revision": revision}
+        values = connection.encode_each(trees.values(), deadline)
         return bool(connection.run(Call(header, values, deadline)).result["applied"])
 
 
@@ -239,6 +240,11 @@ def _key(key: object) -> str:
     if not isinstance(key, str):
         raise Invalid(f"a store's keys are strings, not {quote(key)}")
     return key
+
+
+def _keys(keys: Iterable[Any]) -> list[str]:
+    listed = list(keys)
+    return listed if {str}.issuperset(map(type, listed)) else list(map(_key, listed))
 
 
 def _require_time(key: str, deadline: float | None) -> None:

@@ -61,6 +61,8 @@ class Diagnosis:
         return [finding._asdict() for found in by_code.values() for finding in found[:_MOST]]
 
     def _about(self, context: RuleContext, kind: str, name: str, figures: Figures) -> Iterator[Finding]:
+        if figures.get("finished"):
+            return
         if kind in ("replay", "queue"):
             rule = flow.table if kind == "replay" else flow.queue
             for finding in rule(context, name, figures):
