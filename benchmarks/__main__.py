@@ -18,10 +18,12 @@ from benchmarks import (
     growth,
     handover,
     huge,
+    inference,
     journal,
     limits,
     load,
     memory,
+    messages,
     monitoring,
     partition,
     pixels,
@@ -39,6 +41,8 @@ from benchmarks.harness.figures import Effort, Headline, Row, Skipped
 
 BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     **{name: functools.partial(throughput.run, name) for name in throughput.TARGETS},
+    **{name: functools.partial(messages.run, name) for name in messages.TARGETS},
+    "inference": inference.run,
     "limits": limits.run,
     **{f"usage-{items}": functools.partial(usage.run, items) for items in ("small", "atari")},
     "growth": growth.run,

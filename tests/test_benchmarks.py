@@ -7,8 +7,9 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import throughput
+from benchmarks import messages, store, throughput
 from benchmarks.__main__ import BENCHMARKS, main
+from benchmarks.harness import peers, release, workloads
 from benchmarks.harness.figures import Effort, Headline, Row
 
 pytestmark = pytest.mark.system
@@ -25,8 +26,8 @@ def run(*arguments):
 @pytest.mark.parametrize(
     ("name", "targets"),
     (
-        {"handover": 2, "scaling": 3, "memory": 3, "pixels": 4, "load": 5}
-        | {"growth": 10, "huge": 4, "relays": 2, "stalls": 9}
+        {"handover": 2, "scaling": 3 if release.why_missing() else 4, "memory": 3, "pixels": 4, "load": 5}
+        | {"growth": 10, "huge": 4, "relays": 2, "stalls": 9, "release": 4, "inference": 0}
     ).items(),
 )
 def test_a_benchmark_without_peers_measures_all_its_targets(name, targets):
@@ -35,6 +36,60 @@ def test_a_benchmark_without_peers_measures_all_its_targets(name, targets):
     if "Skipped: " in result.output:
         pytest.skip(result.output.partition("Skipped: ")[2].splitlines()[0])
     assert result.output.count("| not judged |") == targets
+
+
+def test_without_the_history_only_the_rows_against_the_release_are_skipped(monkeypatch):
+    monkeypatch.setattr(release, "why_missing", lambda: "this tree is not a git clone")
+    result = run("--quick", "release", "scaling")
+    assert result.exit_code == 0, result.output
+    assert result.output.count("this tree is not a git clone.") == 2
+    assert result.output.count("| not judged |") == 3
+    assert "over the release's" not in result.output
+
+
+def test_the_release_is_what_its_rows_run():
+    """The release has no `max_wait`, so it alone fails on a workload that needs it."""
+    if reason := release.why_missing():
+        pytest.skip(reason)
+    with pytest.raises(RuntimeError, match="unexpected keyword argument 'max_wait'"):
+        peers.measure("released shm", "inference", 0.05, 0, offline=False)
+    assert peers.measure("shm", "inference", 0.05, 0, offline=False)["actions"] > 0
+
+
+def test_neighbouring_items_differ_in_their_reward():
+    rewards = workloads.stacked(workloads.queue_items("items"))["reward"]
+    assert len(set(rewards)) == len(rewards) > workloads.QUEUE_BATCH
+
+
+def fake_rates(monkeypatch, figures, rates):
+    """Every system has a rate of 1 for each figure, unless `rates` gives it another."""
+
+    def alternate(systems, workload, seconds, runs):
+        return [{system: dict.fromkeys(figures, rates.get(system, 1)) for system in systems}] * runs
+
+    monkeypatch.setattr(peers, "alternate", alternate)
+    monkeypatch.setattr(workloads, "recording", lambda game: None)
+    monkeypatch.setattr(release, "why_missing", lambda: None)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 1, 1.75, 3, 5])
+def test_small_messages_are_judged_against_the_fastest_peer(monkeypatch, ratio):
+    figures = "stream", "write", "read", "changed read", "put", "pop"
+    fake_rates(monkeypatch, figures, {"shm": ratio, "tcp": ratio, "faster-fifo": 0.5})
+    targets = {"items": [1.5, 2], "rollouts": [1.5], "calls": [0.6, 0.6, None, 5, None], "release": [2] * 4}
+    assert {name: [row.met for row in BENCHMARKS[name](Effort(3, False))] for name in messages.TARGETS} == {
+        name: [target and ratio >= target for target in each] for name, each in targets.items()
+    }
+
+
+@pytest.mark.parametrize("ratio", [0.9, 1.1])
+def test_the_store_must_win_with_many_values_and_with_large_ones(monkeypatch, ratio):
+    calls = [f"{call}, {many}" for many in ("singly", "100 at a time") for call in ("writes", "reads")]
+    fake_rates(monkeypatch, [f"{size} {call}" for size in ("64 B", "1 MB") for call in calls], {"shm": ratio})
+    rows = list(store.run(Effort(3, False)))
+    assert [row.met for row in rows] == [None] * 2 + [ratio > 1] * 6
+    assert [index for index, row in enumerate(rows) if "cached" in row.figure] == [1, 3]
 
 
 @pytest.mark.parametrize(("met", "code", "word"), [(True, 0, "met"), (False, 1, "**missed**")])

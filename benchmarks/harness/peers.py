@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.harness import release
 from benchmarks.harness.figures import Skipped, per_second
 from benchmarks.harness.workloads import ROOT
 
@@ -24,6 +25,9 @@ _REQUIREMENTS = {
     # TorchRL's compiled sum tree loads only beside the torch that it was built for.
     "torch": ["torch==2.14.1", "torchrl==0.14.1", "ray==2.61.0", "cpprb==11.0.0", "redis==8.2.1", "hiredis"],
 }
+# These are built from source, so each joins its environment only when a benchmark needs it.
+_BUILT = {"faster-fifo": "faster-fifo==1.5.2"}
+_RELEASED = {"released shm": "shm", "released tcp": "tcp", "released crowd": "crowd"}  # Each runs that one's script.
 _SYSTEMS = {  # its script, its environment if not ours, and the package whose version counts
     **{variant: (f"ours {variant}", None, None) for variant in ("tcp", "shm", "torch", "keys", "journal")},
     "fast": ("ours fast", None, "numba"),
@@ -38,6 +42,11 @@ _SYSTEMS = {  # its script, its environment if not ours, and the package whose v
     "Redis as one value": ("redis value", "torch", "redis"),
     "Redis as JSON": ("redis json", "torch", None),
     "Manager.dict": ("manager", None, None),
+    "multiprocessing.Queue": ("process_queue", None, None),
+    "multiprocessing.Pipe": ("pipe", None, None),
+    "faster-fifo": ("fifo", "torch", "faster-fifo"),
+    "pyzmq": ("bare_zmq", None, "pyzmq"),
+    "crowd": ("crowd", None, None),
 }
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "3"}
 _PATIENCE = 300
@@ -51,7 +60,8 @@ def alternate(systems: Sequence[str], workload: str, seconds: float, runs: int) 
 
 def introduce(systems: Sequence[str], runs: int) -> None:
     _offline()
-    print(f"Peers: {', '.join(filter(None, map(_version, systems)))}. Runs: {runs}, alternating.\n", flush=True)
+    versions = dict.fromkeys(filter(None, map(_version, systems)))
+    print(f"Peers: {', '.join(versions) or 'the standard library'}. Runs: {runs}, alternating.\n", flush=True)
 
 
 def ratios(runs: Sequence[Run], figure: str, ours: str, peers: Sequence[str]) -> list[float]:
@@ -65,18 +75,19 @@ def medians(runs: Sequence[Run], figure: str, systems: Sequence[str]) -> str:
 
 
 @functools.cache
-def measure(system: str, workload: str, seconds: float, run: int) -> dict[str, float]:
+def measure(system: str, workload: str, seconds: float, run: int, *, offline: bool = True) -> dict[str, float]:
     """One run's rates. They are remembered, so that two benchmarks that speak of one figure give the same."""
-    script, environment, _ = _SYSTEMS[system]
+    script, environment, _ = _SYSTEMS[_RELEASED.get(system, system)]
+    path = os.pathsep.join(map(str, [release.folder(), ROOT] if system in _RELEASED else [ROOT]))
     with tempfile.TemporaryDirectory() as scratch:
         result, log = Path(scratch, "result.json"), Path(scratch, "log")
         command = [
-            *_offline(),
+            *(_offline() if offline else []),
             _python(environment),
             "-m",
             *f"benchmarks.systems.{script} {workload} {seconds}".split(),
         ]
-        variables = {**os.environ, **_SETTINGS, "PYTHONPATH": str(ROOT), "RAY_TMPDIR": scratch}
+        variables = {**os.environ, **_SETTINGS, "PYTHONPATH": path, "RAY_TMPDIR": scratch}
         with log.open("w") as out:
             child = subprocess.Popen([*command, result], stdout=out, stderr=out, env=variables, process_group=0)
         try:
@@ -103,11 +114,17 @@ def _offline() -> list[str]:
 
 
 def _version(system: str) -> str | None:
+    if system in _RELEASED:
+        return release.describe()
     _, environment, package = _SYSTEMS[system]
     if package is None:
         return None
     ask = f"import importlib.metadata as m; print(m.version({package!r}))"
-    return f"{system} ({package} {subprocess.check_output([_python(environment), '-c', ask], text=True).strip()})"
+    python = _python(environment)
+    if package in _BUILT and subprocess.run([python, "-c", ask], capture_output=True).returncode:
+        print(f"Building {package}, which needs a C++ compiler", file=sys.stderr)
+        subprocess.run([python, "-m", "pip", "install", "-q", _BUILT[package]], check=True)
+    return f"{system} ({package} {subprocess.check_output([python, '-c', ask], text=True).strip()})"
 
 
 def _python(environment: str | None) -> str:

@@ -1,5 +1,6 @@
 """The work that every compared system is given."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Batch = dict[str, Array]
+Item = dict[str, Any]
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -20,8 +22,12 @@ SUBSCRIBERS = 8
 MODELS = {"six": [(256, 256), (256,)] * 18, "large": [(1024, 512)] * 50}  # float32: 4.7 MB and 105 MB
 STAMP = "p0"
 """The tensor of a model whose first element is its version."""
+QUEUE_BATCH, QUEUE_CAPACITY = 32, 1024
+CALL_BYTES = 64
+INFERENCE_ACTORS, OBSERVATION_SIZE, ACTIONS = 8, 64, 6
 
 _TRANSITIONS = 1000
+_ROLLOUT_STEPS = 20
 _RECORDED_FRAMES = 5000
 
 
@@ -53,6 +59,34 @@ def batches(workload: str, size: int = INSERT_SIZE) -> list[Batch]:
     fields |= {"reward": rng.random(count, np.float32), "done": np.zeros(count, bool)}
     starts = range(0, count, size)
     return [{name: column[start : start + size] for name, column in fields.items()} for start in starts]
+
+
+def queue_items(workload: str) -> list[Item]:
+    """A producer's consecutive puts, each with a reward of its own: steps of 290 B, or Pong rollouts of 140 KB."""
+    rng = np.random.default_rng(0)
+    if workload == "rollouts":
+        frames = np.load(recording("pong"))[:_ROLLOUT_STEPS].copy()
+        fields = {"obs": frames, "action": rng.integers(6, size=_ROLLOUT_STEPS)}
+        rewards = list(rng.random((_TRANSITIONS, _ROLLOUT_STEPS), np.float32))
+    else:
+        fields = {"obs": rng.random(64, np.float32), "action": rng.random(6, np.float32)}
+        rewards = rng.random(_TRANSITIONS).tolist()
+    return [{**fields, "reward": reward} for reward in rewards]
+
+
+def stacked(items: list[Item]) -> Batch:
+    """NumPy makes an array of a list of small arrays sooner than it stacks them."""
+    return {name: np.array([item[name] for item in items]) for name in items[0]}
+
+
+def observation() -> Array:
+    return np.random.default_rng(0).random(OBSERVATION_SIZE, np.float32)
+
+
+def policy() -> Callable[[Array], list[int]]:
+    """One linear layer, which gives an action for each of a batch of observations, and takes next to no time."""
+    layer = np.random.default_rng(0).random((OBSERVATION_SIZE, ACTIONS), np.float32)
+    return lambda observations: (observations @ layer).argmax(axis=1).tolist()
 
 
 def priorities(count: int) -> Array:

@@ -9,7 +9,7 @@ import itertools
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,11 +20,14 @@ from benchmarks.harness.timing import SPAWN, Loop, Role, background, processes, 
 from benchmarks.harness.workloads import Array, Batch, read_every_page
 
 Rates = dict[str, float]
+Items = Iterator[w.Item]
+
+PATIENCE = 120
+WARM_CALLS = 100
 
 _VALUE_BYTES = {"64 B": 64, "1 MB": 1_000_000}
 _MANY = 100
 _WARM_ROUNDS, _WARM_SECONDS = 8, 3
-_PATIENCE = 120
 
 
 class Store(Protocol):
@@ -105,7 +108,7 @@ def subscribers(
 
     def wait() -> None:
         for _ in range(w.SUBSCRIBERS):
-            if not loaded.acquire(timeout=_PATIENCE):
+            if not loaded.acquire(timeout=PATIENCE):
                 raise TimeoutError("a subscriber has failed")
 
     with contextlib.ExitStack() as stack:
@@ -119,12 +122,73 @@ def stream_rates(receive: Callable[[], Array], seconds: float) -> Rates:
     return {"stream": Loop(lambda: read_every_page(receive())).warm(8).rate(seconds)}
 
 
+@contextlib.contextmanager
+def started(function: Callable[..., object], arguments: Sequence[tuple[object, ...]]) -> Iterator[None]:
+    """Runs `function(ready, *each)` in a process for each tuple, and begins the block once all have called `ready`."""
+    ready = SPAWN.Semaphore(0)
+    with contextlib.ExitStack() as stack:
+        for each in arguments:
+            stack.enter_context(background(_begin, function, ready, *each))
+        for _ in arguments:
+            if not ready.acquire(timeout=PATIENCE):
+                raise TimeoutError("a process has failed to start")
+        yield
+
+
+def queue_rates(
+    workload: str, take: Callable[[], Batch], seconds: float, produce: Callable[..., object], queue: object
+) -> Rates:
+    """Items a second that `take` gets in stacked batches, while several processes run `produce(items, queue)`."""
+
+    def step() -> None:
+        assert len(take()["obs"]) == w.QUEUE_BATCH
+
+    loop = Loop(step, w.QUEUE_BATCH)
+    with started(_produce, [(workload, produce, queue)] * w.ACTORS):
+        loop.rate(seconds / 3)  # This fills the pools, and takes whatever was put while the others started.
+        return {"stream": loop.rate(seconds)}
+
+
+def inference_rates(answer: Callable[[], int], seconds: float) -> Rates:
+    """Actions a second and their mean batch, where `answer` serves one batch and returns its size."""
+    sizes: list[int] = []
+    Loop(answer).rate(seconds / 3)
+    batches = Loop(lambda: sizes.append(answer())).rate(seconds)
+    return {"actions": batches * float(np.mean(sizes)), "batch": float(np.mean(sizes))}
+
+
+def call_rates(store: Store, other: Store, seconds: float) -> Rates:
+    """Single small calls a second. `other` is a second client of the same store, which changes the key."""
+    value = np.ones(w.CALL_BYTES // 4, np.float32)
+    loops = {"write": Loop(lambda: store.__setitem__("key", value)), "read": Loop(lambda: store["key"])}
+    rates = {call: loop.warm(WARM_CALLS).rate(seconds) for call, loop in loops.items()}
+    reads, spent, until = 0, 0.0, time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        value[0] = reads = reads + 1
+        other["key"] = value
+        start = time.perf_counter()
+        found = store["key"]
+        spent += time.perf_counter() - start
+        assert found[0] == reads, "a read missed the write before it"
+    return rates | {"changed read": reads / spent}
+
+
 def store_rates(store: Store, seconds: float) -> Rates:
     return {
         f"{size} {operation}": loop.warm(2).rate(seconds)
         for size, nbytes in _VALUE_BYTES.items()
         for operation, loop in _store_loops(store, np.ones(nbytes // 4, np.float32)).items()
     }
+
+
+def _begin(function: Callable[..., object], ready: Any, *arguments: object) -> None:
+    function(ready.release, *arguments)
+
+
+def _produce(ready: Callable[[], None], workload: str, produce: Callable[..., object], queue: object) -> None:
+    items = itertools.cycle(w.queue_items(workload))
+    ready()
+    produce(items, queue)
 
 
 def _subscribe(workload: str, loaded: Any, follow: Callable[..., Iterator[int]], *arguments: object) -> None:

@@ -1,6 +1,7 @@
 """tensorbroker, through its public interface alone.
 
-The first argument is the variant: shm, or over TCP one of tcp, fast, torch, keys and journal.
+The first argument is the variant: shm, or over TCP one of tcp, fast, torch, keys and journal. The first
+release runs this script too, for the workload `release`.
 """
 
 import contextlib
@@ -9,7 +10,8 @@ import itertools
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ from benchmarks import systems
 from benchmarks.harness import workloads as w
 from benchmarks.harness.keys import keygen
 from benchmarks.harness.timing import Loop, background
+
+_FILL = 500
+_MAX_WAIT = 0.002
 
 
 def actor(replay: tb.Replay, workload: str, size: int = w.INSERT_SIZE, *, tensors: bool = False) -> Loop:
@@ -49,6 +54,66 @@ def produce(queue: tb.Queue) -> None:
         queue.put(item)
 
 
+def put_in_background(items: systems.Items, queue: tb.Queue) -> None:
+    for item in items:
+        queue.put(item, wait=False)
+
+
+def plain_rates(queue: tb.Queue, seconds: float) -> systems.Rates:
+    """Fills the queue and empties it by turns. Each side's time ends once the broker has counted all its calls."""
+    items = w.queue_items("items")[:_FILL]
+
+    def timed(call: Callable[[w.Item], object], length: int) -> float:
+        start = time.perf_counter()
+        for item in items:
+            call(item)
+        assert len(queue) == length
+        return time.perf_counter() - start
+
+    def fill_and_empty() -> tuple[float, float]:
+        return timed(queue.put, len(items)), timed(lambda _: queue.pop(), 0)
+
+    fill_and_empty()
+    spent: list[tuple[float, float]] = []
+    Loop(lambda: spent.append(fill_and_empty())).rate(seconds)
+    return dict(zip(("put", "pop"), (len(items) / np.mean(spent, axis=0)).tolist(), strict=True))
+
+
+def ask(ready: Callable[[], None], name: str, requests: tb.Queue, actions: tb.Store | tb.Queue) -> None:
+    request = {"actor": name, "obs": w.observation()}
+    ready()
+    while True:
+        requests.put(request)
+        if isinstance(actions, tb.Queue):
+            actions.pop()
+        else:
+            actions.wait(name)
+            del actions[name]
+
+
+def inference_rates(client: tb.Client, seconds: float, *, by_queues: bool) -> systems.Rates:
+    """This is the program of examples/central_inference.py, unless each actor has a queue for its actions."""
+    names, policy = [f"actor {index}" for index in range(w.INFERENCE_ACTORS)], w.policy()
+    requests, store = client.queue("requests", capacity=4 * len(names)), client.store("actions")
+    queues = {name: client.queue(name, capacity=4) for name in names if by_queues}
+    with (
+        systems.started(ask, [(name, requests, queues.get(name, store)) for name in names]),
+        requests.batches(len(names), max_wait=_MAX_WAIT, prefetch=0, timeout=systems.PATIENCE) as batches,
+    ):
+
+        def answer() -> int:
+            batch = next(batches)
+            actions = dict(zip(batch["actor"], policy(batch["obs"]), strict=True))
+            if by_queues:
+                for name, action in actions.items():
+                    queues[name].put(action, wait=False)
+            else:
+                store.set_many(actions)
+            return len(actions)
+
+        return systems.inference_rates(answer, seconds)
+
+
 def follow(model: w.Batch, weights: tb.Weights) -> Iterator[int]:
     subscriber = weights.subscribe()
     yield 0
@@ -75,9 +140,20 @@ def replay_rates(client: tb.Client, variant: str, workload: str, seconds: float)
 
 
 def measure(variant: str, workload: str, seconds: float) -> systems.Rates:
-    with _connected(variant) as client:
+    with _connected(variant) as (broker, client):
         if workload == "store":
             return systems.store_rates(client.store(), seconds)
+        if workload == "calls":
+            with tb.connect(broker.address, shm=variant == "shm") as other:
+                return systems.call_rates(client.store(), other.store(), seconds)
+        if workload in ("items", "rollouts"):
+            queue = client.queue(workload, capacity=w.QUEUE_CAPACITY)
+            with queue.batches(w.QUEUE_BATCH, timeout=systems.PATIENCE) as batches:
+                return systems.queue_rates(workload, batches.__next__, seconds, put_in_background, queue)
+        if workload == "release":
+            return plain_rates(client.queue("items", capacity=w.QUEUE_CAPACITY), seconds)
+        if workload in ("inference", "inference-queues"):
+            return inference_rates(client, seconds, by_queues=workload != "inference")
         if workload == "video":
             queue = client.queue("video", capacity=w.VIDEO_AHEAD)
             with background(produce, queue):
@@ -88,7 +164,7 @@ def measure(variant: str, workload: str, seconds: float) -> systems.Rates:
 
 
 @contextlib.contextmanager
-def _connected(variant: str) -> Iterator[tb.Client]:
+def _connected(variant: str) -> Iterator[tuple[tb.Broker, tb.Client]]:
     os.environ["TENSORBROKER_COMPILED"] = "1" if variant == "fast" else "0"
     with tempfile.TemporaryDirectory() as folder:
         key = keygen(folder) if variant == "keys" else None
@@ -97,7 +173,7 @@ def _connected(variant: str) -> Iterator[tb.Client]:
             tb.connect(broker.address, key=key, shm=variant == "shm") as client,
         ):
             assert client.stats()["broker"]["compiled"] == (variant == "fast"), "the broker runs the other kernels"
-            yield client
+            yield broker, client
 
 
 def _stamped(batches: list[w.Batch]) -> Iterator[w.Batch]:

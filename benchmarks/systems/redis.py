@@ -112,6 +112,8 @@ def measure(form: str, workload: str, seconds: float) -> systems.Rates:
         try:
             if workload in MODELS:
                 return weights_rates(form, workload, seconds)
+            if workload == "calls":
+                return systems.call_rates(Store(), Store(), seconds)
             return systems.store_rates(Store(), seconds)
         finally:
             server.kill()
