@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ class Puts(Batcher):
         super().__init__(connection, keep_owner)
         self._segment: Value | None = None
         self._filled = 0
+        self._lent = weakref.WeakSet[Value]()  # These segments were borrowed over the present connection.
         self._streak = 0  # So many bytes of mid-sized rows have come since the last pause.
         self._seen = 0  # This is what `queued` was when the last pause began.
 
@@ -89,7 +91,10 @@ class Puts(Batcher):
                 return segment, start, start + size
         if self._streak <= 2 * SHARED or self.is_idle:
             return None
+        lent = self._lent
         segment = self._connection.borrow(min(1 << self._streak.bit_length(), LARGEST_BLOCK))
+        if segment is not None:
+            lent.add(segment)
         with self.adding:
             self._segment = None
             self._filled = size
@@ -100,6 +105,15 @@ class Puts(Batcher):
 
     # Everything below runs on the I/O thread.
 
+    def disconnected(self) -> None:
+        """The segments went with the connection. Their rows now cross the socket, without what lies before them."""
+        self._segment, self._lent = None, weakref.WeakSet()
+        for call in self.in_flight:
+            if runs := call.header.get("runs"):
+                pairs = list(zip(runs, call.values, strict=True))
+                call.values = [_rows(value, run[2], value.size) if value.segment else value for run, value in pairs]
+                call.header = {**call.header, "runs": [[form, count, 0, version] for form, count, _, version in runs]}
+
     def _join(self, writes: list[Write]) -> Call:
         runs: list[list[Any]] = []
         values: list[Value] = []
@@ -109,11 +123,20 @@ class Puts(Batcher):
                 rows = b"".join(bodies)
                 parts = [(len(bodies), 0, Value(b"", len(rows), [rows]))]
             else:
-                parts = [(1, 0, value) for value in bodies] if form is None else _neighbours(bodies)
+                parts = [(1, 0, value) for value in bodies] if form is None else self._runs_at(bodies)
             for count, start, value in parts:
                 runs.append([form, count, start, version])
                 values.append(value)
         return Call({**writes[0].header, "runs": runs}, values)
+
+    def _runs_at(self, places: list[Place]) -> list[tuple[int, int, Value]]:
+        """The count, the start and the value of each run. A segment can only be lent from its beginning."""
+        return [
+            (count, start, Value(b"", stop, [segment.frames[0][:stop]], segment.segment))
+            if segment in self._lent
+            else (count, 0, _rows(segment, start, stop))
+            for count, (segment, start, stop) in _neighbours(places)
+        ]
 
     def _finished(self, call: Call) -> None:
         super()._finished(call)
@@ -134,8 +157,12 @@ def _likeness(item: Item) -> tuple[bytes | None, int | None, type]:
     return item[0], item[1], type(item[2])
 
 
-def _neighbours(places: list[Place]) -> list[tuple[int, int, Value]]:
-    """The count, the start and the value of each run of rows that lie end to end in one segment."""
+def _rows(segment: Value, start: int, stop: int) -> Value:
+    return Value(b"", stop - start, [segment.frames[0][start:stop]])
+
+
+def _neighbours(places: list[Place]) -> list[tuple[int, Place]]:
+    """The count and the place of each run of rows that lie end to end in one segment."""
     runs: list[tuple[int, Place]] = []
     for segment, start, stop in places:
         count, last = runs[-1] if runs else (0, None)
@@ -143,4 +170,4 @@ def _neighbours(places: list[Place]) -> list[tuple[int, int, Value]]:
             runs[-1] = count + 1, (segment, last[1], stop)
         else:
             runs.append((1, (segment, start, stop)))
-    return [(count, start, Value(b"", stop, [at.frames[0][:stop]], at.segment)) for count, (at, start, stop) in runs]
+    return runs

@@ -41,6 +41,9 @@ class QueueState(ResourceState):
         # For each device, these are the items that an interrupted `pop` may have acknowledged, with their ids.
         self.interrupted: defaultdict[str, deque[tuple[Any, list[int]]]] = defaultdict(deque)
 
+    def disconnected(self) -> None:
+        self.puts.disconnected()
+
     def removed(self) -> None:
         super().removed()
         self.reservations, self.interrupted = Buffers(keep=4), defaultdict(deque)
@@ -89,6 +92,8 @@ class ItemSource(Source[Any]):
     def advance(self, deadline: float | None) -> None:
         self._hasty_steps = self._hasty_steps + 1 if time.monotonic() - self._handed < _HASTY else 0
         self.is_hasty = self._hasty_steps >= _HABIT and not self.connection.lacked
+        if self._consumed and not self.is_hasty:  # Ctrl-C may have stopped the get that these were to ride on.
+            self.connection.post(self._send_consumed)
         settings = self.state.attach(self._address, deadline)
         if settings["max_lag"] is None:
             self._weights = None

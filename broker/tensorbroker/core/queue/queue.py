@@ -13,7 +13,7 @@ from tensorbroker.core.queue.room import PUT, RESERVED_PUT, Room
 from tensorbroker.core.queue.runs import Consumer, Run, as_sent, offered
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of, number
-from tensorbroker.protocol.operations import MOST_BATCHES
+from tensorbroker.protocol.operations import LARGEST_BLOCK, MOST_BATCHES
 from tensorbroker.wire import Header, Value
 
 
@@ -60,17 +60,15 @@ class Queue(Resource):
         self._next_id = max(self._next_id, self.context.new_origin(now))
 
     def candidates(self) -> list[Request]:
-        """The head of each wait queue, except that a consumer with no item in hand goes before one that prefetches."""
+        """The head of each wait queue, except that a consumer that waits, or holds no item, goes before others."""
         chosen, ready = self.wait_queues.heads(), self.items.ready_count
         for index, head in enumerate(chosen):
             if head.verb == "get" and head.args["count"] <= ready:
-                if head.args.get("waiting"):  # It goes alone, since its consumer's later requests have another key.
-                    return [head]
                 rivals = self.wait_queues.waiting_for(_key(head.args))
                 chosen[index] = next((get for get in rivals if not self.items.held_by(_consumer(get))), head)
-        if self._is_over and len(chosen) > 1:
-            return [head for head in chosen if head.args.get("waiting")][:1] or chosen
-        return chosen
+        waiting = (get for get in chosen if get.verb == "get" and get.args.get("waiting"))
+        served = [get for get in waiting if get.args["count"] <= ready or self._is_over]
+        return list(map(_first_in_line, served[:1] or chosen))
 
     @property
     def _is_over(self) -> bool:
@@ -80,6 +78,10 @@ class Queue(Resource):
         super().require_running()
         if self.finished:
             raise Finished(f"{self} is finished; to use it again, delete() it or call reset()")
+
+    def prepaid(self, request: Request) -> int:
+        """Runs come in as room comes free, so a message of them needs none for the whole, though it passes a chunk."""
+        return request.size if request.args.get("runs") and request.size <= LARGEST_BLOCK else 0
 
     def on_finish(self, request: Request, now: float) -> Outcome:
         if not self.finished:
@@ -115,6 +117,7 @@ class Queue(Resource):
                 self._puts.add(count, now)
                 self._append(admitted, now)
         if refusal:
+            self.notify()  # The engine does so only for a request that does not raise.
             raise LimitExceeded(*refusal.args)
         return Reply()
 
@@ -177,6 +180,8 @@ class Queue(Resource):
             return Wait(_key(args))
         if not items.ready:
             self.require_running()
+        if max_wait is not None and _first_in_line(request) is not request:
+            return Wait(_key(args))
         if items.ready_count >= count or self._is_over:
             return self._grant(request, count)
         if max_wait is None:
@@ -327,6 +332,15 @@ class Queue(Resource):
 def _key(get: Header) -> Hashable:
     """What a get waits for. The key of one that takes only a whole batch is its size."""
     return get["count"] if get.get("max_wait") is None else (get["count"], get["max_wait"], bool(get.get("waiting")))
+
+
+def _first_in_line(request: Request) -> Request:
+    """The earliest of an iterator's open gets. Those with a `max_wait` change keys, so no wait queue orders them."""
+    consumer = request.args.get("consumer")
+    if request.verb != "get" or consumer is None or request.args.get("max_wait") is None:
+        return request
+    gets = (each for each in request.session.open.values() if (each.verb, each.kind) == ("get", "queue"))
+    return next(get for get in gets if get.name == request.name and get.args.get("consumer") == consumer)
 
 
 def _consumer(request: Request) -> Consumer:
