@@ -122,6 +122,11 @@ class Checker:
         for tag in sorted(self.undelivered()):
             self.blame(UNDELIVERED, f"queue: {describe(tag)}")
         self._audit_acknowledgements(self.known)
+        latest = {}
+        for _, tag in sorted(self.known.tags["queue"].items()):
+            if tag < (before := latest.get(writer_of(tag), tag)):
+                self.blame(BACKWARDS, f"queue: {describe(tag)} was admitted after {describe(before)}")
+            latest[writer_of(tag)] = tag
 
     def _audit_acknowledgements(self, known):
         for tag, done in known.first_done.items():

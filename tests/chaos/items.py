@@ -57,9 +57,10 @@ def torn_rows(table, batch):
 
 
 def parcel(tag):
-    """A queue item: mostly small, some large enough for shared memory, and a few for several chunks."""
+    """A queue item: mostly small, mid-sized in streaks, some large enough for a segment, and a few of many chunks."""
     number = number_of(tag)
-    return {"tag": tag, "data": np.arange(600_000 if number % 97 == 5 else 50_000 if number % 11 == 2 else 100) + tag}
+    usual = 15_000 if number // 16 % 4 == 1 else 100
+    return {"tag": tag, "data": np.arange(600_000 if number % 97 == 5 else 50_000 if number % 11 == 2 else usual) + tag}
 
 
 def is_whole_parcel(item):

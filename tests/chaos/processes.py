@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 
+from tensorbroker.client.queue import source
 from tensorbroker.config.options import configure
 from tensorbroker.relay.server import Relay
 from tensorbroker.server.broker import Server
@@ -45,6 +46,7 @@ def consumer(joining, shm, scenario, seed, audits):
     _end_with_parent()
     member = Member(*joining)
     note_leases(member)
+    source._HASTY = 10 * _PAUSE  # An iterator then counts as hasty between faults, and ceases to at each.
     reader = Reader(member, prefetching=not shm)
     if scenario.rewinds:
         reader.follow(items.RARE, push=not shm)

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from tensorbroker.client.queue.collate import items_in
 from tensorbroker.client.queue.source import ItemSource
 from tests.chaos import items
 
@@ -18,7 +19,9 @@ class Reader:
         self._queue = self._client.queue("queue")
         self.activities = {"queue": self.get, "sample": self.sample}
         if prefetching:
-            self.activities["queue"] = functools.partial(self.next_batch, self._queue.batches(3, collate="list"))
+            for name, max_wait in ("queue", None), ("short batches", 0.005):
+                batches = self._queue.batches(3, collate="list", max_wait=max_wait)
+                self.activities[name] = functools.partial(self.next_batch, batches)
         for name in items.WEIGHTS:
             self.follow(name, push=prefetching)
 
@@ -74,16 +77,24 @@ class Reader:
 
 def note_leases(member):
     """Notes the broker's id of each item that this process gets. Only that tells a second copy from a redelivery."""
-    request, prepare = ItemSource.request, ItemSource.prepare
+    request, split, prepare = ItemSource.request, ItemSource.split, ItemSource.prepare
 
     def dating(source):
         call = request(source)
         call.era = member.era
         return call
 
+    def dating_parts(source, call):
+        parts = split(source, call)
+        for part in parts:
+            part.era = call.era
+        return parts
+
     def noting(source, call):
-        for item_id, value in zip(call.result["items"], call.received, strict=True):
-            member.note(call.era, "lease", "leased", item_id, source.connection.decode(value)["tag"])
+        connection = source.connection
+        found = items_in(call.received, call.result.get("runs"), connection.status.limits, connection.revive)
+        for item_id, item in zip(call.result["items"], found, strict=True):
+            member.note(call.era, "lease", "leased", item_id, item["tag"])
         return prepare(source, call)
 
-    ItemSource.request, ItemSource.prepare = dating, noting
+    ItemSource.request, ItemSource.split, ItemSource.prepare = dating, dating_parts, noting

@@ -51,6 +51,7 @@ def test_redelivery_and_a_write_under_way_are_no_violations():
         ((2, "small", "torn", 8), TORN),
         ((1, "queue", "put", 8), UNDELIVERED),
         ((2, "lease", "leased", 501, 7), TWICE),
+        ((2, "lease", "leased", 501, 6), BACKWARDS),
         ((3, "queue", "got", 7, 4.0), LOST),
         ((1, "queue", "failed", "a traceback"), FAILED),
     ],

@@ -33,10 +33,16 @@ class Writer:
             self._member.note(era, table, "inserted", tags)
 
     def put(self):
-        tag = self._next_tag("queue")
+        """Puts some items in the background. A flush acknowledges them, or else the last one does by waiting."""
+        tags = [self._next_tag("queue") for _ in range(self._random.choice((1, 1, 3, 12)))]
+        last_waits = self._random.random() < 0.5
         with self._writing("queue") as era:
-            self._queue.put(items.parcel(tag))
-            self._member.note(era, "queue", "put", tag)
+            for tag in tags:
+                self._queue.put(items.parcel(tag), wait=last_waits and tag == tags[-1])
+            if not last_waits:
+                self._queue.flush()
+            for tag in tags:
+                self._member.note(era, "queue", "put", tag)
 
     def add(self):
         with self._writing("store") as era:

@@ -21,6 +21,8 @@ _PLAUSIBLE = {
     "floor": (None, 2, 100),
     "size": (1 << 20,),
     "start": (0, 1),
+    "max_wait": (None, None, 0, 1.5),
+    "batches": (None, 1, 3),
     "namespace": ("shared",),
 }
 _BY_TYPE = {bool: (False, True), int: (1,), str: ("k",), list: (None,), bytes: (None,)}
@@ -54,6 +56,8 @@ class Actor:
             return header, data
         if op == "hello":
             return self.hello(), b""
+        if op == "waiting":
+            return {"op": op, "id": self._some_get(tape, header["id"]), "waiting": not tape.rarely(3)}, b""
         extra = {"confirm": list(range(header["id"])), "release": ["1"], "nonce": b"guess"}
         return {"op": op, "id": header["id"], **extra}, data if op == "chunk" else b""
 
@@ -71,9 +75,14 @@ class Actor:
             header["settings"] = None if tape.rarely(8) else Packed(settings)
         resource = self._find(kind, header.get("name"))
         origin = resource.origin if resource else 0
-        if verb in ("put", "set", "share", "publish"):
+        if verb == "put" and tape.byte() % 3:
+            choices = (1, 2, 5, 0), (0, 0, 8), _PLAUSIBLE["version"]
+            chosen = [(shapes.layout(tape), *map(tape.pick, choices)) for _ in range(1 + tape.byte() % 3)]
+            header["runs"], header["values"], data = shapes.runs(chosen, inline=tape.rarely(3))
+        elif verb in ("put", "set", "share", "publish"):
             count = len(header["keys"]) if verb == "set" else 1 + (verb == "publish")
-            header["values"], data = shapes.manifest_and_data([shapes.layout(tape) for _ in range(count)])
+            layouts = [shapes.layout(tape) for _ in range(count)]
+            header["values"], data = shapes.manifest_and_data(layouts, inline=tape.rarely(3))
         elif op == "replay.insert":
             count, prioritized, whole = header["count"], header["prioritized"], header["whole"]
             made = pack(schema), pack(settings), count, prioritized, tape.byte() % 4, 0 if whole else tape.byte() % 2
@@ -83,8 +92,9 @@ class Actor:
             data = shapes.joined([ids.tobytes(), np.full(len(ids), tape.pick((1.0, 0.0, 1e308, 5e-324))).tobytes()])
         elif op == "replay.open":
             header["schema"] = tape.pick((None, Packed(schema)))
-        elif op == "queue.settle":
-            header[tape.pick(("ack", "fail", "unused"))] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
+        elif op == "queue.settle" or (op == "queue.get" and tape.rarely(3)):
+            verdict = "ack" if verb == "get" else tape.pick(("ack", "fail", "unused"))
+            header[verdict] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
         elif op == "weights.fetch":
             header[tape.pick(("have", "held"))] = [origin, tape.byte() % 3]
         elif op == "broker.explain":
@@ -95,6 +105,11 @@ class Actor:
         if verb in ("insert", "update"):
             header["values"] = [[b"", len(data), None]]
         return header, data
+
+    def _some_get(self, tape, otherwise):
+        session = self._world.sessions.connected.get(self.route)
+        gets = [request.id for request in session.open.values() if request.verb == "get"] if session else []
+        return tape.pick([*gets, otherwise])
 
     def _find(self, kind, name):
         namespace = self._world.engine.namespaces.get(self._hello["namespace"])

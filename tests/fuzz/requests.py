@@ -16,9 +16,17 @@ _COMMON += "replay.update", "queue.settle"
 _MOVES = [
     *_COMMON * 5,
     *["replay.insert", "queue.put", "chunk", "resend", "note"] * 6,
+    *["queue.get", "waiting"] * 4,
     *OPERATIONS,
     *("hello", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
 ]
+_FIELDS = "runs", "batches", "ack", "max_wait", "waiting"
+
+
+def _acts_in_part(header, refusal):
+    """A get's acknowledgements stand, as do the items of a sound put that fitted, and a cancel lets the next put in."""
+    is_sound_put = header["op"] in ("queue.put", "chunk") and refusal.get("error") in ("Timeout", "LimitExceeded")
+    return is_sound_put or header["op"] == "cancel" or bool(header.get("ack"))
 
 
 class Target:
@@ -58,7 +66,7 @@ class Target:
 
     def _send(self, actor, move, tape):
         flaw = tape.byte() % 16
-        header, data = actor.message(move, tape)
+        header, data = sound = actor.message(move, tape)
         if flaw >= 12:
             header = tape.mutate(header)
         elif flaw == 11:
@@ -66,11 +74,15 @@ class Target:
         elif flaw >= 9:
             data = tape.damage(data)
         frames = [data[:64], data[64:]] if flaw == 8 else [data] if data else []
+        if move == "waiting" and (session := self._world.sessions.connected.get(actor.route)):
+            self.served[move] += sound[0]["id"] in session.open  # It has no reply of its own.
         replies = self._world.tell(actor.route, header, frames)
         before, self._before = self._before, self._world.fingerprints()
         errors = ["error" in reply for reply in replies if reply.get("op") != "removed"]
         self.outcomes["refused" if any(errors) else "answered" if errors else "unanswered"] += 1
         self.served[move] += errors == [False]
+        self.served.update(f"{move} {field}" for field in _FIELDS if sound[0].get(field) and errors == [False])
         if errors == [True] and move != "hello":  # a hello ends a connection, refused or not
-            changed = [str(resource) for resource, old in before.items() if self._before.get(resource, ()) != old]
+            watched = [each for each in before if each.kind != "queue" or not _acts_in_part(sound[0], replies[0])]
+            changed = [str(resource) for resource in watched if self._before.get(resource, ()) != before[resource]]
             assert not changed, f"{changed} changed, by a message that was refused: {replies[0]['message']}"

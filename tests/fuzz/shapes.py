@@ -9,6 +9,7 @@ import tensorbroker as tb
 from tensorbroker._limits import Limits, aligned
 from tensorbroker.images.codec import ImageCodec, compress_image
 from tensorbroker.wire.dtypes import STORAGE
+from tensorbroker.wire.form import form_of
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.schema import Schema
@@ -25,6 +26,8 @@ LAYOUTS = [
     [{"a": ["list", None, "text", b"x"], 7: ["tuple", ["leaf", 0], ["leaf", 0]]}, [["torch", ">i2", [5]]]],
     [["list", *(["leaf", n] for n in range(3))], [["str", "|u1", [4]], ["scalar", "|b1", []], ["complex", "<c16", []]]],
     [["leaf", 0], [["bytes", "|u1", [9000]]]],
+    [{"x": ["leaf", 0], "n": 0, "done": False, "tag": "t"}, [["torch", "<f4", [100]]]],
+    [None, []],
 ]
 SCHEMA = [{"n": ["leaf", 0], "obs": ["leaf", 1]}, [["numpy", "<i8", []], ["numpy", "|u1", [2, 4, 16]]]]
 SETTINGS = {
@@ -69,16 +72,40 @@ def settings(tape, kind):
     return tape.mutate(chosen) if tape.rarely(4) else chosen
 
 
-def manifest_and_data(layouts):
+def manifest_and_data(layouts, inline=False):
     """The manifest of some values, with sizes that agree where they can, and their bytes."""
+    return _carry([(Packed(tree), _size(tree)) for tree in layouts], inline)
+
+
+def runs(chosen, inline=False):
+    """A put's runs, manifest and bytes, given each run's layout, count, start and version. A count of 0 has no form."""
+    listed, values = [], []
+    for tree, count, start, version in chosen:
+        listed.append([Packed(tree), count, start, version] if count else [None, 1, 0, version])
+        values.append((b"", start + count * _stride(tree)) if count else (Packed(tree), _size(tree)))
+    return listed, *_carry(values, inline)
+
+
+def _size(tree):
+    try:
+        return parse(pack(tree), LIMITS).size
+    except tb.Error:
+        return 0
+
+
+def _stride(tree):
+    try:
+        return form_of(pack(tree), LIMITS).stride
+    except tb.Error:
+        return 0
+
+
+def _carry(values, inline):
     manifest, end = [], 0
-    for tree in layouts:
-        try:
-            size = parse(pack(tree), LIMITS).size
-        except tb.Error:
-            size = 0
-        manifest.append([Packed(tree), size, None])
-        end = aligned(end) + size if size else end
+    for layout, size in values:
+        is_inline = inline and size <= 2000  # The broker takes only half as much.
+        manifest.append([layout, size, bytes(size) if is_inline else None])
+        end = aligned(end) + size if size and not is_inline else end
     return manifest, bytes(min(end, MOST_BYTES))
 
 

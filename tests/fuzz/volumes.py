@@ -85,6 +85,9 @@ def _requests(world):
     yield "replay.update", "ranked", {"count": 1, "values": [[b"", len(data), None]]}, data
     for index in 0, 1, 4:
         yield "queue.put", "dropping", *carrying(index, version=1)
+    runs, manifest, data = shapes.runs([(shapes.LAYOUTS[2], 2, 0, 1), (shapes.LAYOUTS[1], 1, 8, None)])
+    yield "queue.put", "dropping", {"runs": runs, "values": manifest}, data
+    yield "queue.finish", "dropping", {}, b""
     yield "store.set", "default", *carrying(1, 5, keys=["k", "j"])
     yield "store.remove", "default", {"key": "k"}, b""
     yield "store.add", "default", {"key": "n", "amount": 1}, b""

@@ -6,8 +6,9 @@ import numpy as np
 
 import tensorbroker as tb
 from tensorbroker.images import codec as image_codec
-from tensorbroker.protocol import settings
+from tensorbroker.protocol import bundle, settings
 from tensorbroker.wire import codec, header
+from tensorbroker.wire.form import form_of
 from tensorbroker.wire.layout import parse
 from tensorbroker.wire.multipart import Reassembler
 from tensorbroker.wire.schema import Schema
@@ -48,7 +49,8 @@ def layouts(tape):
 
 
 def values(tape):
-    manifest, data = shapes.manifest_and_data([shapes.layout(tape) for _ in range(1 + tape.rarely(3))])
+    layouts = [shapes.layout(tape) for _ in range(1 + tape.rarely(3))]
+    manifest, data = shapes.manifest_and_data(layouts, inline=tape.rarely(3))
     manifest = tape.mutate(manifest) if tape.rarely(4) else manifest
     data = tape.damage(data) if tape.rarely(2) else data
     manifest = header.loads(pack(manifest), "the manifest")
@@ -61,6 +63,23 @@ def values(tape):
         raise tb.Invalid("the frames are too few")
     for value in reassembler.finish(bytes):
         _decode(value)
+
+
+def forms(tape):
+    form = form_of(tape.damage(pack(shapes.layout(tape))) if tape.rarely(4) else pack(shapes.layout(tape)), LIMITS)
+    row = tape.take(form.stride).ljust(form.stride, b"\0")
+    _decode(value := form.value(row))
+    item = form.item(bytearray(row), codec.as_numpy)
+    assert codec.same(item, codec.decode(value, LIMITS, codec.as_numpy)), "a row and its value differ"
+    form.stack([(row * 2, 2), (row, 1)], np.empty, codec.as_numpy)
+
+
+def bundles(tape):
+    messages = [[b"via", tape.take(4), [b"frame"] * (tape.byte() % 3)]] * tape.pick((1, 2, 0, bundle.MOST_MESSAGES))
+    data = pack(tape.mutate(messages) if tape.rarely(2) else messages)
+    found = bundle.unpack(bundle.TAG + (tape.damage(data) if tape.rarely(3) else data))
+    assert all(type(part) is bytes for via, head, frames in found for part in (via, head, *frames))
+    assert bundle.unpack(bundle.pack(found)) == found
 
 
 def inserts(tape):
@@ -91,7 +110,7 @@ def options(tape):
     assert again == chosen
 
 
-DECODERS = values, headers, layouts, inserts, options
+DECODERS = values, headers, layouts, inserts, options, forms, bundles
 
 
 def _decode(value):

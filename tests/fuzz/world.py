@@ -61,6 +61,9 @@ class World:
             resource.namespace.remove(resource)
         counts = context.budget.used, *context.budget.held.values(), context.budget.set_aside, context.resources
         assert not any(counts), "memory or a resource is still counted"
+        while engine.busy:
+            engine.turn(self.now)
+        assert not (context.blocks.waste or context.blocks._blocks or context.alarms), "a queue left something behind"
 
     def _send(self, route, message):
         self.replies.append(msgpack.unpackb(message[0][len(TAG) :], strict_map_key=False))
@@ -74,11 +77,12 @@ class World:
 
 def _fingerprint(resource):
     if isinstance(resource, Table):
+        resource.catch_up()  # Any request may write the inserts that the table has taken.
         if not (contents := resource.storage):
             return None
         arrays = contents.ring.take(np.arange(min(contents.ring.slots, 8)))
         arrays += [resource.selector.tree.leaves] if resource.settings["alpha"] else []
         return contents.first, contents.end, resource.sampled, [array[:8].tobytes() for array in arrays]
     if isinstance(resource, Queue):
-        return [(run.id, run.count, run.holder) for run in resource.items.runs.values()]
+        return resource.finished, [(run.id, run.count, run.holder) for run in resource.items.runs.values()]
     return dict(resource.entries) if isinstance(resource, Store) else (resource.version, resource.newest.values)

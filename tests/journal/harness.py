@@ -18,6 +18,7 @@ from tensorbroker.journal.recovery import Recovery
 from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.codec import Flat, decode
+from tensorbroker.wire.form import form_of
 from tensorbroker.wire.value import Value, fill, span
 from tests.helpers import PATIENCE, numbered
 
@@ -37,6 +38,8 @@ def held(engine):
     """All that an engine holds, by kind and name, in the terms of `Model`."""
     namespace = engine.namespaces.get("n")
     found = {key: _held(resource) for key, resource in namespace.resources.items()} if namespace else {}
+    resources = namespace.resources.values() if namespace else ()
+    found["finished queues"] = [resource.name for resource in resources if resource.finished]
     found["finished"] = namespace and namespace.finished
     return {key: value for key, value in found.items() if value}
 
@@ -130,7 +133,7 @@ class Harness:
             request.size, request.values = request.reassembler.expected, request.reassembler.finish(bytes)
         self.last_id = request.id
         self.engine.submit(request, time.time())
-        return self.session.replies[request.id]
+        return self.session.replies.get(request.id)
 
     def call(self, op, *values, **fields):
         """Returns the result once the journal has let the reply out, and confirms it."""
@@ -159,6 +162,13 @@ class Harness:
 
     def put(self, item, capacity=1000):
         return self.call("queue.put", value_of(item), settings={"capacity": capacity})
+
+    def put_run(self, numbers, capacity=1000, via=None, **fields):
+        """Puts Python integers, as one run."""
+        form = form_of(Flat(0, LIMITS).data, LIMITS)
+        rows = b"".join(form.pack([], [n]) for n in numbers)
+        fields |= {"runs": [[form.data, len(numbers), 0, None]], "settings": {"capacity": capacity}}
+        return (via or self.call)("queue.put", Value(b"", len(rows), [rows]), **fields)
 
     def ack(self, *positions):
         ids = [item_id for item_id, _, _ in self.resource("queue").listing(0)]

@@ -49,8 +49,23 @@ class Model:
         return self.set(harness)
 
     def put(self, harness):
+        if "finished queues" in self.state:
+            return self.delete(harness, QUEUE)
         self.state.setdefault(QUEUE, []).append(item := self.blob())
         return harness.put(item)
+
+    def put_run(self, harness):
+        if "finished queues" in self.state:
+            return self.ack(harness)
+        numbers = [self.rng.getrandbits(60) for _ in range(self.rng.choice([1, 2, 5]))]
+        self.state.setdefault(QUEUE, []).extend(numbers)
+        return harness.put_run(numbers)
+
+    def finish_queue(self, harness):
+        if len(self.state.get(QUEUE, ())) < 6:
+            return self.put_run(harness)
+        self.state["finished queues"] = ["queue"]
+        return harness.call("queue.finish")
 
     def ack(self, harness):
         if len(items := self.state.get(QUEUE, ())) > 2:
@@ -75,9 +90,11 @@ class Model:
             return harness.update(list(new), list(new.values()))
         return self.insert(harness)
 
-    def delete(self, harness):
-        key = self.rng.choice([STORE, QUEUE, WEIGHTS, TABLE])
+    def delete(self, harness, key=None):
+        key = key or self.rng.choice([STORE, QUEUE, WEIGHTS, TABLE])
         self.state.pop(key, None)
+        if key == QUEUE:
+            self.state.pop("finished queues", None)
         self.inserted *= key != TABLE
         return harness.call(f"{key[0]}.delete")
 
@@ -92,11 +109,12 @@ class Model:
 
 MIXES = {
     "store": ["set", "set", "set", "remove"],
-    "queue": ["put", "ack", "ack"],
+    "queue": ["put", "put_run", *["ack"] * 7] * 2 + ["finish_queue"],
     "weights": ["publish"],
     "table": ["insert", "update"],
     "all": ["set", "remove", "put", "ack", "publish", "insert", "update"] * 2 + ["delete", "delete", "finish"],
 }
+MIXES["all"] += "put_run", "finish_queue"
 
 
 @pytest.fixture
@@ -152,6 +170,34 @@ def test_a_write_that_is_recovered_is_never_without_its_receipt(path, crashes, m
                 assert (harness.last_id in receipts) == (held(engine) != before)
                 shutil.rmtree(scratch)
             crashes.clear()
+
+
+@pytest.mark.parametrize("retried", [False, pytest.param(True, marks=pytest.mark.system)])
+def test_a_crash_anywhere_leaves_a_run_s_receipt_saying_how_much_of_it_is_in(path, crashes, retried):
+    """The queue has room for three, so the run comes in as its first items are acknowledged."""
+    numbers, scratch, counts = list(range(12)), path.with_name("crashed"), set()
+    with Harness(path) as harness:
+        harness.put_run(numbers, capacity=3, via=harness.submit)
+        request_id = harness.last_id
+        while harness.held:
+            harness.ack(*range(min(2, len(harness.held[QUEUE]))))
+            harness.settle()
+    for files in crashes.copy():
+        engine, recovery = recover(restore(files, scratch))
+        results = [result for volume in recovery.volumes for _, _, _, result in volume.receipts]
+        applied, there = results[-1].get("partial", len(numbers)) if results else 0, held(engine).get(QUEUE, [])
+        assert there == numbers[applied - len(there) : applied]
+        counts.add(applied)
+        if retried and applied < len(numbers):
+            with Harness(scratch) as harness:
+                harness.put_run(numbers, capacity=3, via=harness.submit, id=request_id)
+                taken = []
+                while harness.held:
+                    taken.append(harness.held[QUEUE][0])
+                    harness.ack(0)
+            assert taken == there + numbers[applied:]
+        shutil.rmtree(scratch)
+    assert counts == {0, 3, 5, 7, 9, 11, 12}
 
 
 class Unconfirming(Harness):
