@@ -9,14 +9,14 @@ import tensorbroker as tb
 ACTORS, STEPS = 4, 1000
 
 
-def act(name, requests, actions, totals):
+def act(actor, requests, actions, totals):
     rng, steps = np.random.default_rng(), 0
     try:
         while True:
             obs = rng.random(8, np.float32)
-            requests.put({"actor": name, "obs": obs})  # Once this has returned, an answer will come.
-            action = actions.wait(name, timeout=60)
-            del actions[name]  # Otherwise the next `wait` would return this action again.
+            requests.put({"actor": actor, "obs": obs})  # Once this has returned, an answer will come.
+            action = actions.wait(str(actor), timeout=60)
+            del actions[str(actor)]  # Otherwise the next `wait` would return this action again.
             assert action == obs.argmax()
             steps += 1
     except tb.Finished:
@@ -28,7 +28,7 @@ def answer(requests, actions):
     with requests.batches(ACTORS, max_wait=0.002, prefetch=0, timeout=60) as batches:
         for batch in batches:
             chosen = (batch["obs"] @ policy).argmax(axis=1).tolist()
-            actions.set_many(dict(zip(batch["actor"], chosen, strict=True)))
+            actions.set_many(dict(zip(map(str, batch["actor"]), chosen, strict=True)))
             sizes.append(len(chosen))
             if sum(sizes) >= STEPS:
                 requests.finish()  # The loop goes on until it has answered what the queue holds.
@@ -40,8 +40,7 @@ def main():
         requests = client.queue("requests", capacity=4 * ACTORS)
         actions, totals = client.store("actions"), client.store("totals")
         actors = [
-            multiprocessing.Process(target=act, args=(f"actor {index}", requests, actions, totals))
-            for index in range(ACTORS)
+            multiprocessing.Process(target=act, args=(index, requests, actions, totals)) for index in range(ACTORS)
         ]
         for actor in actors:
             actor.start()

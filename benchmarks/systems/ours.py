@@ -79,8 +79,8 @@ def plain_rates(queue: tb.Queue, seconds: float) -> systems.Rates:
     return dict(zip(("put", "pop"), (len(items) / np.mean(spent, axis=0)).tolist(), strict=True))
 
 
-def ask(ready: Callable[[], None], name: str, requests: tb.Queue, actions: tb.Store | tb.Queue) -> None:
-    request = {"actor": name, "obs": w.observation()}
+def ask(ready: Callable[[], None], actor: int, requests: tb.Queue, actions: tb.Store | tb.Queue) -> None:
+    request, name = {"actor": actor, "obs": w.observation()}, str(actor)
     ready()
     while True:
         requests.put(request)
@@ -93,17 +93,17 @@ def ask(ready: Callable[[], None], name: str, requests: tb.Queue, actions: tb.St
 
 def inference_rates(client: tb.Client, seconds: float, *, by_queues: bool) -> systems.Rates:
     """This is the program of examples/central_inference.py, unless each actor has a queue for its actions."""
-    names, policy = [f"actor {index}" for index in range(w.INFERENCE_ACTORS)], w.policy()
+    names, policy = list(map(str, range(w.INFERENCE_ACTORS))), w.policy()
     requests, store = client.queue("requests", capacity=4 * len(names)), client.store("actions")
     queues = {name: client.queue(name, capacity=4) for name in names if by_queues}
     with (
-        systems.started(ask, [(name, requests, queues.get(name, store)) for name in names]),
+        systems.started(ask, [(int(name), requests, queues.get(name, store)) for name in names]),
         requests.batches(len(names), max_wait=_MAX_WAIT, prefetch=0, timeout=systems.PATIENCE) as batches,
     ):
 
         def answer() -> int:
             batch = next(batches)
-            actions = dict(zip(batch["actor"], policy(batch["obs"]), strict=True))
+            actions = dict(zip(map(str, batch["actor"].tolist()), policy(batch["obs"]), strict=True))
             if by_queues:
                 for name, action in actions.items():
                     queues[name].put(action, wait=False)

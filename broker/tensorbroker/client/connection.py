@@ -323,12 +323,15 @@ class Connection:
 
     def _drain(self, writer: BackgroundWriter, deadline: float | None) -> None:
         """Without a deadline, this goes on while the broker takes something within the connection's timeout."""
+        progress = writer.answered, 0
         while True:
-            before = writer.answered
             try:
                 return self.flush(writer, deadline or time.monotonic() + 1.5 * self.status.patience + 1)
             except Timeout:
-                if deadline is not None or writer.answered == before:
+                if deadline is not None:
+                    raise
+                before, progress = progress, (writer.answered, self._ask_about(writer).result.get("applied") or 0)
+                if progress == before:
                     raise
 
 

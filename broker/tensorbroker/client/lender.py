@@ -44,7 +44,7 @@ class Lender:
 
     def renew(self, now: float) -> bool:
         """Prolongs a loan whose callers are still reading the socket, since nothing goes unread then."""
-        if renewed := self.shortcut is not None and now - self.shortcut.sent < _TERM / 2:
+        if renewed := self.shortcut is not None and self.shortcut.was_read(now - _TERM / 2):
             self.due = now + _TERM
         return renewed
 

@@ -195,7 +195,11 @@ class _Prefetcher(Generic[T]):
 
     def _fetch_several(self) -> None:
         pending = self._append(_Pending[T](self._source.request_several(self._prefetch + 1), several=True))
-        self.connection.carry(pending.call, wait=True)
+        try:
+            self.connection.carry(pending.call, wait=True)
+        except BaseException:
+            self._source.set_waiting(pending.call, False)
+            raise
         pending.posted = True
         if self.closed:
             self._carrier.abandon(pending.call)

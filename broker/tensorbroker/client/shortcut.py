@@ -20,6 +20,7 @@ from tensorbroker.protocol.client_session import error_in
 from tensorbroker.wire import ALIGN, CHUNK, Frame, Header, Reassembler, Value, header as headers, multipart
 
 _MOST_OPEN = 8
+_WAITS = 10  # A reply that has not come after so many of the socket's waits is left to the I/O thread.
 _LOOKS, _PAUSE = 500, 0.0005  # The I/O thread looks so many times, so many seconds apart, for a caller to be done.
 _TAKEN_BACK = object()
 
@@ -85,7 +86,9 @@ class Shortcut:
 
     def _receive(self) -> bool:
         """Ends the calls that the next message answers, if it comes soon, and is no more than their whole replies."""
-        message = transport.wait_for_message(self._socket)
+        for _ in range(_WAITS):
+            if (message := transport.wait_for_message(self._socket)) is not None or self._closed:
+                break
         if message is None:
             self._closed = True  # No other caller may read this reply, since only the I/O thread runs callbacks.
             return False
@@ -123,6 +126,9 @@ class Shortcut:
         self.confirm.append(call.id)
 
     # Everything below runs on the I/O thread.
+
+    def was_read(self, since: float) -> bool:
+        return self.sent > since or bool(self._holder)
 
     def try_close(self) -> bool:
         """Admits no more callers, and returns False if one still has the socket."""

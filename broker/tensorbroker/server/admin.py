@@ -50,7 +50,7 @@ class Admin:
     def on_explain(self, request: Request, now: float) -> None:
         asked = request.session.open.get(request.args["request"])
         why, parked = asked and self._engine.explain(asked, now), bool(asked and self._engine.is_held_up(asked))
-        self._tell(request, {"why": why, "parked": parked}, now)
+        self._tell(request, {"why": why, "parked": parked, "applied": asked and asked.applied}, now)
 
     def on_lease(self, request: Request, now: float) -> None:
         session, size = request.session, integer("the field 'size'", request.args["size"])

@@ -272,3 +272,24 @@ def test_rows_whose_segment_went_with_the_connection_wait_for_memory_and_cross_t
         produced.result(PATIENCE)
         assert taken + rest.result(PATIENCE) == list(range(600))
         assert proxy.forwarded[REQUESTS] < 2 * 600 * MID_SIZED
+
+
+@pytest.mark.system
+def test_close_waits_for_as_long_as_a_slow_consumer_lets_items_in(connect, monkeypatch):
+    producer, queue = connect(timeout=0.1), connect().queue("q", capacity=16)
+    connection, flush, taken = producer._connector.connection, type(producer._connector.connection).flush, []
+    for number in range(16):
+        queue.put(item(number))
+    monkeypatch.setattr(Puts, "linger", 10 * PATIENCE)
+    producer.store()["k"] = item(0)
+    for number in range(16, 21):
+        producer.queue("q").put(item(number), wait=False)
+
+    def slowly(writer, deadline):  # Each wait lets one item in, and times out.
+        taken.append(number_of(queue.pop()))
+        len(queue)
+        flush(connection, writer, 0.0 if len(taken) < 5 else None)
+
+    monkeypatch.setattr(connection, "flush", slowly)
+    producer.close()
+    assert taken + [number_of(queue.pop()) for _ in range(16)] == list(range(21))

@@ -121,7 +121,7 @@ class Queue(Handle):
             raise Invalid(f"collate must be 'stack', 'list' or a function, not {quote(collate)}")
         consumer = next(_consumers)
         max_wait = None if max_wait is None else number("max_wait", max_wait)
-        make = functools.partial(self._source, batch_size, collate, device, consumer, max_wait)
+        make = functools.partial(self._source, batch_size, collate, device, consumer, max_wait, prefetch)
         return Batches(self._connector, make, prefetch, timeout)
 
     def __len__(self) -> int:
@@ -137,10 +137,16 @@ class Queue(Handle):
         return self._connector.connection.resource(QueueState, self.name)
 
     def _source(
-        self, count: int, collate: Collate, device: Any, consumer: int | None, max_wait: float | None = None
+        self,
+        count: int,
+        collate: Collate,
+        device: Any,
+        consumer: int | None,
+        max_wait: float | None = None,
+        prefetch: int | None = None,
     ) -> ItemSource:
         fields = {"count": integer("the batch size", count), "consumer": consumer, "max_wait": max_wait}
-        return ItemSource(self._connector.connection, self._address, fields, collate, device)
+        return ItemSource(self._connector.connection, self._address, fields, collate, device, prefetch)
 
 
 def _version(version: int | None) -> int | None:

@@ -59,6 +59,7 @@ class QueueState(ResourceState):
 class _Get(Call):
     newest = NOTHING  # The client knew of this version of the queue's weights when it asked, and so did the broker.
     broke_collate = False
+    waiting = False  # It was sent with that flag set, which has not been changed since.
     acknowledges: Sequence[Call] = ()
 
 
@@ -67,12 +68,21 @@ class ItemSource(Source[Any]):
 
     state: QueueState
 
-    def __init__(self, connection: Connection, address: Header, fields: Header, collate: Collate, device: Any) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        address: Header,
+        fields: Header,
+        collate: Collate,
+        device: Any,
+        prefetch: int | None = None,
+    ) -> None:
         self.connection = self.carrier = connection
         self.state, self._address, self._collate = connection.resource(QueueState, address["name"]), address, collate
         self._header = {"op": "queue.get", **address, **fields, "runs": True}
         self._delivery, self._moves = connection.delivery(device), device is not None
         self._buffers = Buffers(keep=32)
+        self._fetches_late = prefetch == 0 and not (callable(collate) or self._delivery.slow)  # It overlaps nothing.
         self._weights: WeightsState | None = None  # It is set if the queue has a `max_lag`.
         self._max_lag = 0
         self._consumed: dict[Call, list[int]] = {}  # The broker may not know yet that these batches are done.
@@ -86,12 +96,14 @@ class ItemSource(Source[Any]):
     def set_waiting(self, call: Call, waiting: bool) -> None:
         if waiting:
             self.connection.send_lingering()  # The items that it waits for may be answers to writes that linger.
-        if self._header["max_wait"] is not None:
+        assert isinstance(call, _Get)
+        if self._header["max_wait"] is not None and not (waiting and call.waiting):
+            call.waiting = False
             self.connection.set_waiting(call, waiting)
 
     def advance(self, deadline: float | None) -> None:
         self._hasty_steps = self._hasty_steps + 1 if time.monotonic() - self._handed < _HASTY else 0
-        self.is_hasty = self._hasty_steps >= _HABIT and not self.connection.lacked
+        self.is_hasty = (self._hasty_steps >= _HABIT or self._fetches_late) and not self.connection.lacked
         if self._consumed and not self.is_hasty:  # Ctrl-C may have stopped the get that these were to ride on.
             self.connection.post(self._send_consumed)
         settings = self.state.attach(self._address, deadline)
@@ -131,8 +143,9 @@ class ItemSource(Source[Any]):
         """The batches that are done are acknowledged in the same message."""
         self.connection.retract(self._send_consumed)
         call, consumed = self.request(), self._consumed.copy()
-        call.header = {**call.header, "batches": min(most, MOST_BATCHES), "ack": list(chain(*consumed.values()))}
-        call.acknowledges = list(consumed)
+        acknowledged = list(chain(*consumed.values()))
+        call.header = {**call.header, "batches": min(most, MOST_BATCHES), "ack": acknowledged, "waiting": True}
+        call.acknowledges, call.waiting = list(consumed), True
         return call
 
     def split(self, call: Call) -> list[Call]:
@@ -143,11 +156,8 @@ class ItemSource(Source[Any]):
         result, count, start = call.result, self._header["count"], 0
         for index, length in enumerate(result["batches"]):
             parts.append(part := _Get(self._header))
-            items, values, start = (
-                slice(index * count, (index + 1) * count),
-                slice(start, start + length),
-                start + length,
-            )
+            items, values = slice(index * count, (index + 1) * count), slice(start, start + length)
+            start += length
             part.result = {**result, "items": result["items"][items], "runs": result["runs"][values]}
             part.received, part.newest = call.received[values], call.newest
             part.removals, part.doubtful, part.state, part.done = call.removals, call.doubtful, DONE, True
@@ -155,10 +165,9 @@ class ItemSource(Source[Any]):
 
     def handing_over(self, call: Call) -> None:
         """A consumer may count as hasty unless its batches have a long way to come, or much to go through."""
-        is_mapped = self._collate == "stack" and not self._delivery.slow and self.connection.maps_segments
-        if self._header["max_wait"] is None and (
-            not self.is_slow(call) or (is_mapped and not self.connection.status.relayed)
-        ):
+        is_mapped = self.connection.maps_segments and not self.connection.status.relayed
+        is_quick = not self.is_slow(call) or (is_mapped and self._collate == "stack" and not self._delivery.slow)
+        if is_quick and self._header["max_wait"] is None:
             self._handed = time.monotonic()
 
     def prepare(self, call: Call) -> Staged[Any]:
