@@ -59,13 +59,8 @@ def send(socket: Socket, frames: Sequence[Frame], *, borrow: bool = False) -> No
         _send(socket, frame, _MORE if left else _NOW, copy)
 
 
-def is_readable(socket: Socket) -> bool:
-    """Asking before receiving keeps the GIL, which a busy thread takes 5 ms to give back."""
-    return bool(_get(socket, _EVENTS) & _READABLE)
-
-
 def receive(socket: Socket) -> list[zmq.Frame] | None:
-    """The next message, if there is one."""
+    """The next message, if there is one. Asking first keeps the GIL, which a busy thread takes 5 ms to give back."""
     if not _get(socket, _EVENTS) & _READABLE:
         return None
     frames = [_recv(socket, _NOW, False)]

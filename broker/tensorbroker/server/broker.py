@@ -86,8 +86,6 @@ class Server(EventLoop):
         if self._journal or dispatcher.engine.busy or dispatcher.context.alarms or dispatcher.reporter.busy:
             return False
         if dispatcher.responder.owes:
-            if self._sockets.has_message():  # The acknowledgements may yet ride on its reply.
-                return False
             dispatcher.responder.end_turn(now)
         return not dispatcher.responder.owes
 

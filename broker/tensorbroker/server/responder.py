@@ -29,6 +29,7 @@ class Responder:
         self._context, self._sessions, self._offloader = context, sessions, offloader
         self._send, self._announce = send, announce
         self._acknowledgements: dict[Session, list[int]] = {}
+        self._awaited = False
 
     @property
     def busy(self) -> bool:
@@ -36,7 +37,8 @@ class Responder:
 
     @property
     def owes(self) -> bool:
-        return bool(self._acknowledgements or self._context.change_log.effects)
+        """Whether anything is unsent but acknowledgements for which, as a rule, nobody waits."""
+        return self._awaited or bool(self._context.change_log.effects)
 
     def flush(self, now: float) -> None:
         effects, left = self._context.change_log.effects, _AT_ONCE
@@ -46,6 +48,7 @@ class Responder:
             if isinstance(effect, Answer):
                 request, reply = effect
                 self.reply(request.session, request.id, reply, now)
+                self._awaited |= not (reply.result or request.operation.moot_if_absent)
             elif isinstance(effect, Upload) and effect.again:
                 self.tell(effect.request.session, {"op": "again", "id": effect.request.id}, now)
             elif isinstance(effect, Upload):
@@ -60,6 +63,7 @@ class Responder:
 
     def end_turn(self, now: float) -> None:
         self.flush(now)
+        self._awaited = False
         while self._acknowledgements:
             session, (*earlier, last) = self._acknowledgements.popitem()
             self.tell(session, {"id": last, "done": earlier} if earlier else {"id": last}, now)

@@ -60,9 +60,6 @@ class Sockets:
     def next_due(self) -> float:
         return min(self._probes[0][0], self._next_bind) if self._probes else self._next_bind
 
-    def has_message(self) -> bool:
-        return transport.is_readable(self.router)
-
     def receive(self, *, wait: bool = False) -> tuple[Route, zmq.Frame, list[zmq.Frame]] | None:
         """The next message's route, header and frames. With `wait`, it may be up to a millisecond in coming."""
         message = transport.receive_routed(self.router, wait)

@@ -76,7 +76,7 @@ class Queue(Handle):
     @contextlib.contextmanager
     def get(self, *, device: Any = None, timeout: float | None = None) -> Iterator[Any]:
         """Yields the next item. A clean exit acknowledges it; otherwise it is delivered again."""
-        source = self._source(1, "list", device, None)
+        source = self._single(device)
         item, ids = source.take_one(deadline_of(timeout))
         verdict = {"fail": ids}
         try:
@@ -89,12 +89,12 @@ class Queue(Handle):
 
     def pop(self, *, device: Any = None, timeout: float | None = None) -> Any:
         """The next item, acknowledged at once."""
-        source, deadline = self._source(1, "list", device, None), deadline_of(timeout)
+        source, deadline = self._single(device), deadline_of(timeout)
         interrupted = source.state.interrupted[str(device)]
-        try:
-            taken = interrupted.popleft()
-        except IndexError:
-            taken = None
+        taken = None
+        if interrupted:
+            with contextlib.suppress(IndexError):  # Another thread has taken it.
+                taken = interrupted.popleft()
         taken = taken or source.take_one(deadline)
         try:
             source.acknowledge(taken[1])
@@ -135,6 +135,13 @@ class Queue(Handle):
 
     def _local(self) -> QueueState:
         return self._connector.connection.resource(QueueState, self.name)
+
+    def _single(self, device: Any) -> ItemSource:
+        """The source of `get` and `pop`. The one for the host is kept, since those come in loops."""
+        if device is not None:
+            return self._source(1, "list", device, None)
+        sources, key = self._local().singles, self._address["settings"]
+        return sources.get(key) or sources.setdefault(key, self._source(1, "list", None, None))
 
     def _source(
         self,

@@ -38,6 +38,7 @@ class QueueState(ResourceState):
         self.puts = Puts(connection, self.keep)
         self.writers.append(self.puts)
         self.reservations = Buffers(keep=4)
+        self.singles: dict[bytes | None, ItemSource] = {}  # The keys are the settings that handles passed.
         # For each device, these are the items that an interrupted `pop` may have acknowledged, with their ids.
         self.interrupted: defaultdict[str, deque[tuple[Any, list[int]]]] = defaultdict(deque)
 
@@ -46,7 +47,7 @@ class QueueState(ResourceState):
 
     def removed(self) -> None:
         super().removed()
-        self.reservations, self.interrupted = Buffers(keep=4), defaultdict(deque)
+        self.reservations, self.interrupted, self.singles = Buffers(keep=4), defaultdict(deque), {}
 
     def open(self, address: Header, deadline: float | None) -> Settings:
         return settings_in(self._connection.run(self.opening(address, deadline)))

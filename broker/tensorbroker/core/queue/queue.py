@@ -196,7 +196,8 @@ class Queue(Resource):
 
     def _grant(self, request: Request, count: int) -> Reply:
         """Grants one batch, or as many whole ones as the request would take."""
-        args, items, ids = request.args, self.items, list[int]()
+        args, items = request.args, self.items
+        ids: list[int] = []
         most = min(integer("the field 'batches'", args.get("batches") or 1), MOST_BATCHES, items.ready_count // count)
         batches = [items.grant(count, _consumer(request)) for _ in range(max(most, 1))]
         self._room.crammed = self._room.deadlocked = False

@@ -6,6 +6,7 @@ A run is cut wherever its items part ways, and is never joined again. An item wi
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import NoneType
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
@@ -16,6 +17,8 @@ from tensorbroker.wire import CHUNK, SMALL, Frame, Limits, Value
 from tensorbroker.wire.form import form_of
 
 Consumer = tuple[Session, int | None]
+
+_ENTRY_TYPES = {(form, int, int, version) for form in (bytes, NoneType) for version in (int, NoneType)}
 
 
 @dataclass(slots=True, eq=False)
@@ -68,18 +71,20 @@ def offered(request: Request, limits: Limits) -> deque[Run]:
     listed = request.args.get("runs")
     if listed is None:
         return deque([Run.of(declared(request, 1)[0], request.args.get("version"))])
-    runs, total = deque[Run](), 0
+    runs: deque[Run] = deque()
+    total = 0
     for entry, value in zip(listed, declared(request, len(listed), trees=False), strict=True):
-        match entry:
-            case [None, 1, 0, int() | None as version] if value.layout:
-                runs.append(Run.of(value, version))
-            case [bytes(data), int(count), int(start), int() | None as version] if count > 0 <= start:
-                form = form_of(data, limits)
-                if value.layout or not start + count * form.stride == value.size <= LARGEST_BLOCK:
-                    raise Invalid(f"a value of {value.size:,} bytes is not {count:,} rows of {form.stride:,} bytes")
-                runs.append(Run(value, form.data, count, start, form.stride, max(form.layout.size, len(data)), version))
-            case _:
-                raise Invalid(f"a run must be [form, count, start, version], not {quote(entry)}")
+        is_listed = type(entry) is list and tuple(map(type, entry)) in _ENTRY_TYPES
+        data, count, start, version = entry if is_listed else (None, 0, 0, None)
+        if data is not None and count > 0 <= start:
+            form = form_of(data, limits)
+            if value.layout or not start + count * form.stride == value.size <= LARGEST_BLOCK:
+                raise Invalid(f"a value of {value.size:,} bytes is not {count:,} rows of {form.stride:,} bytes")
+            runs.append(Run(value, form.data, count, start, form.stride, max(form.layout.size, len(data)), version))
+        elif (data, count, start) == (None, 1, 0) and value.layout:
+            runs.append(Run.of(value, version))
+        else:
+            raise Invalid(f"a run must be [form, count, start, version], not {quote(entry)}")
         total += runs[-1].count
     if total > MOST_ITEMS:
         raise Invalid(f"one put takes up to {MOST_ITEMS:,} items, not {total:,}")
