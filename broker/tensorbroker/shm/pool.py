@@ -186,10 +186,10 @@ class Loans:
 
     def attach(self, name: str, size: int) -> Array:
         """The bytes of a segment that the client has filled. Names are only looked up here, never opened."""
-        views = self._held.get(name)
-        if not views or size > len(views[-1]):
-            raise Invalid(f"this client holds no segment {quote(name)} of {size:,} bytes")
-        return views[-1][:size]
+        for view in self._held.get(name, ()):  # A client that reads its own items also holds shorter views.
+            if size <= len(view):
+                return view[:size]
+        raise Invalid(f"this client holds no segment {quote(name)} of {size:,} bytes")
 
     def take_back(self, released: list[str], retired: list[str]) -> None:
         """Ends one loan of each of these segments."""

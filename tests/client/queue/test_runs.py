@@ -1,11 +1,13 @@
 """Items that arrived as one run are still admitted, dropped, delivered and acknowledged one by one."""
 
 import contextlib
+import itertools
 
 import numpy as np
 import pytest
 
 import tensorbroker as tb
+from tensorbroker.client.queue import puts
 from tests.client.queue.helpers import MID_SIZED, SIZE, item, number_of, numbers_in, put_run, take, take_all
 from tests.helpers import PATIENCE, stats_of, until
 from tests.shm.helpers import is_mapped, linux_only, pool_of
@@ -87,6 +89,22 @@ def test_a_batch_is_stacked_from_runs_and_from_items_that_have_no_form(connect, 
         producer.flush()
     consumer.finish()
     assert list(map(numbers_in, consumer.batches(5))) == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9], [10, 11]]
+
+
+@linux_only
+def test_a_client_that_reads_from_the_segment_that_it_is_filling_goes_on_filling_it(client, monkeypatch):
+    monkeypatch.setattr(puts, "_PAUSE", 10 * PATIENCE)
+    queue, seen = client.queue("q", max_bytes=ROOMY), []
+    state, numbers = queue._local().puts, itertools.count()
+    until(lambda: queue.put(item(next(numbers), MID_SIZED), wait=False) or state._segment)
+    with queue.batches(1, timeout=PATIENCE) as batches:
+        for _ in range(6):  # The batch after each one is granted ahead, as a shorter view of the same segment.
+            queue.put(item(next(numbers), MID_SIZED), wait=False)
+            queue.put(item(last := next(numbers), MID_SIZED), wait=False)
+            queue.flush()
+            while len(seen) < last:
+                seen += numbers_in(next(batches))
+    assert seen + take_all(queue) == list(range(last + 1))
 
 
 def _pinned(array):
