@@ -1,13 +1,15 @@
 """A caller that waits uses the socket itself. Nothing there may lose a call, repeat one or block others."""
 
+import errno
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tensorbroker.client import lender, shortcut
+from tensorbroker.client import io_thread, lender, shortcut
 from tensorbroker.net import transport
 from tests.client.test_interrupts import interrupt_everywhere
 from tests.helpers import PATIENCE, in_thread, numbered, posix_only, until, until_waiting
@@ -179,6 +181,57 @@ def test_a_signal_handler_may_use_the_client_in_the_middle_of_a_call(client, con
     else:
         assert len(store) == 2
         assert not io_of(client)._lender._stuck
+
+
+def test_another_thread_that_closes_an_iterator_does_not_take_the_socket_from_its_consumer(client, monkeypatch):
+    queue, wait, still_held = client.queue("q", capacity=1), transport.wait_for_message, []
+    batches = queue.batches(1, prefetch=0, timeout=PATIENCE)
+    queue.put(0)
+    next(batches)
+
+    def closed_meanwhile(socket):
+        if not still_held:
+            in_thread(batches._prefetcher.close).result(PATIENCE)
+            still_held.append(not loan.try_close())
+        return wait(socket)
+
+    loan = borrow_socket(client)
+    monkeypatch.setattr(transport, "wait_for_message", closed_meanwhile)
+    assert next(batches, "ended") == "ended"
+    assert still_held == [True]
+
+
+@pytest.mark.parametrize("error", [tb.Finished("stop"), TimeoutError(errno.ETIMEDOUT, "alarm")], ids=repr)
+def test_what_a_signal_handler_raises_in_a_wait_reaches_the_caller(client, monkeypatch, error):
+    borrow_socket(client)
+    with monkeypatch.context() as patch, pytest.raises(type(error)):
+        patch.setattr(transport, "wait_for_message", mock.Mock(side_effect=error))
+        len(client.store())
+    assert len(client.store()) == 0
+
+
+def test_a_client_that_closes_after_an_interrupt_still_says_goodbye(connect, monkeypatch):
+    client = connect()
+    borrow_socket(client)
+    io, told = io_of(client), []
+    monkeypatch.setattr(io_thread, "GRACE", PATIENCE)
+    monkeypatch.setattr(io.session, "tell", lambda header, tell=io.session.tell: (told.append(header), tell(header)))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(transport, "wait_for_message", mock.Mock(side_effect=KeyboardInterrupt))
+        len(client.store())
+    client.close()
+    assert told[-1:] == [{"op": "bye"}]
+
+
+def test_a_consumer_with_little_time_does_not_wait_on_the_socket(client, monkeypatch):
+    queue = client.queue("q", capacity=1)
+    assert len(queue) == 0
+    batches = queue.batches(1, prefetch=0, timeout=0.001)
+    borrow_socket(client)
+    monkeypatch.setattr(transport, "wait_for_message", wait := mock.Mock(return_value=None))
+    with pytest.raises(tb.Timeout):
+        next(batches)
+    wait.assert_not_called()
 
 
 def test_an_idle_client_takes_its_socket_back_and_sleeps(client, monkeypatch):

@@ -56,8 +56,10 @@ class Borrower:
 
     def _ask_ahead(self, size: int, mappings: Mappings) -> None:
         call = self._request(size, mappings)
-        self._ahead.append((call, mappings))
-        self._io.carry(call, wait=False)
+        try:
+            self._io.carry(call, wait=False)
+        finally:  # No other thread may have the call while this one carries it.
+            self._ahead.append((call, mappings))
         self._io.inbox.ensure_timer(_STREAM, self._expire)
 
     def _asked_ahead(self, size: int, mappings: Mappings | None) -> Call | None:

@@ -58,6 +58,7 @@ class IoThread:
         self._options, self._id, self._token = options, secrets.token_hex(12), None
         self.post, self.later, self._waker_descriptor = inbox.post, inbox.later, inbox.waker.fileno()
         self._note_due = self._leave_by = math.inf
+        self._is_mending = False  # It is offline only because a caller has left the last socket torn.
         self._tick: int | None = None  # This client has heard of every removal up to this time of the broker's.
         self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
         self.thread.start()
@@ -75,13 +76,17 @@ class IoThread:
         """
         shortcut = self._lender.shortcut
         is_free = not (self.inbox.posted or self.session.loaded or self.status.stopped)
-        if not (shortcut and is_free and shortcut.carry(call, wait=wait)):
-            self._lender.wanted |= wait
-            self.post(call)
+        if shortcut and is_free:
+            try:
+                if shortcut.carry(call, wait=wait):
+                    return
+            except BaseException:  # Ctrl-C may have come just as it would have left.
+                shortcut.leave(call)
+                raise
+        self._lender.wanted |= wait
+        self.post(call)
 
     def abandon(self, call: Call) -> None:
-        if shortcut := self._lender.shortcut:
-            shortcut.leave(call)  # Ctrl-C may have come just as it would have done so.
         self.post(lambda: self.session.abandon(call, Error("cancelled")))
 
     def report_load(self, name: str, stamp: tuple[int, int]) -> None:
@@ -116,7 +121,8 @@ class IoThread:
 
     def leave(self, turns: int = 100) -> None:
         """Says goodbye, which hands this client's queue items to others at once, and ends the thread."""
-        if turns and self.session.online and self.session.window.holds_chores:  # Acknowledgements must go first.
+        is_early = self.session.window.holds_chores if self.session.online else self._is_mending
+        if turns and is_early:  # Acknowledgements must go first.
             self.later(time.monotonic() + GRACE / 100, lambda: self.leave(turns - 1))
         elif self._leave_by == math.inf:
             self._leave_by = time.monotonic() + (GRACE if self.session.online else 0)
@@ -186,6 +192,7 @@ class IoThread:
             self.watchdog.watch(call, now)
         if torn:
             self._reconnect()
+            self._is_mending = True
         elif unread:
             self._read(unread[0], unread[1:], now)
 
@@ -287,7 +294,7 @@ class IoThread:
         status.changed.notify()
 
     def _go_offline(self) -> None:
-        self.status.online = self.session.online = False
+        self.status.online = self.session.online = self._is_mending = False
         self.status.pings.clear()
         self.shm.end()
         self.sub_socket.disconnect()

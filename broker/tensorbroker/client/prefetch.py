@@ -4,6 +4,7 @@ import abc
 import functools
 import queue
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from tensorbroker.client.device import Staged
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of, seconds
 from tensorbroker.client.registry import ResourceState
+from tensorbroker.client.shortcut import LONGEST_WAIT
 from tensorbroker.protocol import NEW, PREFETCH, QUEUED, Call, integer
 
 T = TypeVar("T")
@@ -150,11 +152,8 @@ class _Prefetcher(Generic[T]):
 
     def _withdraw(self, in_hand: Call | None, consumed: bool) -> Call | None:
         pendings = list(self._ahead)
-        for pending in pendings:
-            pending.withdrawn, pending.call.on_orphan = (
-                True,
-                None,
-            )  # The source returns all the items at once, in order.
+        for pending in pendings:  # The source returns all the items at once, in order.
+            pending.withdrawn, pending.call.on_orphan = True, None
         for pending in reversed(pendings):
             self._carrier.abandon(pending.call)
         return self._source.give_back(in_hand, consumed)
@@ -173,7 +172,7 @@ class _Prefetcher(Generic[T]):
 
     def _await_first(self, deadline: float | None) -> _Pending[T]:
         if self._source.is_hasty and not self._ahead:
-            self._fetch_several()
+            self._fetch_several(wait=deadline is None or deadline - time.monotonic() > LONGEST_WAIT)
         self._top_up(1 if self._source.is_hasty else max(self._prefetch, 1))
         first = self._ahead[0]
         if not (first.ready or (first.several and first.call.done)):
@@ -193,10 +192,10 @@ class _Prefetcher(Generic[T]):
             self._ahead = deque([*parts, *list(self._ahead)[1:]])
         return self._ahead[0]
 
-    def _fetch_several(self) -> None:
+    def _fetch_several(self, *, wait: bool) -> None:
         pending = self._append(_Pending[T](self._source.request_several(self._prefetch + 1), several=True))
         try:
-            self.connection.carry(pending.call, wait=True)
+            self.connection.carry(pending.call, wait=wait)
         except BaseException:
             self._source.set_waiting(pending.call, False)
             raise

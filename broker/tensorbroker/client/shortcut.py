@@ -19,10 +19,16 @@ from tensorbroker.protocol import Call, ClientSession
 from tensorbroker.protocol.client_session import error_in
 from tensorbroker.wire import ALIGN, CHUNK, Frame, Header, Reassembler, Value, header as headers, multipart
 
+LONGEST_WAIT = 0.04  # A caller gives up the socket within about so many seconds.
+
 _MOST_OPEN = 8
 _WAITS = 10  # A reply that has not come after so many of the socket's waits is left to the I/O thread.
 _LOOKS, _PAUSE = 500, 0.0005  # The I/O thread looks so many times, so many seconds apart, for a caller to be done.
 _TAKEN_BACK = object()
+
+
+class _UnreadableError(Exception):
+    """A reply's values could not be read. The I/O thread will have it sent again, and then report the cause."""
 
 
 class Shortcut:
@@ -50,14 +56,13 @@ class Shortcut:
                 carried = self._receive()
             self.torn = False
             return carried
-        except (Error, zmq.ZMQError, OSError) as error:
-            if isinstance(error, OSError) and error.errno is None:  # A signal handler has raised it.
-                raise
+        except (zmq.ZMQError, _UnreadableError):
             return False
         finally:
             self.leave(call)
 
     def leave(self, call: Call) -> None:
+        """Only the thread that carries the call may say this."""
         if self._holder.get(None) is call:
             del self._holder[None]
 
@@ -74,7 +79,11 @@ class Shortcut:
             header["values"], (frames, *more) = multipart.split(call.values, self._shm.is_borrowed, session.inlines)
             if more:
                 return False
-        if len(head := headers.pack(header)) > session.limits.header_bytes // 2:
+        try:
+            head = headers.pack(header)
+        except Error:  # The session says what is wrong with it.
+            return False
+        if len(head) > session.limits.header_bytes // 2:
             return False
         if self._mappings is not None and self._mappings.released:
             head = headers.pack(header | self._mappings.take_releases())
@@ -92,22 +101,32 @@ class Shortcut:
         if message is None:
             self._closed = True  # No other caller may read this reply, since only the I/O thread runs callbacks.
             return False
-        header = headers.unpack(message[0])
+        try:
+            header = headers.unpack(message[0])
+        except Error:
+            header = {}
         call, manifest = self.open.get(header.get("id", 0)), header.get("values")
         if call is None or "op" in header or self._closed or (manifest and _may_be_chunked(manifest)):
             self.unread, self._closed = message, True
             return False
-        received: list[Value] = []
-        if manifest:
-            reassembler = Reassembler(manifest, self._session.limits, functools.partial(self._attach, call))
-            reassembler.add(message[1:])
-            received = reassembler.finish(bytearray)
-            self.unconfirmed += reassembler.size
+        received = self._values_in(manifest, message[1:], call) if manifest else []
         for earlier in header.get("done", ()):
             if earlier in self.open:
                 self._finish(self.open[earlier], {"id": earlier}, [])
         self._finish(call, header, received)
         return True
+
+    def _values_in(self, manifest: list[Any], frames: list[Frame], call: Call) -> list[Value]:
+        try:
+            reassembler = Reassembler(manifest, self._session.limits, functools.partial(self._attach, call))
+            reassembler.add(frames)
+            received = reassembler.finish(bytearray)
+        except (Error, OSError) as error:
+            if isinstance(error, OSError) and error.errno is None:  # A signal handler has raised it.
+                raise
+            raise _UnreadableError from None
+        self.unconfirmed += reassembler.size
+        return received
 
     def _attach(self, call: Call, name: str, size: int) -> Frame:
         if self._mappings is None:
