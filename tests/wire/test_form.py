@@ -136,6 +136,11 @@ def test_a_large_or_unusual_tree_is_left_to_the_codec(tree):
     assert packed(tree, tree) == [(None, None)] * 2
 
 
+@pytest.mark.parametrize("key", [True, 1.0])
+def test_a_key_that_only_equals_an_integer_does_not_take_its_form(key):
+    assert [form is None for form, _ in packed({1: 0}, {key: 0})] == [False, True]
+
+
 def test_a_huge_integer_does_not_take_the_form_of_a_small_one():
     assert [form is None for form, _ in packed([1], [2**63], [2])] == [False, True, False]
 

@@ -56,7 +56,7 @@ class ReadCache:
             with contextlib.suppress(OSError):
                 self._view = CounterView(self._folder)
         size = _OVERHEAD + len(store) + len(key) + (value.size + _LAYOUT_GROWTH * len(value.layout) if value else 0)
-        if self._view is None or size > _OVERHEAD + 2 * SHARED or (value and value.segment):
+        if self._view is None or size > 2 * SHARED or (value and (value.segment or value.size >= SHARED)):
             return
         self._added += size
         if self._added > CAPACITY // 2:

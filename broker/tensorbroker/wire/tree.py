@@ -267,6 +267,8 @@ def sign(node: Any, signature: list[Any], arrays: list[Any], numbers: list[Any])
         if len(signature) + len(branch) > _LONGEST_SIGNATURE:
             raise Invalid("the tree is not small")
         is_sequence = kind is not dict and isinstance(branch, _SEQUENCES)
+        if not (is_sequence or _KEYS.issuperset(map(type, branch))):  # True and 1.0 would each pass for the key 1.
+            raise Invalid("the tree has a key that is not quick to read")
         signature += (kind, len(branch)) if is_sequence else (dict, tuple(branch.keys()))
         for child in branch if is_sequence else branch.values():
             if type(child) is np.ndarray:  # Arrays are spared a call each.

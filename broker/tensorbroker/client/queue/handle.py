@@ -39,10 +39,8 @@ class Queue(Handle):
         With `wait=False` the copy goes in the background, and a failure is raised by a later call on this queue.
         """
         state = self._connector.connection.resource(QueueState, self.name)
-        deadline, version = (
-            None if timeout is None else deadline_of(timeout),
-            None if version is None else _version(version),
-        )
+        deadline = None if timeout is None else deadline_of(timeout)
+        version = None if version is None else _version(version)
         settings = state.settings or state.open(self._address, deadline)
         if wait:
             state.puts.put(self._put, tree, version, deadline)
