@@ -19,10 +19,10 @@ _CONFIG = dataclasses.replace(configure(max_memory=50_000), limits=LIMITS)
 
 
 class World:
-    def __init__(self):
+    def __init__(self, config=_CONFIG):
         self.now, self.replies = 0.0, []
         self.deaf = set()  # routes that have stopped reading
-        self.dispatcher = Dispatcher(_CONFIG, NoPool(), None, self._send, lambda announcement: None, self.now)
+        self.dispatcher = Dispatcher(config, NoPool(), None, self._send, lambda announcement: None, self.now)
         self.engine, self.sessions = self.dispatcher.engine, self.dispatcher.sessions
 
     def tell(self, route, header, frames=()):

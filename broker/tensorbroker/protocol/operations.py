@@ -42,6 +42,7 @@ class Operation:
     frees: bool = False  # It only frees space, so a full disk does not refuse it.
     moot_if_absent: bool = False  # Its items went with their resource, so it succeeds at once if that is absent.
     holds_others: bool = True  # Other replies from its resource wait, as its own does, until its record is on disk.
+    background: bool = False  # Its client goes on without the reply, so it loses nothing if that comes a little later.
     polls: bool = False  # Its client waits by asking again and again, which the stats count as waiting.
     watch_flag: str | None = None  # With this field set it is always parked, which the stats do not count as waiting.
     served_if: Callable[[Header], bool] | None = None  # The stats count it as served only if this holds of its header.
@@ -67,7 +68,8 @@ _fields = dict[str, Types]
 _write = functools.partial(Operation, write=True, ordered=True)
 _read = functools.partial(Operation, bulky=True)
 
-MOST_ITEMS, MOST_BATCHES = 2048, 16  # One put carries at most so many items, and one get so many batches.
+MOST_ITEMS = 512  # One put carries at most so many items, since a journal records them one by one in a single turn.
+MOST_BATCHES = 16  # One get takes at most so many batches.
 LARGEST_BLOCK = 8 << 20  # One value of a put holds at most so many bytes of rows.
 
 KINDS = ("replay", "queue", "store", "weights")
@@ -86,6 +88,7 @@ OPERATIONS: dict[str, Operation] = {
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
         | _fields(continues=FLAG),
+        background=True,
         items=_count,
     ),
     "replay.update": Operation(_fields(count=INT), moot_if_absent=True, holds_others=False),

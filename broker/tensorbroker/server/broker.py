@@ -23,7 +23,6 @@ from tensorbroker.server.dispatcher import Dispatcher
 from tensorbroker.server.event_loop import EventLoop
 from tensorbroker.server.publisher import Name, Publisher
 
-_CROWD = 32
 _DRAIN = 10.0  # A broker that is stopping drains for at most so many seconds.
 _LULL = 1  # A draining broker gives up after so many silent seconds. A chunk takes that long at 34 Mbit/s.
 
@@ -90,7 +89,7 @@ class Server(EventLoop):
         return not dispatcher.responder.owes
 
     def _serves_slow_crowd(self) -> bool:
-        return self._dispatcher.sessions.unhurried >= _CROWD
+        return self._dispatcher.sessions.is_slow_crowd()
 
     def _end_turn(self, ready: Mapping[Any, int], now: float) -> float:
         dispatcher = self._dispatcher

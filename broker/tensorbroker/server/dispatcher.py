@@ -170,6 +170,8 @@ class Dispatcher:
             count = len({*session.open, *session.replies, header["id"]})  # One that is applied in part is in both.
             limits.check("parked_requests", count, "open requests of one client")
         request = self._parse(session, header, frames, now)
+        if not request.operation.background:
+            self.sessions.unhurried = 0
         if request.kind == "broker":
             self._admin.serve(request, now)
         else:

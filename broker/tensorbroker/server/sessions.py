@@ -18,6 +18,7 @@ from tensorbroker.shm.pool import Loans, Pool
 from tensorbroker.wire import Header
 
 _SLOW, _BURST = 0.1, 3  # A slow client pauses for so many seconds after at most so many messages.
+_CROWD = 32  # A crowd has at least so many clients.
 _AT_ONCE = 128  # One turn of the loop gives up on at most so many clients.
 
 
@@ -30,7 +31,7 @@ class Sessions:
         self.by_id: dict[str, Session] = {}
         self.loans: dict[Session, Loans] = {}
         self.connection_log = ConnectionLog()
-        self.unhurried = 0  # So many messages in a row have come from slow clients.
+        self.unhurried = 0  # So many messages in a row have come from slow clients that wait for no reply.
         self.busy = False  # `expire` has left some clients for its next call.
         self._engine, self._pool = engine, pool
         self._timers: list[tuple[float, int, Session, int, bool]] = []
@@ -83,6 +84,9 @@ class Sessions:
             session.heard = now
             self.connected.move_to_end(route)
         return session
+
+    def is_slow_crowd(self) -> bool:
+        return min(self.unhurried, len(self.connected)) >= _CROWD
 
     def detach(self, session: Session, now: float, reason: str = "disconnected") -> None:
         if self._disconnect(session, now, reason):
