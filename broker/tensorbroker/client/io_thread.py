@@ -33,7 +33,7 @@ from tensorbroker.protocol.heartbeat import receipt_life
 from tensorbroker.wire import SMALL, Frame, Header, Limits, header as headers
 
 _NOTE_DELAY, _PRESSING_NOTE_DELAY = 0.02, 0.002  # A release or a confirmation waits this long for a message to ride on.
-_SOON = 0.004  # Seconds.
+_SOON = 0.02  # Seconds.
 
 _left_open: list[zmq.Context[Any]] = []  # A signal handler closed their clients, while its thread was inside a socket.
 

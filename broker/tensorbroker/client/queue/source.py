@@ -103,7 +103,8 @@ class ItemSource(Source[Any]):
             self.connection.set_waiting(call, waiting)
 
     def advance(self, deadline: float | None) -> None:
-        self._hasty_steps = self._hasty_steps + 1 if time.monotonic() - self._handed < _HASTY else 0
+        change = 1 if time.monotonic() - self._handed < _HASTY else -_HABIT  # One late step may be the scheduler's.
+        self._hasty_steps = min(max(self._hasty_steps + change, 0), 2 * _HABIT)
         self.is_hasty = (self._hasty_steps >= _HABIT or self._fetches_late) and not self.connection.lacked
         if self._consumed and not self.is_hasty:  # Ctrl-C may have stopped the get that these were to ride on.
             self.connection.post(self._send_consumed)
