@@ -5,7 +5,7 @@ The engine knows no verb and no kind of resource. `protocol/operations.py` says 
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tensorbroker._errors import Error, Finished, Timeout, log, quote
 from tensorbroker.core.budget import UPLOAD
@@ -65,10 +65,13 @@ class Engine:
             self._run(now)
         self.expire(now)
 
-    def submit(self, request: Request, now: float) -> None:
+    def submit(self, request: Request, now: float, send: Callable[[float], None] | None = None) -> None:
+        """`send` is called between a read and the writes that it may have made room for, so that it awaits none."""
         request.session.worked = True
         if request.session.admit(request):
             self._attempt(request, now)
+            if send and request.operation.bulky:
+                send(now)
             self._run(now)
         if request.state in WAITING:
             self._bound(request, now)

@@ -175,7 +175,7 @@ class Dispatcher:
         if request.kind == "broker":
             self._admin.serve(request, now)
         else:
-            self.engine.submit(request, now)
+            self.engine.submit(request, now, self.responder.flush)
 
     def _parse(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> Request:
         request = session.parse(header, self.config.limits, now)
