@@ -32,7 +32,7 @@ def test_a_table_is_as_if_each_insert_had_been_written_at_once(seed, monkeypatch
         harness.insert(1, [9.0])
         for _ in range(60):
             count = int(rng.integers(1, 30))
-            priorities = rng.choice([0.0, -0.0, 0.5, 9.0], count) if rng.random() < 0.7 else None
+            priorities = rng.choice([0.0, -0.0, 0.5, rng.exponential(9)], count) if rng.random() < 0.7 else None
             assert outcome(harness.insert(count, priorities)) == "done"
             states.append((table_of(harness).size, table_of(harness).inserted))
             harness.now += 1

@@ -158,7 +158,8 @@ class Table(Resource):
             return RequestEvent.PULL
         # A journal needs a record for each insert, and images may turn out to be missing.
         is_plain = not (storage.codec.groups or args.get("sections") or self.context.change_log.keeps_values)
-        if is_plain and self._staging.add(value, count, bool(prioritized)):
+        turns_over = storage.end + self._staging.count + count - storage.slots > self.selector.turnover_ends
+        if is_plain and not turns_over and self._staging.add(value, count, bool(prioritized)):
             self.context.fall_behind(self)
             if self._staging.is_full:
                 self.catch_up()

@@ -1,5 +1,6 @@
 """How a table picks its items. Item n, in the order of insertion, lies in slot n % slots."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ class Selector:
     """
 
     BYTES_PER_SLOT = 0
+    turnover_ends = math.inf
+    """What the selector remembers of priorities moves on when the item with this number is evicted."""
 
     def __init__(self, slots: int, alpha: float) -> None:
         self._slots, self._rng = slots, np.random.default_rng()

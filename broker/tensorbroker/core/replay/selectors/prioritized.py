@@ -26,7 +26,7 @@ class Prioritized(Selector):
         self.tree = sum_tree(slots)
         self._alpha, self._fallback = alpha, Uniform(slots, alpha)
         self._highest = self._highest_before = self._highest_elsewhere = 0.0
-        self._turnover_ends = 0  # This turnover ends when the item with this number is evicted.
+        self.turnover_ends = 0
 
     def draw(self, count: int, beta: float, first: int, end: int) -> tuple[Array, Array, Array]:
         total = self.tree.total()
@@ -64,8 +64,8 @@ class Prioritized(Selector):
     def evict(self, start: int, stop: int, end: int) -> None:
         for slots, _ in spans(max(start, end - self._slots), stop, self._slots):  # `add` overwrites the other slots.
             self.tree.set_range(slots.start, slots.stop, 0.0)
-        if stop > self._turnover_ends:
-            self._turnover_ends = end
+        if stop > self.turnover_ends:
+            self.turnover_ends = end
             if self._highest:
                 self._highest, self._highest_before = 0.0, self._highest
 
@@ -83,8 +83,8 @@ class Prioritized(Selector):
         self._highest_elsewhere = highest
 
     def state(self) -> dict[str, Any]:
-        return {"highest": (self._highest, self._highest_before), "turnover": self._turnover_ends}
+        return {"highest": (self._highest, self._highest_before), "turnover": self.turnover_ends}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._highest, self._highest_before = (number("highest", given) for given in state.get("highest", (0, 0)))
-        self._turnover_ends = integer("turnover", state.get("turnover", 0), least=0)
+        self.turnover_ends = integer("turnover", state.get("turnover", 0), least=0)
