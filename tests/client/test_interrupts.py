@@ -192,14 +192,14 @@ def test_a_pop_that_is_interrupted_while_it_acknowledges_gives_its_item_to_the_n
     assert [queue.pop(timeout=0), queue.pop(timeout=0), len(queue)] == ["first", "second", 0]
 
 
-@pytest.mark.parametrize("prefetch", [0, 2])
-def test_an_interrupt_anywhere_in_next_loses_no_batch_and_repeats_none(client, prefetch):
+@pytest.mark.parametrize(("size", "prefetch", "max_wait"), [(1, 0, None), (1, 2, None), (3, 2, 0)])
+def test_an_interrupt_anywhere_in_next_loses_no_batch_and_repeats_none(client, size, prefetch, max_wait):
     queue, numbers, seen = client.queue("q", capacity=1000), itertools.count(), []
 
     def take():
         seen.extend(batches.__next__())  # The builtin `next` would add a point of its own, after the batch has come.
 
-    with queue.batches(1, prefetch=prefetch, collate="list", timeout=PATIENCE) as batches:
+    with queue.batches(size, prefetch=prefetch, max_wait=max_wait, collate="list", timeout=PATIENCE) as batches:
         queue.put(next(numbers))
         for _ in interrupt_everywhere(take):
             queue.put(next(numbers))

@@ -1,12 +1,10 @@
 """`batches(max_wait=...)`: a consumer that waits gets a short batch, and one that is busy gets whole ones."""
 
-import itertools
 
 import pytest
 
 import tensorbroker as tb
 from tests.client.queue.helpers import SIZE, item, numbers_in, put_run, take_all, until_holding
-from tests.client.test_interrupts import interrupt_everywhere
 from tests.helpers import PATIENCE, in_thread, stats_of, until, until_waiting
 
 ROOMY, FOR_EVER = 1 << 30, 1e6
@@ -134,20 +132,3 @@ def test_a_consumer_is_still_waiting_after_a_reconnection(connect, proxy):
 def test_max_wait_must_be_a_time(client, max_wait):
     with pytest.raises(tb.Invalid, match="max_wait"):
         client.queue("q", capacity=1).batches(1, max_wait=max_wait)
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_anywhere_in_next_leaves_short_batches_in_order(client):
-    queue, numbers, seen = client.queue("q", max_bytes=ROOMY), itertools.count(), []
-
-    def take():
-        seen.extend(batches.__next__())  # The builtin `next` would add a point of its own, after the batch has come.
-
-    with queue.batches(3, max_wait=0, collate="list", timeout=PATIENCE) as batches:
-        queue.put(next(numbers))
-        for _ in interrupt_everywhere(take):
-            queue.put(next(numbers))
-        count = next(numbers)
-        while len(seen) < count:
-            take()
-    assert (seen, len(queue)) == (list(range(count)), 0)
