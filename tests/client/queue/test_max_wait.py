@@ -1,6 +1,5 @@
 """`batches(max_wait=...)`: a consumer that waits gets a short batch, and one that is busy gets whole ones."""
 
-
 import pytest
 
 import tensorbroker as tb
