@@ -96,7 +96,15 @@ def test_a_client_that_reads_from_the_segment_that_it_is_filling_goes_on_filling
     monkeypatch.setattr(puts, "_PAUSE", 10 * PATIENCE)
     queue, seen = client.queue("q", max_bytes=ROOMY), []
     state, numbers = queue._local().puts, itertools.count()
-    until(lambda: queue.put(item(next(numbers), MID_SIZED), wait=False) or state._segment)
+
+    def borrow_segment():  # Only a producer whose earlier puts are still under way borrows one.
+        for n in itertools.islice(numbers, 20):
+            queue.put(item(n, MID_SIZED), wait=False)
+            if state._segment:
+                break
+        return state._segment
+
+    until(borrow_segment)
     with queue.batches(1, timeout=PATIENCE) as batches:
         for _ in range(6):  # The batch after each one is granted ahead, as a shorter view of the same segment.
             queue.put(item(next(numbers), MID_SIZED), wait=False)
