@@ -184,7 +184,10 @@ def store_rates(store: Store, seconds: float) -> Rates:
 
 
 def _keep_freed_memory() -> None:
-    """Frees a large block, as our client does. Until glibc has seen one, a peer faults in each value's pages anew."""
+    """Frees a large block. Until glibc has seen one, a peer faults in each value's pages anew.
+
+    This is our client's `expect_large_blocks`, which the peers' environments cannot import.
+    """
     np.empty(30 << 20, np.uint8)
 
 

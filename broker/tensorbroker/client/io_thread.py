@@ -122,7 +122,7 @@ class IoThread:
     def leave(self, turns: int = 100) -> None:
         """Says goodbye, which hands this client's queue items to others at once, and ends the thread."""
         is_early = self.session.window.holds_chores if self.session.online else self._is_mending
-        if turns and is_early:  # Acknowledgements must go first.
+        if turns and is_early:  # Acknowledgements must go first, and so must the hello on a new socket.
             self.later(time.monotonic() + GRACE / 100, lambda: self.leave(turns - 1))
         elif self._leave_by == math.inf:
             self._leave_by = time.monotonic() + (GRACE if self.session.online else 0)

@@ -152,13 +152,14 @@ class Table(Resource):
         if prioritized:
             require_prioritized(self.name, self.settings)
         storage = self.require_schema(args["schema"])
-        if not self.limiter.may_insert(storage.end + self._staging.count, self.sampled):
+        start = self.inserted
+        if not self.limiter.may_insert(start, self.sampled):
             return Wait("insert")
         if request.values is None:
             return RequestEvent.PULL
         # A journal needs a record for each insert, and images may turn out to be missing.
         is_plain = not (storage.codec.groups or args.get("sections") or self.context.change_log.keeps_values)
-        turns_over = storage.end + self._staging.count + count - storage.slots > self.selector.turnover_ends
+        turns_over = start + count - storage.slots > self.selector.turnover_ends
         if is_plain and not turns_over and self._staging.add(value, count, bool(prioritized)):
             self.context.fall_behind(self)
             if self._staging.is_full:
@@ -166,7 +167,7 @@ class Table(Resource):
         elif event := self._write(request, value, storage, count):
             return event
         self.inserts.add(count, now)
-        self._timeline.add((end := self.inserted) - count, end, end - self.size, now)
+        self._timeline.add(start, start + count, start + count - self.size, now)
         return Reply()
 
     def _write(self, request: Request, value: Value, storage: Storage, count: int) -> RequestEvent | None:
