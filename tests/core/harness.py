@@ -12,7 +12,7 @@ from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.value import Value, fill, span
 
-ITEM = schema.infer(0, Limits(), batched=False).data  # one int64
+ITEM = schema.infer(0, Limits(), axes=0).data  # one int64
 
 
 def _buffer(session, size, now):

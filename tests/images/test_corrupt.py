@@ -9,7 +9,7 @@ from tensorbroker.wire import schema
 from tests.peer import Peer
 
 SIZE = 256
-SCHEMA = schema.infer({"obs": np.zeros(SIZE, np.uint8)}, Limits(), batched=False).data
+SCHEMA = schema.infer({"obs": np.zeros(SIZE, np.uint8)}, Limits(), axes=0).data
 
 
 def squeezed(size):

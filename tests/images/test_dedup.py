@@ -8,7 +8,7 @@ from tensorbroker.wire import schema
 
 def test_numbers_and_floors_go_on_from_the_first():
     batches = np.random.default_rng(0).integers(0, 256, (40, 30, 64), np.uint8)
-    codec = codec_for(schema.infer({"obs": batches[0]}, Limits(), batched=True), {"obs": 1}, True)
+    codec = codec_for(schema.infer({"obs": batches[0]}, Limits(), axes=1), {"obs": 1}, True)
     early, late = Deduplicator(), Deduplicator(first=1 << 40)
     for batch in batches:
         one, other = early.encode(codec, [batch]), late.encode(codec, [batch])

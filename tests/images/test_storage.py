@@ -22,10 +22,10 @@ class Table:
         self.settings = completed("replay", {"frames": dict.fromkeys(shapes, 1), **settings})
         self.account = Account(Budget(max_memory), "the table")
         like = {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
-        fields = schema.infer(like, Limits(), batched=False)
+        fields = schema.infer(like, Limits(), axes=0)
         form = image_codec.codec_for(fields, self.settings["frames"], self.settings["compress"])
         slots, slot_bytes = dimensions(form, self.settings, 0)
-        self.storage = Storage(form, slots, slot_bytes, self.settings["max_bytes"], self.account)
+        self.storage = Storage(form, slots, slot_bytes, self.settings, self.account)
         self.account.charge(slots * slot_bytes)
         self.writer, self.items, self.resends = Deduplicator(), [], 0
 

@@ -180,7 +180,7 @@ class Harness:
     def insert(self, start, stop, priorities=None, width=3, via=None, **settings):
         batch = numbered(start, stop, width)
         arrays = [*batch.values(), *([] if priorities is None else [np.asarray(priorities, float)])]
-        fields = {"schema": schema.infer(batch, LIMITS, batched=True).data, "prioritized": priorities is not None}
+        fields = {"schema": schema.infer(batch, LIMITS, axes=1).data, "prioritized": priorities is not None}
         return (via or self.call)("replay.insert", _columns(arrays), count=stop - start, settings=settings, **fields)
 
     def update(self, numbers, priorities):

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
 from tensorbroker._errors import Error, Invalid, quote
@@ -19,7 +19,7 @@ from tensorbroker.client.weights.handle import Weights
 from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol import integer, text
-from tensorbroker.protocol.settings import MOST_SHARDS
+from tensorbroker.protocol.settings import MOST_SHARDS, checked
 from tensorbroker.wire import Limits, schema
 
 
@@ -46,14 +46,24 @@ class Client:
         slack: float | None = None,
         frames: Mapping[str, int] | None = None,
         compress: bool | None = None,
+        length: int | None = None,
+        stride: int | None = None,
+        pad: bool | None = None,
+        seed: int | None = None,
+        ragged: Collection[str] | None = None,
     ) -> Replay:
         """A replay table. `capacity` or `max_bytes` creates it; the name alone attaches.
 
         By default it samples uniformly (`alpha=0`), from its first item (`min_size=1`), with no rate limit.
         `frames` names the image fields, each with how many trailing dimensions make one frame: every distinct frame
         is then sent and stored once, LZ4-compressed unless `compress=False`.
+
+        With `length`, it takes steps from `stream()`, and serves windows of so many: one from every `stride`-th step of
+        an episode, and with `pad` also those that its end cuts short. `ragged` names the fields whose first dimension
+        varies. With a `seed`, the same calls draw the same items.
         """
-        like = None if like is None else schema.infer(like, Limits(), batched=False).data
+        ragged = checked("replay", {"ragged": ragged}).get("ragged")
+        like = None if like is None else schema.infer(like, Limits(), axes=0, ragged_names=ragged or ()).data
         passed = _settings_among(locals())
         return Replay(self._connector, name, passed, Shards if self._connector.others else SingleBroker)
 

@@ -57,6 +57,8 @@ class Changes:
 
     def reprioritize(self, numbers: Array, masses: Array) -> None: ...
 
+    def assign(self, numbers: Array, columns: dict[int, Array]) -> None: ...
+
 
 class ChangeLog(Generic[AnyResource]):
     """Takes the changes of a whole broker, and queues the effects that are ready to be sent."""

@@ -15,6 +15,7 @@ from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
 from tensorbroker.core.removals import TICK, RemovalLog
 from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
+from tensorbroker.protocol.settings import value_in
 from tensorbroker.shm.counters import Counters
 from tensorbroker.wire import CHUNK, Limits, Value
 
@@ -142,9 +143,8 @@ class Resource(abc.ABC):
     def accept(self, passed: Settings) -> None:
         """Raises unless the settings that a client passed are this resource's."""
         for setting, value in passed.items():
-            if value != self.settings[setting]:
-                has = quote(self.settings[setting])
-                raise Invalid(f"{self} has {setting}={has}, but this handle asks for {setting}={quote(value)}")
+            if value != (has := value_in(self.kind, self.settings, setting)):
+                raise Invalid(f"{self} has {setting}={quote(has)}, but this handle asks for {setting}={quote(value)}")
 
     def prepaid(self, request: Request) -> int:
         """The bytes of an upload for which the resource has room set aside already."""

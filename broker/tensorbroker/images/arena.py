@@ -13,7 +13,7 @@ from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.images.codec import ImageGroup, Images
 from tensorbroker.wire import Array
 
-_LENGTH_BITS = 27
+LENGTH_BITS = 27
 _LARGEST_PAGE = 1 << 20
 
 
@@ -39,7 +39,7 @@ class Arena:
         self._page_blocks = images_per_page * image_blocks
         self.page_bytes = images_per_page * padded
         pages = min(limit // self.page_bytes, 4 * slots * images_per_item // images_per_page + 1024)
-        self.blocks = _reserve(pages, self._page_blocks, group.block)
+        self.blocks = reserve(pages, self._page_blocks, group.block)
         self._last_use = np.zeros(0, np.int64)  # This has the last item that uses each page.
         self._cursor = self._room = 0  # These are the next block to fill, and the blocks left in its page.
 
@@ -68,7 +68,7 @@ class Arena:
         spans = zip(targets, cuts, cuts[1:], strict=False)
         runs = [(at, int(starts[low]), int(starts[high])) for at, low, high in spans]
         shifts = np.repeat([at - low for at, low, _ in runs], np.diff(cuts)).astype(np.int64)
-        addresses = (starts[:-1] + shifts) << _LENGTH_BITS | images.lengths
+        addresses = (starts[:-1] + shifts) << LENGTH_BITS | images.lengths
         return Placement(images, runs, addresses, grown * self.page_bytes, first)
 
     def commit(self, placement: Placement, used: Array, last_item: int) -> None:
@@ -85,10 +85,10 @@ class Arena:
 
     def read(self, addresses: Array) -> Images:
         """Copies of some images, numbered by their first blocks here."""
-        starts, lengths = addresses >> _LENGTH_BITS, addresses & ((1 << _LENGTH_BITS) - 1)
+        starts, lengths = addresses >> LENGTH_BITS, lengths_of(addresses)
         return Images(starts, lengths, take_runs(self.blocks, starts, lengths))
 
-    def growth_for(self, images: Images) -> int:
+    def growth_for(self, images: Images, first: int) -> int:
         """The bytes that `restore` would add."""
         if (images.numbers < 0).any():
             raise Invalid("a frame lies before the start of its arena")
@@ -97,23 +97,23 @@ class Arena:
             raise LimitExceeded(f"frames reach to {end * self.group.block:,} bytes, of {self.blocks.nbytes:,} allowed")
         return max(-(-end // self._page_blocks) - len(self._last_use), 0) * self.page_bytes
 
-    def restore(self, images: Images, last_item: int) -> Array:
+    def restore(self, images: Images, first: int, last_item: int) -> Array:
         """Puts images back where `read` found them, in an earlier run, and returns their addresses.
 
         So they are shared, and fill the arena, exactly as they did. That run's pages may have had another size.
         """
-        self._last_use = np.append(self._last_use, np.full(self.growth_for(images) // self.page_bytes, -1))
+        self._last_use = np.append(self._last_use, np.full(self.growth_for(images, first) // self.page_bytes, -1))
         counts = np.diff(images.starts())
-        self.blocks[_run_indices(images.numbers, counts)] = images.blocks
+        self.blocks[run_indices(images.numbers, counts)] = images.blocks
         for blocks in images.numbers, images.numbers + counts - 1:
             self._last_use[blocks // self._page_blocks] = last_item
-        addresses: Array = images.numbers << _LENGTH_BITS | images.lengths
+        addresses: Array = images.numbers << LENGTH_BITS | images.lengths
         return addresses
 
     def gather_raw(self, addresses: Array, out: Array) -> None:
         """Copies images into `out`. The group must not be compressed, so that a block is an image."""
         rows = out.reshape(-1).view(np.uint8).reshape(-1, self.group.block)
-        self.blocks.take(addresses.reshape(-1) >> _LENGTH_BITS, axis=0, out=rows, mode="clip")
+        self.blocks.take(addresses.reshape(-1) >> LENGTH_BITS, axis=0, out=rows, mode="clip")
 
     def _choose(self, count: int, keep: Array, first: int, allowance: int, *, filling: bool) -> tuple[list[int], int]:
         """Pages to reuse, and how many to add: first the free ones, then new ones, then the longest unused."""
@@ -130,22 +130,26 @@ class Arena:
         return others[self._last_use[others].argsort(kind="stable")[: count - grown]].tolist(), grown
 
     def _pages(self, addresses: Array) -> Array:
-        pages: Array = (addresses >> _LENGTH_BITS) // self._page_blocks
+        pages: Array = (addresses >> LENGTH_BITS) // self._page_blocks
         return pages
+
+
+def lengths_of(addresses: Array) -> Array:
+    return addresses & ((1 << LENGTH_BITS) - 1)
 
 
 def take_runs(blocks: Array, starts: Array, lengths: Array) -> Array:
     """The blocks of several images, end to end."""
-    return blocks.take(_run_indices(starts, -(-lengths // blocks.shape[1])), axis=0, mode="clip")
+    return blocks.take(run_indices(starts, -(-lengths // blocks.shape[1])), axis=0, mode="clip")
 
 
-def _run_indices(starts: Array, counts: Array) -> Array:
+def run_indices(starts: Array, counts: Array) -> Array:
     indices: Array = np.repeat(starts - (counts.cumsum() - counts), counts)
     indices += np.arange(len(indices))
     return indices
 
 
-def _reserve(pages: int, page_blocks: int, block: int) -> Array:
+def reserve(pages: int, page_blocks: int, block: int) -> Array:
     """Reserves address space only. The system supplies a page when it is first written."""
     while True:
         try:

@@ -3,6 +3,9 @@
 Fields whose images have the same size form a group, and share their images. An image is LZ4 block data, or its raw
 bytes if that is no shorter, padded to whole blocks. A message is its columns, then three sections for each group: the
 images' numbers, their lengths and their blocks.
+
+A table's ragged fields travel in the same way, as a last group. Its "images" are their values, item by item, which are
+neither shared nor compressed.
 """
 
 import functools
@@ -14,8 +17,8 @@ import cramjam
 import lz4.block
 import numpy as np
 
-from tensorbroker._errors import Invalid, log, quote
-from tensorbroker.wire import INT64, Array, Column, Schema, Value
+from tensorbroker._errors import Invalid, quote
+from tensorbroker.wire import INT64, Array, Column, Leaf, Schema, Value, ragged
 from tensorbroker.wire.layout import place
 from tensorbroker.wire.schema import split
 
@@ -25,13 +28,13 @@ _BYTE = np.dtype(np.uint8)
 _expand_into = cramjam.lz4.decompress_block_into  # The lz4 package would copy each image twice more.
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
-_IMAGE = 4096  # A field of integers looks like an image from this many bytes on.
 
 
 class ImageGroup(NamedTuple):
     image_bytes: int
     block: int
     fields: tuple[int, ...]  # These are indices among the schema's columns.
+    ragged: tuple[Leaf, ...] = ()  # In the ragged group these describe the fields, and `image_bytes` is only a bound.
 
 
 class Images(NamedTuple):
@@ -49,7 +52,7 @@ class Images(NamedTuple):
 
 
 class ImageCodec:
-    """How one table's items travel. It never changes. Without `frames` it has no groups, and the schema's columns."""
+    """How one table's items travel. It never changes. With no groups, it has the schema's columns."""
 
     def __init__(self, schema: Schema, images: Mapping[str, int], compress: bool) -> None:
         self.schema, self.compress = schema, compress
@@ -59,6 +62,8 @@ class ImageCodec:
         for name, dimensions in images.items():
             if name not in indices:
                 raise Invalid(f"frames names {quote(name)}, which is not among the fields {quote(schema.names)}")
+            if indices[name] in schema.ragged:
+                raise Invalid(f"frames names {quote(name)}, but frames have one size, and that field is ragged")
             dtype, shape, nbytes = schema.columns[indices[name]]
             if dimensions > len(shape):
                 raise Invalid(f"frames gives {quote(name)} {dimensions} dimensions, but its items have shape {shape}")
@@ -72,6 +77,12 @@ class ImageCodec:
             ImageGroup(size, _BLOCK if compress else size, tuple(sorted(fields)))
             for size, fields in sorted(by_size.items())
         ]
+        if schema.ragged:
+            self.groups.append(ImageGroup(ragged.LONGEST, _BLOCK, tuple(schema.ragged), tuple(schema.ragged.values())))
+            for field in schema.ragged:
+                self.columns[field] = Column(INT64.dtype, (1,), 8)
+        self.fixed = set(range(len(self.columns))).difference(*(group.fields for group in self.groups))
+        """The fields that lie whole in their columns."""
 
     def split(
         self, value: Value, columns: Sequence[Column], count: int, sizes: Any
@@ -100,9 +111,13 @@ class ImageCodec:
         whole = list(columns)
         for images, group in zip(groups, self.groups, strict=True):
             for field in group.fields:
-                dtype, shape, _ = self.schema.columns[field]
-                whole[field] = allocate((len(columns[field]), *shape), dtype)
-                _expand(images, group, columns[field].reshape(-1), whole[field])
+                (dtype, shape, _), places = self.schema.columns[field], columns[field]
+                if group.ragged:
+                    whole[field] = np.empty(places.shape[:-1], object)
+                    whole[field].reshape(-1)[:] = _values(images, places.reshape(-1))
+                else:
+                    whole[field] = allocate((*places.shape[:-1], *shape), dtype)
+                    _expand(images, group, places.reshape(-1), whole[field])
         return whole
 
 
@@ -133,7 +148,7 @@ def decompress_image(packed: bytes, size: int) -> bytearray:
 def check_lengths(images: Images, group: ImageGroup, compress: bool) -> Array:
     """Raises unless the images' lengths account for their blocks. Returns where each image starts."""
     size, lengths = group.image_bytes, images.lengths
-    if len(lengths) and (lengths.max() > size or lengths.min() < (1 if compress else size)):
+    if len(lengths) and (lengths.max() > size or lengths.min() < (0 if group.ragged else 1 if compress else size)):
         raise Invalid(f"a frame of {size:,} bytes cannot have the lengths {quote(lengths.tolist())}")
     starts = images.starts()
     if starts[-1] != len(images.blocks):
@@ -141,9 +156,12 @@ def check_lengths(images: Images, group: ImageGroup, compress: bool) -> Array:
     return starts
 
 
-def check(images: Images, group: ImageGroup, compress: bool) -> None:
+def check(images: Images, group: ImageGroup, compress: bool, columns: Sequence[Array]) -> None:
     """Raises unless every image expands to exactly the group's size, so that no learner meets a corrupt image."""
     size, lengths, starts = group.image_bytes, images.lengths, check_lengths(images, group, compress)
+    if group.ragged:
+        _check_ragged(images, group, columns)
+        return
     data, scratch = images.blocks.reshape(-1).data, bytearray(size if compress else 0)
     for start, length in zip((starts * group.block).tolist(), lengths.tolist(), strict=False):
         try:
@@ -152,6 +170,27 @@ def check(images: Images, group: ImageGroup, compress: bool) -> None:
             whole = False
         if not whole:
             raise Invalid(f"a compressed frame is corrupt, or does not expand to its {size:,} bytes")
+
+
+def _check_ragged(images: Images, group: ImageGroup, columns: Sequence[Array]) -> None:
+    numbers, width = np.concatenate([columns[field] for field in group.fields], axis=1).reshape(-1), len(group.fields)
+    if not np.array_equal(numbers, images.numbers) or (numbers[1:] <= numbers[:-1]).any():
+        raise Invalid("the values of ragged fields must come item by item, with rising numbers")
+    for index, field in enumerate(group.ragged):
+        if (images.lengths[index::width] % ragged.unit_of(field)).any():
+            raise Invalid(f"a value of a ragged field of {field} does not hold whole rows")
+        if field.kind == "str" and images.blocks.max(initial=0) > 127:
+            try:
+                for value in _values(images, np.arange(index, len(numbers), width)):
+                    value.decode(errors="surrogatepass")
+            except UnicodeDecodeError as error:
+                raise Invalid(f"a string is not UTF-8: {error.reason}") from None
+
+
+def _values(images: Images, places: Array) -> list[bytes]:
+    data, starts = images.blocks.reshape(-1).data, images.starts()[places] * images.blocks.shape[1]
+    bounds = zip(starts.tolist(), (starts + images.lengths[places]).tolist(), strict=True)
+    return [bytes(data[start:end]) for start, end in bounds]
 
 
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
@@ -168,15 +207,3 @@ def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> Non
             # On free-threaded Python, cramjam refuses a memoryview as its output.
             _expand_into(data[start:end], array[at : at + size], size)
         at += size
-
-
-def hint_at_frames(table: str, schema: Schema) -> None:
-    """Warns of a table that stores images whole."""
-    images = {
-        field: 3 if len(shape) > 2 and shape[-1] <= 4 else 2
-        for field, (dtype, shape, nbytes) in zip(schema.names, schema.columns, strict=True)
-        if len(shape) >= 2 and nbytes >= (_IMAGE if dtype.kind in "iub" else 4 * _IMAGE)
-    }
-    if images:
-        message = "replay %s stores image fields whole; create it with frames=%s to send and store each frame once"
-        log.warning(message, quote(table), quote(images))

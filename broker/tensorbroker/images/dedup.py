@@ -68,17 +68,28 @@ class Deduplicator:
         numbered: dict[int, bytes] = {}
         used, new, size = [], [], 0
         for group in codec.groups:
-            if group not in self._groups:
-                self._groups[group] = {}, ShiftFinder()
             before, fields = self._next, [columns[field] for field in group.fields]
-            few = fields[0].nbytes < FEWEST_IMAGES * group.image_bytes
-            numbers, images = (self._identify_each if few else self._identify)(fields, group, codec.compress)
+            if group.ragged:
+                numbers, images = self._number_values(fields)
+            else:
+                if group not in self._groups:
+                    self._groups[group] = {}, ShiftFinder()
+                few = fields[0].nbytes < FEWEST_IMAGES * group.image_bytes
+                numbers, images = (self._identify_each if few else self._identify)(fields, group, codec.compress)
             numbered.update(zip(group.fields, numbers, strict=True))
             used.append(images)
             new.append([image for image in dict.fromkeys(images) if image.number > before])
             size += sum([len(image.packed) + 64 for image in new[-1]])
         parts = [numbered.get(index) or column.tobytes() for index, column in enumerate(columns)]
         return Encoded(parts, used, new, codec.groups, self._floor, 2 * (size + sum(map(len, parts))))
+
+    def _number_values(self, fields: list[Array]) -> tuple[list[bytes], list[_Image]]:
+        """Numbers the values of the ragged fields item by item, and looks for no repeats among them."""
+        first, width = self._next + 1, len(fields)
+        values = itertools.chain.from_iterable(zip(*fields, strict=True))
+        images = [_Image(number, value, None) for number, value in enumerate(values, first)]
+        self._next += len(images)
+        return [_int64(range(first + index, self._next + 1, width)) for index in range(width)], images
 
     def _identify_each(
         self, fields: list[Array], group: ImageGroup, compress: bool
@@ -135,5 +146,5 @@ class Deduplicator:
             self._inserts = self._bytes = 0
 
 
-def _int64(numbers: list[int]) -> bytes:
+def _int64(numbers: Sequence[int]) -> bytes:
     return struct.pack(f"<{len(numbers)}q", *numbers)

@@ -11,6 +11,7 @@ import numpy as np
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.images.arena import Arena, Placement, take_runs
 from tensorbroker.images.codec import ImageCodec, Images
+from tensorbroker.images.heap import Heap
 from tensorbroker.wire import Array
 
 _REMEMBERED = 1 << 15  # A writer may refer to at most so many earlier images of each group.
@@ -38,13 +39,15 @@ class ImageStore:
 
     def __init__(self, codec: ImageCodec, slots: int, limit: int) -> None:
         counts = [sum(codec.columns[field].shape[0] for field in group.fields) for group in codec.groups]
-        raw = sum(count * group.image_bytes for group, count in zip(codec.groups, counts, strict=True))
-        self.arenas: list[Arena] = []
+        sizes = [count * group.image_bytes for group, count in zip(codec.groups, counts, strict=True)]
+        if codec.schema.ragged:  # Nothing is known yet of their sizes.
+            sizes[-1] = sum(sizes[:-1]) // 2 + 1
+        self.arenas: list[Arena | Heap] = []
         self._limit = limit
         self._kept: list[int] = []  # No other group may take these bytes, since a page never changes groups.
-        for group, count in zip(codec.groups, counts, strict=True):
-            share = limit * count * group.image_bytes // raw
-            self.arenas.append(Arena(group, slots, count, limit, share))
+        for group, count, size in zip(codec.groups, counts, sizes, strict=True):
+            share = limit * size // sum(sizes)
+            self.arenas.append(Heap(group, limit, share) if group.ragged else Arena(group, slots, count, limit, share))
             self._kept.append(max(share // 2, self.arenas[-1].page_bytes))
         self.writers: dict[Hashable, list[Array]] = {}
 
@@ -62,7 +65,8 @@ class ImageStore:
             plan = _plan(arena, columns, images, history, first, allowance)
             plan = plan or _plan(arena, columns, images, _NONE, first, allowance)
             if plan is None:
-                raise LimitExceeded(f"the {images.blocks.nbytes:,} bytes of one insert's frames do not fit")
+                what = "text and ragged fields" if arena.group.ragged else "frames"
+                raise LimitExceeded(f"the {images.blocks.nbytes:,} bytes of one insert's {what} do not fit")
             plans.append(plan)
             claims[index] = max(claims[index], arena.bytes + plan.placement.growth)
             growth += plan.placement.growth
@@ -76,7 +80,9 @@ class ImageStore:
                 columns[field] = known[1].take(place)
                 known[2, place] = last_item
             arena.commit(placement, known[1, known[2] == last_item], last_item)
-            histories.append(known[:, known[0].searchsorted(floor) :][:, -_REMEMBERED:])
+            histories.append(
+                _NONE if arena.group.ragged else known[:, known[0].searchsorted(floor) :][:, -_REMEMBERED:]
+            )
         if writer is not None:
             self.writers[writer] = histories
 
@@ -94,7 +100,11 @@ class ImageStore:
         for arena in self.arenas:
             fields = arena.group.fields
             addresses = np.concatenate([columns[field] for field in fields], axis=1)
-            distinct, places = np.unique(addresses, return_inverse=True)
+            places: Array
+            if arena.group.ragged:  # Its values stay in the order of their items.
+                distinct, places = addresses.reshape(-1), np.arange(addresses.size)
+            else:
+                distinct, places = np.unique(addresses, return_inverse=True)
             places, at = places.reshape(len(columns[fields[0]]), -1), 0
             for field in fields:
                 width = columns[field].shape[1]
@@ -104,7 +114,7 @@ class ImageStore:
 
 
 def _plan(
-    arena: Arena, columns: Sequence[Array], images: Images, history: Array, first: int, allowance: int
+    arena: Arena | Heap, columns: Sequence[Array], images: Images, history: Array, first: int, allowance: int
 ) -> _GroupPlan | None:
     fresh = _fresh(images, history[0])
     numbers = np.concatenate([history[0], fresh.numbers])

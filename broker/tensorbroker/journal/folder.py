@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tensorbroker import _posix
 from tensorbroker._errors import Error
-from tensorbroker.journal.records import FORMAT, too_new
+from tensorbroker.journal.records import FIRST_FORMAT, FORMAT, too_new
 
 MARKER = "FORMAT"
 DAMAGED = "damaged"
@@ -29,10 +29,7 @@ def claim(path: Path) -> int:
             raise Error(f"another broker is using {path}")
         try:
             if not (path / MARKER).stat().st_size:
-                with (path / MARKER).open("w") as marker:
-                    marker.write(f"tensorbroker {FORMAT}\n")
-                    marker.flush()
-                    os.fsync(marker.fileno())
+                mark(path, FIRST_FORMAT)
             require_format(path)
         except BaseException:
             os.close(lock)
@@ -40,6 +37,14 @@ def claim(path: Path) -> int:
     except OSError as error:
         raise Error(f"cannot keep data in {path}: {error.strerror}") from None
     return lock
+
+
+def mark(path: Path, version: int) -> None:
+    """Writes the marker in place, since it is also the lock. Only one digit changes, so a crash cannot tear it."""
+    with (path / MARKER).open("r+b") as marker:
+        marker.write(f"tensorbroker {version}\n".encode())
+        marker.flush()
+        os.fsync(marker.fileno())
 
 
 def is_claimed(path: Path) -> bool:
@@ -57,7 +62,7 @@ def require_format(path: Path) -> None:
     except OSError as error:
         raise Error(f"cannot read {path / MARKER}: {error.strerror}") from None
     if found is None:
-        raise Error(f"{path} is not a data folder: its {MARKER} file should read 'tensorbroker {FORMAT}'")
+        raise Error(f"{path} is not a data folder: its {MARKER} file should read 'tensorbroker {FIRST_FORMAT}'")
     if int(found[1]) > FORMAT:
         raise too_new(path, int(found[1]))
 

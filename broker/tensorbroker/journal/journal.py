@@ -16,6 +16,7 @@ from tensorbroker.journal.keyed import KeyedLog
 from tensorbroker.journal.log import Receipts, Volume, Waiter
 from tensorbroker.journal.recovery import FINISHED, GONE, REMOVED, Recovery
 from tensorbroker.journal.repair import Remember, ResourceLog, new_log, reopen
+from tensorbroker.journal.table import TableLog
 from tensorbroker.journal.writer import MARGIN, DiskWriter, Fsync
 from tensorbroker.protocol import Reply, Request
 
@@ -86,6 +87,8 @@ class Journal(ChangeLog[Resource]):
 
     def defined(self, resource: Resource) -> None:
         if found := self._logs.get(_key(resource)):
+            if isinstance(found, TableLog):
+                found.redefine()
             found.log.begin()
         self._touch(found or self._start_log(resource), hold=True)
 

@@ -13,8 +13,8 @@ from tensorbroker._errors import Error, Invalid
 from tensorbroker.wire import SMALL, Frame, Header, Value, aligned, header as headers
 from tensorbroker.wire.value import cut, padding
 
-FORMAT = 1
-FILE_HEADER = b"tensorbroker" + struct.pack("<I", FORMAT)
+FIRST_FORMAT, FORMAT = 1, 2  # Format 2 only adds settings and records, so its files are framed as the first's are.
+FILE_HEADER = b"tensorbroker" + struct.pack("<I", FIRST_FORMAT)
 
 _MAGIC = b"TBJR"
 _SIZES = struct.Struct("<4sIQ")  # These are the magic, the bytes of the map, and the bytes of the values.

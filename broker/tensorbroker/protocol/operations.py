@@ -35,7 +35,7 @@ def optional(types: Types) -> Types:
 class Operation:
     fields: dict[str, Types] = field(default_factory=dict)
     write: bool = False  # It changes stored data, so it must not be repeated blindly. It counts on the writers' side.
-    ordered: bool = False  # It waits for its client's earlier ordered requests to the same resource.
+    ordered: bool = False  # It waits for its client's earlier ordered requests to the resource, if equally `apart`.
     bulky: bool = False  # Its reply carries values, so it waits while its client has too many replies unconfirmed.
     finishes: bool = False  # It ends the namespace's run.
     removes: bool = False  # It removes the resource that it names, or with no name resets the namespace.
@@ -87,11 +87,21 @@ OPERATIONS: dict[str, Operation] = {
     **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
-        | _fields(continues=FLAG),
+        | _fields(continues=FLAG, steps=FLAG, unpaced=FLAG, apart=FLAG),
         background=True,
         items=_count,
     ),
     "replay.update": Operation(_fields(count=INT), moot_if_absent=True, holds_others=False),
+    "replay.assign": _write(
+        _fields(count=INT, schema=BYTES, fields=LIST, apart=FLAG),
+        moot_if_absent=True,
+        served_if=lambda _: False,  # It must not pass for an actor's insert.
+    ),
+    "replay.scan": _read(
+        _fields(start=INT, stop=optional(INT), count=INT, size=INT),
+        moot_if_absent=True,
+        served_if=lambda _: False,  # Nor must this pass for a learner's sample.
+    ),
     "replay.sample": _read(_fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=_count),
     "replay.weigh": Operation(polls=True),
     "replay.draw": _read(

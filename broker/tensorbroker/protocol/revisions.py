@@ -8,9 +8,9 @@ from tensorbroker._errors import Invalid
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import Header, header as headers
 
-REVISION = 2
+REVISION = 3
 
-INLINE, BUNDLES = "inline values", "bundles"
+INLINE, BUNDLES, TEXT = "inline values", "bundles", "text in tables"
 
 ADDED: dict[str, int] = dict.fromkeys(
     (
@@ -24,6 +24,17 @@ ADDED: dict[str, int] = dict.fromkeys(
         "queue.finish",
     ),
     2,
+) | dict.fromkeys(
+    (
+        TEXT,
+        *(f"replay {setting}" for setting in ("length", "stride", "pad", "seed", "ragged")),
+        "replay.insert steps",
+        "replay.insert unpaced",
+        "replay.insert apart",
+        "replay.assign",
+        "replay.scan",
+    ),
+    3,
 )
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 
@@ -50,7 +61,11 @@ def require_support(request: Header, lacked: dict[str, str]) -> None:
     op = request["op"]
     for used in op, *_in_use(op, request), *_in_use(op.partition(".")[0], passed):
         if used in lacked:
-            raise Invalid(f"the {lacked[used]} is too old for {used}; upgrade tensorbroker where it runs")
+            raise too_old(lacked[used], used)
+
+
+def too_old(peer: str, addition: str) -> Invalid:
+    return Invalid(f"the {peer} is too old for {addition}; upgrade tensorbroker where it runs")
 
 
 def needed_by(kind: str, settings: Settings) -> int:

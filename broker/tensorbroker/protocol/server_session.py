@@ -84,6 +84,11 @@ class Request:
     applied: int = 0  # So many of its items are in, if it is a write that is applied as room comes free.
     plan: Any = None  # Its resource keeps here what it has worked out, from one try to the next.
 
+    @property
+    def line(self) -> tuple[str, str, bool]:
+        """A client's ordered requests take turns in one line. Those `apart` never wait behind a rate limiter."""
+        return self.kind, self.name, bool(self.args.get("apart"))
+
     def advance(self, event: RequestEvent) -> None:
         try:
             self.state = TRANSITIONS[self.state][event]
@@ -128,6 +133,7 @@ class Session:
         self.loaded_at: dict[str, float] = {}
         self.joined = self.heard = now
         self.burst = 0  # So many of its messages in a row have closely followed another.
+        self.dismissed = False  # It has said goodbye, or can no longer come back.
         self.worked = False  # It has used a resource.
         self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
         self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.
@@ -139,7 +145,7 @@ class Session:
         self.sent: set[int] = set()  # These replies went out on the current connection.
         self.downloads = Downloads()
         self.unconfirmed = 0  # Its replies hold so many bytes.
-        self._sequences: dict[tuple[str, str], list[Request]] = {}
+        self._sequences: dict[tuple[str, str, bool], list[Request]] = {}
 
     @property
     def congested(self) -> bool:
@@ -184,7 +190,7 @@ class Session:
         self.open[request.id] = request
         if not request.operation.ordered:
             return True
-        sequence = self._sequences.setdefault((request.kind, request.name), [])
+        sequence = self._sequences.setdefault(request.line, [])
         sequence.append(request)
         return len(sequence) == 1
 
@@ -194,16 +200,16 @@ class Session:
         self.remember(request.id, reply)
         if not request.operation.ordered:
             return None
-        sequence = self._sequences[request.kind, request.name]
+        sequence = self._sequences[request.line]
         was_first = sequence[0] is request
         sequence.remove(request)
         if not sequence:
-            del self._sequences[request.kind, request.name]
+            del self._sequences[request.line]
         return sequence[0] if sequence and was_first else None
 
     def sequence_of(self, request: Request) -> list[Request]:
         """The open requests that this one takes its turn among, in order."""
-        return list(self._sequences[request.kind, request.name]) if request.operation.ordered else [request]
+        return list(self._sequences[request.line]) if request.operation.ordered else [request]
 
     def note_progress(self, request: Request) -> Reply:
         self.replies[request.id] = reply = Reply({"partial": request.applied})

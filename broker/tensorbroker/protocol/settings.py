@@ -64,6 +64,11 @@ def check_priorities(priorities: Array) -> float:
     return highest
 
 
+def check_step_priorities(priorities: Array) -> float:
+    """The same for the steps of a table with a `length`, where NaN stands for none."""
+    return check_priorities(np.where(np.isnan(priorities), 0.0, priorities))
+
+
 def require_prioritized(name: str, settings: Settings) -> None:
     if not settings["alpha"]:
         raise Invalid(
@@ -117,7 +122,20 @@ def _frames(name: str, value: Any) -> dict[str, int] | None:
     return {field: integer(f"{name}[{quote(field)}]", value[field]) for field in sorted(value)} or None
 
 
-def _flag(name: str, value: Any) -> bool:
+def _names(name: str, value: Any) -> list[str] | None:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(field, str) for field in names):
+        raise Invalid(f"{name} must list the names of fields, like ['tokens'], not {quote(value)}")
+    return sorted(set(names)) or None
+
+
+def _seed(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) < 1 << 64:
+        raise Invalid(f"{name} must be a whole number from 0 to 2**64 - 1, not {quote(value)}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise Invalid(f"{name} must be True or False, not {quote(value)}")
     return bool(value)
@@ -139,8 +157,13 @@ _KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # Each setting has a check 
         "samples_per_insert": (_ratio, None),
         "slack": (number, None),
         "frames": (_frames, None),
-        "compress": (_flag, True),
+        "compress": (flag, True),
         "shard": (place, None),
+        "length": (integer, None),
+        "stride": (integer, 1),
+        "pad": (flag, False),
+        "seed": (_seed, None),
+        "ragged": (_names, None),
     },
     "queue": {
         "capacity": (integer, None),
@@ -153,6 +176,13 @@ _KNOWN: dict[str, dict[str, tuple[Check, Any]]] = {  # Each setting has a check 
     "store": {},
     "weights": {},
 }
+
+# A table's settings have these only if it uses them, since older peers and journals refuse a name that they lack.
+_LATER = "length", "stride", "pad", "seed", "ragged"
+
+
+def value_in(kind: str, settings: Settings, name: str) -> Any:
+    return settings.get(name, _KNOWN[kind][name][1])
 
 
 def checked(kind: str, passed: Any) -> Settings:
@@ -173,6 +203,7 @@ def creates(kind: str, passed: Settings) -> bool:
 def completed(kind: str, passed: Settings) -> Settings:
     """All the settings of a new resource. Refuses those that could never work together."""
     settings = {name: default for name, (_, default) in _KNOWN[kind].items()} | passed
+    unused = []
     if kind == "replay":
         capacity, min_size, ratio = settings["capacity"], settings["min_size"], settings["samples_per_insert"]
         if capacity is not None and min_size > capacity:
@@ -184,6 +215,19 @@ def completed(kind: str, passed: Settings) -> Settings:
             raise Invalid("slack is the leeway of samples_per_insert, which is not set")
         if ratio is not None and settings["slack"] is None:
             settings["slack"] = min(max(1024.0, 64 * ratio), sys.float_info.max)
+        _check_windows(settings)
+        for name in _LATER:
+            if settings["length" if name in ("stride", "pad") else name] is None:
+                unused.append(name)
     if kind == "queue" and settings["max_lag"] is not None and settings["weights"] is None:
         raise Invalid("max_lag counts versions of some weights: name them with weights=")
-    return settings
+    return {name: value for name, value in settings.items() if name not in unused}
+
+
+def _check_windows(settings: Settings) -> None:
+    length, capacity, shards = settings["length"], settings["capacity"], (settings["shard"] or (0, 1))[1]
+    if length is None and (settings["stride"] != 1 or settings["pad"]):
+        raise Invalid("stride and pad say how windows are cut, so they need length")
+    if length is not None and capacity is not None and length > capacity // shards:
+        share = f", over {shards} shards," if shards > 1 else ""
+        raise Invalid(f"capacity {capacity:,}{share} holds no window of length {length:,}")

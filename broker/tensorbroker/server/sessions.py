@@ -95,6 +95,7 @@ class Sessions:
     def dismiss(self, session: Session, now: float, reason: str = "closed") -> None:
         """Forgets a client that said goodbye, or can no longer come back."""
         self._disconnect(session, now, reason)
+        session.dismissed = True
         self._engine.forget(session, now)
         session.confirm(list(session.replies))
         del self.by_id[session.id]

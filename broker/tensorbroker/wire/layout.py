@@ -1,7 +1,8 @@
 """A layout describes a value: its tree, with small scalars in place, and where each other leaf's bytes lie.
 
 It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form that `tree.py` describes.
-The entry of a leaf that was cast from a wider dtype ends with "cast".
+The entry of a leaf that was cast from a wider dtype ends with "cast". In a table's schema, that of a field whose size
+varies ends with "ragged".
 
 The broker's loop parses the layout of every value that arrives. A large model has many leaves but few distinct
 entries, so each of those is checked once, and the result is cached.
@@ -38,13 +39,18 @@ class Leaf(NamedTuple):
     shape: tuple[int, ...]
     nbytes: int
     cast: bool = False  # The leaf was cast from a wider dtype.
+    ragged: bool = False  # Its first dimension varies from item to item, and is given as 0.
 
     @property
     def entry(self) -> tuple[Any, ...]:
-        return (self.kind, self.dtype, self.shape, "cast") if self.cast else (self.kind, self.dtype, self.shape)
+        return self.kind, self.dtype, self.shape, *(["cast"] if self.cast else ["ragged"] if self.ragged else [])
 
     def __str__(self) -> str:
-        return f"{describe(self.dtype)} {self.shape}"
+        if not self.ragged:
+            return f"{describe(self.dtype)} {self.shape}"
+        if self.kind in ("str", "bytes"):
+            return self.kind
+        return f"{describe(self.dtype)} {str(self.shape).replace('0', 'n', 1)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +169,7 @@ def _unpacker(data: bytes) -> Any:
 
 
 def _leaf(entry: Any) -> Leaf:
-    whole = type(entry) is list and (len(entry) == 3 or entry[3:] == ["cast"])
+    whole = type(entry) is list and (len(entry) == 3 or entry[3:] in (["cast"], ["ragged"]))
     kind, dtype, shape = entry[:3] if whole else (None, None, None)
     if not (type(kind) is str and kind in KINDS and type(dtype) is str and type(shape) is list):
         raise Invalid(f"a leaf must be [kind, dtype, shape], not {quote(entry)}")
@@ -173,5 +179,5 @@ def _leaf(entry: Any) -> Leaf:
         empty = 0 in shape
         extent = math.prod(filter(None, shape) if empty else shape) * STORAGE[dtype].itemsize
         if extent < (_WIDEST_EMPTY if empty else 1 << 63) and not (shape and kind in ("scalar", "complex")):
-            return Leaf(kind, dtype, tuple(shape), 0 if empty else extent, len(entry) == 4)
+            return Leaf(kind, dtype, tuple(shape), 0 if empty else extent, "cast" in entry[3:], "ragged" in entry[3:])
     raise Invalid(f"a {kind} leaf has the impossible shape {quote(shape)}")

@@ -1,22 +1,24 @@
-"""A table's schema: the layout of one item, with every leaf an array.
+"""A table's schema: the layout of one item, with every leaf an array, or of a size that varies (`ragged.py`).
 
 A batch travels as columns, in the order of their paths, so that the order of a dict's keys does not matter.
 """
 
+import contextlib
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, a_type
+from tensorbroker._errors import Invalid, a_type, quote
 from tensorbroker._limits import Limits
-from tensorbroker.wire import header, leaves, mismatch
+from tensorbroker.wire import header, leaves, mismatch, ragged
 from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
-from tensorbroker.wire.tree import Path, dotted, flatten, map_leaves, name_of
+from tensorbroker.wire.tree import BranchOf, Path, as_branch, dotted, flatten, map_leaves, name_of, nodes_of
 from tensorbroker.wire.value import ArraySpec, Value
 
 
@@ -35,6 +37,8 @@ FLOAT64 = Column(np.dtype("<f8"), (), 8)
 SAMPLE_INFO = INT64, FLOAT32, FLOAT32
 """The ids, weights and probabilities that lead a sample."""
 
+_RAGGED = Column(np.dtype(object), (), 0)
+_NUMBERS = frozenset({bool, int, float, complex})
 _ARRAYS, _FORM = {np.ndarray}, operator.attrgetter("dtype", "shape")
 
 
@@ -71,17 +75,22 @@ class Schema:
             raise Invalid("an item must hold at least one field, and every field must be an array or a tensor")
         self.fields: dict[Path, Leaf] = {path: layout.leaves[found[path]] for path in sorted(found, key=_rank)}
         for path, leaf in self.fields.items():
-            if leaf.kind not in ("numpy", "torch") or len(leaf.shape) >= MAX_DIMENSIONS - 1:
+            is_sound = ragged.is_sound(leaf) if leaf.ragged else leaf.kind in ("numpy", "torch")
+            if not is_sound or len(leaf.shape) >= MAX_DIMENSIONS - 1:
                 raise Invalid(f"{name_of(path)} is a {leaf.kind} of {leaf}, which a table cannot hold")
-        self.columns = [Column(STORAGE[leaf.dtype], leaf.shape, leaf.nbytes) for leaf in self.fields.values()]
+        self.columns = [
+            _RAGGED if leaf.ragged else Column(STORAGE[leaf.dtype], leaf.shape, leaf.nbytes)
+            for leaf in self.fields.values()
+        ]
+        self.ragged = {index: leaf for index, leaf in enumerate(self.fields.values()) if leaf.ragged}  # By column.
         self.names = [dotted(path) for path in self.fields]
-        self.item_bytes = sum(column.nbytes for column in self.columns)
+        self.item_bytes = sum(column.nbytes for column in self.columns)  # This leaves out the ragged fields.
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
         self._indices = [found[path] for path in self.fields]
         # The rest lets `take` and `build` handle a flat dict of NumPy arrays without walking it.
         flat = all(len(path) == 1 for path in found)
         self._keys = {path[0]: column for column, path in enumerate(self.fields)} if flat else {}
-        plain = all(leaf.kind == "numpy" and leaf.dtype not in EXOTIC for leaf in layout.leaves)
+        plain = all(leaf.kind == "numpy" and leaf.dtype not in EXOTIC for leaf in layout.leaves) and not self.ragged
         plain = plain and type(item) is dict and item.keys() == self._keys.keys()
         self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
         self._last_forms: list[Any] = []
@@ -91,36 +100,38 @@ class Schema:
         if other.fields.keys() != self.fields.keys():
             raise self._misfit(other._skeleton(), "in the item")
         for path, leaf in self.fields.items():
-            _require_leaf(path, leaf, other.fields[path].dtype, other.fields[path].shape)
+            given = other.fields[path]
+            if (leaf.ragged or given.ragged) and str(leaf) != str(given):
+                raise Invalid(f"{name_of(path)} is {given}, but the table holds {leaf}")
+            _require_leaf(path, leaf, given.dtype, given.shape)
 
-    def take(self, batch: Any) -> tuple[int, list[Array]]:
-        """A batch's length and views of its columns. Raises, naming the field, unless it fits."""
-        if self._keys and type(batch) is dict and batch.keys() == self._keys.keys():
-            found = list(map(batch.__getitem__, self._keys))
-            if set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
-                return len(found[0]), found
+    def take(self, tree: Any, axes: int = 1) -> tuple[tuple[int, ...], list[Array]]:
+        """The lengths of a tree's leading axes, and its columns, in which those axes have become one.
+
+        The columns are views where they can be. It raises, naming the field, unless the tree fits.
+        """
+        if self._keys and type(tree) is dict and tree.keys() == self._keys.keys():
+            found = list(map(tree.__getitem__, self._keys))
+            if axes == 1 and set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
+                return (len(found[0]),), found
         else:
-            by_path = flatten(batch)
+            by_path = flatten(tree, self._branch_of(tree))
             if by_path.keys() != self.fields.keys():
-                raise self._misfit(batch, "in the batch")
+                raise self._misfit(tree, "in the batch" if axes else "in the step")
             found = [by_path[path] for path in self.fields]
-        count = -1
-        arrays: list[Array] = []
-        for (path, field), array in zip(self.fields.items(), found, strict=True):
-            dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim else None
-            if dtype is None:
-                _, dtype, array = _dissect_column(array, path)
-            shape = array.shape
-            if dtype != field.dtype or shape[1:] != field.shape:
-                _require_leaf(path, field, dtype, shape[1:])
-            if shape[0] != count and arrays:
-                first = name_of(next(iter(self.fields)))
-                raise Invalid(f"{name_of(path)} has {shape[0]:,} items, but {first} has {count:,}")
-            count = shape[0]
-            arrays.append(array)
-        if all(map(operator.is_, arrays, found)):  # The next batch of the same form then needs no checks.
-            self._last_forms = list(map(_FORM, arrays))
-        return count, arrays
+        shape, columns = _columns(self.fields, found, axes)
+        if axes == 1 and all(map(operator.is_, columns, found)):  # The next batch of the same form needs no checks.
+            self._last_forms = list(map(_FORM, columns))
+        return shape, columns
+
+    def take_part(self, tree: Any, axes: int) -> tuple[tuple[int, ...], dict[int, Array]]:
+        """Like `take`, for a tree that has only some of the fields. The keys are the indices of their columns."""
+        by_path = flatten(tree, self._branch_of(tree))
+        if not by_path or not by_path.keys() <= self.fields.keys():
+            raise self._misfit(tree, "in the update", whole=False)
+        indices = {path: index for index, path in enumerate(self.fields) if path in by_path}
+        shape, columns = _columns({path: self.fields[path] for path in indices}, map(by_path.get, indices), axes)
+        return shape, dict(zip(indices.values(), columns, strict=True))
 
     def build(self, columns: Sequence[Array], revive: Revive) -> Any:
         """The mirror of `take`."""
@@ -128,7 +139,7 @@ class Schema:
             return {key: columns[index] for key, index in self._plain_keys}
         revived: list[Any] = [None] * len(columns)
         for index, leaf, column in zip(self._indices, self.fields.values(), columns, strict=True):
-            revived[index] = revive(leaf, column)
+            revived[index] = ragged.unpack(column, leaf, revive) if leaf.ragged else revive(leaf, column)
         return self._layout.build(revived)
 
     def describe(self) -> dict[str, str]:
@@ -137,11 +148,22 @@ class Schema:
     def _skeleton(self) -> Any:
         return self._layout.build([np.empty(0)] * len(self.fields))
 
-    def _misfit(self, given: Any, place: str) -> Invalid:
+    def _branch_of(self, tree: Any) -> BranchOf:
+        """What is a branch in this tree, where the lists of a ragged field are not."""
+        nodes = []
+        for path in (path for path, leaf in self.fields.items() if leaf.ragged) if self.ragged else ():
+            with contextlib.suppress(LookupError, TypeError):  # The caller will find that the field is missing.
+                nodes.append(functools.reduce(operator.getitem, path, tree))
+        return _stopping_at(nodes)
+
+    def _misfit(self, given: Any, place: str, *, whole: bool = True) -> Invalid:
         """The error for a tree whose paths are not the table's."""
-        causes, extra, absent = mismatch.compare(given, self._skeleton(), (place, "in the table"))
-        causes += [f"{name_of(path)} ({self.fields[path]}) is missing" for path in absent]
+        causes, extra, absent = mismatch.compare(
+            given, self._skeleton(), (place, "in the table"), self._branch_of(given)
+        )
+        causes += [f"{name_of(path)} ({self.fields[path]}) is missing" for path in absent if whole]
         causes += [f"{name_of(path)} is not a field" for path in extra]
+        causes = causes or [f"there is no field {place}"]
         known = ", ".join(map(name_of, list(self.fields)[:20]))
         return Invalid(f"{'; '.join(causes[:10])}. The table's fields are {known}")
 
@@ -155,32 +177,77 @@ def schema_of(data: bytes, limits: Limits) -> Schema:
     return Schema(data, limits)
 
 
-def infer(tree: Any, limits: Limits, *, batched: bool) -> Schema:
-    """The schema of one item, or of the items of a batch."""
+def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str] = ()) -> Schema:
+    """The schema of the items in a tree whose leaves have so many leading axes."""
+    nodes = {path: node for path, (node, _) in nodes_of(tree).items()}
+    named = {path for path in nodes if dotted(path) in ragged_names}
+    branch_of = _stopping_at([node for path, node in nodes.items() if path in named or ragged.text_kind(node, axes)])
+    found = flatten(tree, branch_of)
+    if unknown := set(ragged_names).difference(map(dotted, found)):
+        raise Invalid(
+            f"ragged names {quote(min(unknown))}, which is not among the fields {quote([*map(dotted, found)])}"
+        )
 
-    def entry(leaf: Any, path: Path) -> tuple[str, str, tuple[int, ...]]:
-        if batched:
-            kind, dtype, array = _dissect_column(leaf, path)
-            return kind, dtype, array.shape[1:]
-        kind, dtype, array = dissect_at(np.asarray(leaf) if isinstance(leaf, int | float | complex) else leaf, path)
-        return "numpy" if kind == "scalar" else kind, dtype, array.shape
+    def entry(leaf: Any, path: Path) -> tuple[Any, ...]:
+        if path in named or ragged.text_kind(leaf, axes):
+            return ragged.infer(leaf, axes, path).entry
+        kind, dtype, array = _dissect(leaf, path, axes)
+        return "numpy" if kind == "scalar" else kind, dtype, array.shape[axes:]
 
-    entries = [entry(leaf, path) for path, leaf in flatten(tree).items()]
-    skeleton = Flat(map_leaves(lambda path, leaf: np.empty(0), tree), limits).layout.tree
+    entries = [entry(leaf, path) for path, leaf in found.items()]
+    skeleton = Flat(map_leaves(lambda path, leaf: np.empty(0), tree, branch_of), limits).layout.tree
     return schema_of(header.dumps((skeleton, entries)), limits)
+
+
+def _stopping_at(nodes: Sequence[Any]) -> BranchOf:
+    known = set(map(id, nodes))
+    return (lambda node: None if id(node) in known else as_branch(node)) if nodes else as_branch
 
 
 def _rank(path: Path) -> list[tuple[bool, Any]]:
     return [(isinstance(key, str), key) for key in path]
 
 
-def _dissect_column(leaf: Any, path: Path) -> tuple[str, str, Array]:
-    if not leaves.is_array(leaf) or not leaf.ndim:
-        what = "a 0-d array" if getattr(leaf, "ndim", None) == 0 else a_type(leaf)
+def _columns(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> tuple[tuple[int, ...], list[Array]]:
+    shape: tuple[int, ...] = ()
+    columns: list[Array] = []
+    for (path, field), array in zip(fields.items(), found, strict=True):
+        if field.ragged:
+            array = ragged.pack(array, axes, path, field)
+        else:
+            dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim >= axes else None
+            if dtype is None:
+                _, dtype, array = _dissect(array, path, axes, field)
+            if dtype != field.dtype or array.shape[axes:] != field.shape:
+                _require_leaf(path, field, dtype, array.shape[axes:])
+        if not axes:
+            columns.append(array[None])
+            continue
+        if columns and array.shape[:axes] != shape:
+            own, first = (" x ".join(f"{length:,}" for length in each) for each in (array.shape[:axes], shape))
+            raise Invalid(f"{name_of(path)} has {own} items, but {name_of(next(iter(fields)))} has {first}")
+        shape = array.shape[:axes]
+        columns.append(array if axes == 1 else array.reshape(math.prod(shape), *array.shape[axes:]))
+    return shape, columns
+
+
+def _dissect(leaf: Any, path: Path, axes: int, field: Leaf | None = None) -> tuple[str, str, Array]:
+    """A leaf's kind, dtype and data. A Python number has no dtype, so it takes its field's if that can hold it."""
+    if axes and (not leaves.is_array(leaf) or leaf.ndim < axes):
+        what = f"a {leaf.ndim}-d array" if hasattr(leaf, "ndim") else a_type(leaf)
+        leading = "first axis is the batch" if axes == 1 else f"first {axes} axes count the items"
         raise Invalid(
-            f"{name_of(path)} must be an array or a tensor whose first axis is the batch, not {what}; "
-            "for one step, pass np.array([value]), or use tb.NStep"
+            f"{name_of(path)} must be an array or a tensor whose {leading}, not {what}; "
+            "for one step, use replay.stream() or tb.NStep, or pass np.array([value])"
         )
+    if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
+        return "scalar", name, np.asarray(leaf)
+    if isinstance(leaf, int | float | complex):
+        dtype = STORAGE[field.dtype] if field and field.dtype not in EXOTIC and type(leaf) in _NUMBERS else None
+        try:
+            leaf = np.asarray(leaf, dtype if dtype is not None and np.result_type(dtype, leaf) == dtype else None)
+        except OverflowError:
+            raise Invalid(f"{name_of(path)} is {quote(leaf)}, which does not fit the table's {dtype}") from None
     return dissect_at(leaf, path)
 
 

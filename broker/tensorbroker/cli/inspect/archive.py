@@ -5,6 +5,7 @@ import shutil
 import tempfile
 import urllib.parse
 import zipfile
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -51,16 +52,16 @@ def _write_columns(
     with contextlib.ExitStack() as files:
         spools: dict[tuple[str, ...], IO[bytes]] = {}
         page: list[Field] = []
-        rows = 0
+        rows: Counter[tuple[str, ...]] = Counter()
         for page in pages:
-            rows += len(page[0].data)
             for path, column in page:
+                rows[path] += len(column)
                 if path not in spools:
                     spools[path] = files.enter_context(tempfile.TemporaryFile(dir=scratch))
                 spools[path].write(column.tobytes())
         for path, column in page:
             with _member(archive, prefix + path) as member:
-                header = {"descr": column.dtype.str, "fortran_order": False, "shape": (rows, *column.shape[1:])}
+                header = {"descr": column.dtype.str, "fortran_order": False, "shape": (rows[path], *column.shape[1:])}
                 np.lib.format.write_array_header_2_0(member, header)
                 spools[path].seek(0)
                 shutil.copyfileobj(spools[path], member)

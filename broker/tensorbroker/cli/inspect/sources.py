@@ -11,15 +11,17 @@ import numpy as np
 
 from tensorbroker._errors import Error, Invalid
 from tensorbroker.client.client import connect
+from tensorbroker.client.replay.scan import Page
 from tensorbroker.config.options import available_memory
 from tensorbroker.core import inspection
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
-from tensorbroker.images import codec as images
 from tensorbroker.journal import folder, records
 from tensorbroker.journal.recovery import Recovery
-from tensorbroker.wire import DEEPEST, EXOTIC, FLOAT64, INT64, Array, Header, Leaf, Limits, Value, codec, schema_of
+from tensorbroker.protocol.steps import LAST
+from tensorbroker.wire import DEEPEST, EXOTIC, Array, Header, Leaf, Limits, Value, codec, ragged
+from tensorbroker.wire.dtypes import STORAGE
 from tensorbroker.wire.tree import flatten
 
 Resource = dict[str, Any]
@@ -128,15 +130,20 @@ def _flaws(path: Path, is_newest: bool) -> list[str]:
     return []
 
 
-def _columns(page: Header, value: Value) -> list[Field]:
-    schema, settings = schema_of(page["schema"], _ANY), page["settings"]
-    form = images.codec_for(schema, settings["frames"], settings["compress"])
-    info = {"ids": INT64, "priorities": FLOAT64} if settings["alpha"] else {"ids": INT64}
-    arrays, groups = form.split(value, [*info.values(), *form.columns], page["count"], page["sections"])
-    columns = form.expanded(arrays[len(info) :], groups, np.empty)
-    fields = [Field((name,), array) for name, array in zip(info, arrays, strict=False)]
-    for (path, leaf), column in zip(schema.fields.items(), columns, strict=True):
-        fields.append(Field(("data", *map(str, path), *_suffix(leaf)), column))
+def _columns(header: Header, value: Value) -> list[Field]:
+    page = Page.read(header, value, _ANY)
+    info = {"ids": page.ids, "priorities": page.priorities}
+    if page.marks is not None:
+        info |= {"episodes": page.marks[:, 0], "last": page.marks[:, 1] & LAST > 0}
+    fields = [Field((name,), array) for name, array in info.items() if array is not None]
+    for (path, leaf), column in zip(page.codec.schema.fields.items(), page.expanded(), strict=True):
+        name = "data", *map(str, path), *_suffix(leaf)
+        if leaf.ragged:  # Without pickle, an array cannot hold values of several sizes.
+            rows = np.frombuffer(b"".join(column), STORAGE[leaf.dtype]).reshape(-1, *leaf.shape[1:])
+            lengths = np.array([len(data) // ragged.unit_of(leaf) for data in column])
+            fields += Field((*name, "lengths"), lengths), Field((*name, "values"), rows)
+        else:
+            fields.append(Field(name, column))
     return fields
 
 

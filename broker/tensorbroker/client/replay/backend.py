@@ -6,10 +6,14 @@ from typing import Any, Protocol, TypeVar
 from tensorbroker.client.connection import Carrier, Connection
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.registry import settings_in
-from tensorbroker.client.replay.state import Description, TableState
-from tensorbroker.images.codec import Allocate, codec_for
+from tensorbroker.client.replay.description import Description, Pace
+from tensorbroker.client.replay.state import TableState
+from tensorbroker.images.codec import Allocate, ImageCodec, codec_for
+from tensorbroker.images.hint import hint_at_repeats
 from tensorbroker.protocol import Call, Settings
-from tensorbroker.wire import SAMPLE_INFO, Array, Header, Schema, schema_of
+from tensorbroker.protocol.settings import flag
+from tensorbroker.protocol.steps import sample_columns
+from tensorbroker.wire import SAMPLE_INFO, Array, Column, Header, Limits, Schema, schema_of
 
 D = TypeVar("D", bound=Description)
 
@@ -26,18 +30,42 @@ class Backend(Protocol[D]):
             if not state.inserts.is_idle:
                 state.inserts.hurry()
 
+    def write(self, table: D, columns: list[Array], prioritized: bool, paced: bool, deadline: float | None) -> None:
+        """`insert`, for what a user has passed."""
+        state, pace = self.states[0], Pace.PACED
+        if not state.hinted and table.schema is not None and not table.settings["frames"]:
+            state.hinted = True
+            hint_at_repeats(state.name, table.schema, columns)
+        if paced is not True and not flag("paced", paced) and table.is_limited:
+            # The steps of an episode must stay in order, even behind those that the limiter holds.
+            pace = Pace.APART if not table.length and self._is_held(deadline) else Pace.UNPACED
+        self.insert(table, columns, prioritized, pace, deadline)
+
+    def _is_held(self, deadline: float | None) -> bool:
+        """Whether the rate limiter holds an earlier insert of this client."""
+        if any(state.inserts.answered < state.paced_until for state in self.states):
+            self.catch_up(deadline)
+        return any(state.inserts.answered < state.paced_until for state in self.states)
+
     def open(self, deadline: float | None, **fields: Any) -> Settings:
         """Asks for the table's settings, waiting for its creator. A `schema` among the fields fixes the table's."""
 
     def describe(self, deadline: float | None) -> D:
         """This opens the table only the first time, and after the table has changed."""
 
-    def insert(self, table: D, columns: list[Array], prioritized: bool, deadline: float | None) -> None:
-        """Waits for credit, and queues a copy of columns that fit the table. Any priorities are the last column."""
+    def insert(self, table: D, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None) -> None:
+        """Waits for credit, and queues a copy of columns that fit the table. Any marks follow, then any priorities."""
 
-    def update(self, table: D, ids: Array, priorities: Array, deadline: float | None) -> None: ...
+    def update(self, table: D, fields: tuple[int, ...] | None, columns: list[Array], deadline: float | None) -> None:
+        """Likewise for ids, and their new values of these fields, or with None their priorities."""
 
-    def flush(self, deadline: float | None) -> None: ...
+    def flush(self, deadline: float | None, *, only_apart: bool = False) -> None: ...
+
+    def catch_up(self, deadline: float | None) -> None:
+        """Waits for the background writes that nothing holds up."""
+
+    def ask(self, shard: int, verb: str, deadline: float | None, **fields: Any) -> Call:
+        """One call to one broker."""
 
     def raise_failure(self) -> None:
         """Raises what has gone wrong in the background, once."""
@@ -55,7 +83,7 @@ class Backend(Protocol[D]):
         """Whether `unpack` takes long enough for a thread of its own."""
 
     def unpack(self, call: Call, allocate: Allocate) -> tuple[Schema, list[Array]]:
-        """A batch's schema, and its ids, importance weights, probabilities and columns."""
+        """A batch's schema, and its ids, importance weights, probabilities and columns, then any steps' ids."""
 
 
 class SingleBroker(Backend[Description]):
@@ -79,21 +107,31 @@ class SingleBroker(Backend[Description]):
             self._table = table = Description(settings, self._address, self.connection.status.limits)
         return table
 
-    def insert(self, table: Description, columns: list[Array], prioritized: bool, deadline: float | None) -> None:
-        inserts = self._state.inserts
-        if not inserts.has_credit():
-            self.connection.wait_for(inserts, inserts.has_credit, deadline)
-        self._state.add_rows(table, columns, prioritized)
+    def insert(
+        self, table: Description, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None
+    ) -> None:
+        batcher = self._state.batcher(table, pace)
+        if not batcher.has_credit():
+            self.connection.wait_for(batcher, batcher.has_credit, deadline)
+        self._state.add_rows(table, columns, prioritized, pace)
 
-    def update(self, table: Description, ids: Array, priorities: Array, deadline: float | None) -> None:
-        updates = self._state.updates
-        if not updates.has_credit():
-            self.connection.wait_for(updates, updates.has_credit, deadline)
-        self._state.add_updates(table, ids, priorities)
+    def update(
+        self, table: Description, fields: tuple[int, ...] | None, columns: list[Array], deadline: float | None
+    ) -> None:
+        batcher = self._state.batcher(table, None)
+        if not batcher.has_credit():
+            self.connection.wait_for(batcher, batcher.has_credit, deadline)
+        self._state.add_updates(table, fields, columns)
 
-    def flush(self, deadline: float | None) -> None:
-        for writer in self._state.writers:
+    def flush(self, deadline: float | None, *, only_apart: bool = False) -> None:
+        for writer in [self._state.updates] if only_apart else self._state.writers:
             self.connection.flush(writer, deadline)
+
+    def catch_up(self, deadline: float | None) -> None:
+        self.connection.catch_up(deadline)
+
+    def ask(self, shard: int, verb: str, deadline: float | None, **fields: Any) -> Call:
+        return self.connection.call({"op": f"replay.{verb}", **self._address, **fields}, deadline=deadline)
 
     def raise_failure(self) -> None:
         for writer in self._state.writers:
@@ -101,9 +139,9 @@ class SingleBroker(Backend[Description]):
                 writer.raise_failure()
 
     def count(self) -> int:
-        self.connection.catch_up(None)
+        self.catch_up(None)
         self.raise_failure()
-        return int(self.connection.call({"op": "replay.len", **self._address}).result["len"])
+        return int(self.ask(0, "len", None).result["len"])
 
     def request(self, fields: Header) -> Call:
         return Call({"op": "replay.sample", **self._address, **fields})
@@ -112,8 +150,13 @@ class SingleBroker(Backend[Description]):
         return "frames" in call.result
 
     def unpack(self, call: Call, allocate: Allocate) -> tuple[Schema, list[Array]]:
-        schema = schema_of(call.result["schema"], self.connection.status.limits)
-        codec = codec_for(schema, call.result.get("frames"), True)
-        form = [*SAMPLE_INFO, *codec.columns]
+        codec, columns = form_of(call.result, self.connection.status.limits)
+        form = [*SAMPLE_INFO, *columns]
         arrays, images = codec.split(call.received[0], form, call.header["count"], call.result.get("sections"))
-        return schema, arrays[:3] + codec.expanded(arrays[3:], images, allocate)
+        return codec.schema, arrays[:3] + codec.expanded(arrays[3:], images, allocate)
+
+
+def form_of(reply: Header, limits: Limits) -> tuple[ImageCodec, list[Column]]:
+    """How the items in the reply to a sample travel, and the columns of one."""
+    codec = codec_for(schema_of(reply["schema"], limits), reply.get("frames"), reply.get("compress", True))
+    return codec, sample_columns(codec.columns, reply.get("length"))

@@ -1,23 +1,27 @@
 """The handle of a replay table."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.handle import Handle, declare
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.prefetch import Batches
+from tensorbroker.client.replay import saving
 from tensorbroker.client.replay.backend import Backend
+from tensorbroker.client.replay.description import Description
+from tensorbroker.client.replay.inputs import fitted, ids_of, priorities_of
 from tensorbroker.client.replay.sample import Sample, SampleSource
+from tensorbroker.client.replay.scan import Part, Scan
 from tensorbroker.client.replay.state import TableState
-from tensorbroker.images.codec import hint_at_frames
+from tensorbroker.client.replay.stream import Stream
 from tensorbroker.protocol import Settings, integer
-from tensorbroker.protocol.settings import check_priorities, require_prioritized
-from tensorbroker.wire import FLOAT64, INT64, Array, Header, leaves
-from tensorbroker.wire.schema import infer
+from tensorbroker.protocol.settings import require_prioritized
+from tensorbroker.protocol.steps import require_steps
+from tensorbroker.wire import Array, Header, Schema
 
 MakeBackend = Callable[[Connector, Sequence[Header]], Backend[Any]]
 
@@ -40,27 +44,28 @@ class Replay(Handle):
         ]
         self._address, self._make_backend = self._addresses[0], make_backend
 
-    def insert(self, batch: Any, priorities: Any = None, *, timeout: float | None = None) -> None:
+    def insert(self, batch: Any, priorities: Any = None, *, paced: bool = True, timeout: float | None = None) -> None:
         """Adds a batch: a tree whose leaves share a first axis. It is copied, then sent in the background.
 
-        Without priorities, its items get the highest that the table has lately been given.
+        Without priorities, its items get the highest that the table has lately been given. With `paced=False` they
+        earn no samples, and the rate limiter never holds them.
         """
-        backend, deadline = self._local(), deadline_of(timeout)
-        backend.raise_failure()
-        while True:
-            table = backend.describe(deadline)
-            schema = table.schema or infer(batch, backend.connection.status.limits, batched=True)
-            count, columns = schema.take(batch)
+
+        def take(table: Description, schema: Schema) -> list[Array]:
+            require_steps(self.name, table.length, False)
+            shape, columns = schema.take(batch)
             if priorities is not None:
                 require_prioritized(self.name, table.settings)
-                columns.append(_priorities(priorities, count))
-            if table.schema is not None:
-                break
-            backend.open(deadline, schema=schema.data)  # The first batch is sound, so it may fix the table's fields.
-        if not (backend.states[0].hinted or table.images):
-            backend.states[0].hinted = True
-            hint_at_frames(self.name, schema)
-        backend.insert(table, columns, priorities is not None, deadline)
+                columns.append(priorities_of(priorities, shape))
+            return columns
+
+        backend, deadline = self._local(), deadline_of(timeout)
+        table, columns = fitted(backend, batch, 1, take, deadline)
+        backend.write(table, columns, priorities is not None, paced, deadline)
+
+    def stream(self, num_envs: int | None = None) -> Stream:
+        """A writer of steps, in order, from one environment or from a vector of `num_envs`."""
+        return Stream(self.name, self._local, num_envs)
 
     def update_priorities(self, ids: Any, priorities: Any, *, timeout: float | None = None) -> None:
         """Sent in the background. Ids of evicted items are skipped and counted; of duplicates, the last wins."""
@@ -68,8 +73,31 @@ class Replay(Handle):
         backend.raise_failure()
         table = backend.describe(deadline)
         require_prioritized(self.name, table.settings)
-        ids = _ids(ids, backend.states[0].sampled_ids, table.settings["capacity"] or 1 << 24)
-        backend.update(table, ids, _priorities(priorities, len(ids)), deadline)
+        ids = ids_of(ids, backend, table)
+        backend.update(table, None, [ids, priorities_of(priorities, ids.shape)], deadline)
+
+    def update(self, ids: Any, fields: Any, *, timeout: float | None = None) -> None:
+        """Overwrites some fields, in the background. `fields` is any part of the tree, with the axes of `ids`.
+
+        Evicted ids and -1 are skipped; of duplicates, the last wins. Frames and ragged fields cannot be overwritten.
+        """
+        backend, deadline = self._local(), deadline_of(timeout)
+        backend.raise_failure()
+        if (table := backend.describe(deadline)).codec is None:
+            backend.open(deadline)  # Another client may have fixed the fields since this one asked.
+            table = backend.describe(deadline)
+        ids = ids_of(ids, backend, table, any_shape=True)
+        if table.codec is None:
+            return  # The table is empty, so all of these have been evicted.
+        shape, columns = table.codec.schema.take_part(fields, ids.ndim)
+        if shape != ids.shape:
+            raise Invalid(f"the ids have shape {ids.shape}, but the fields of the update begin with {shape}")
+        if refused := [table.codec.schema.names[field] for field in columns.keys() - table.codec.fixed]:
+            raise Invalid(f"{quote(min(refused))} holds frames, text or ragged arrays, which cannot be overwritten")
+        arrays = [ids := ids.reshape(-1), *columns.values()]
+        if (is_padding := ids == -1).any():
+            arrays = [array[~is_padding] for array in arrays]
+        backend.update(table, tuple(columns), arrays, deadline)
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has acknowledged every insert and update so far. After a `Timeout` they go on."""
@@ -94,6 +122,22 @@ class Replay(Handle):
             self._connector, lambda: SampleSource(self._local(), batch_size, beta, device, ahead), prefetch, timeout
         )
 
+    def scan(self, batch_size: int, *, timeout: float | None = None) -> Iterator[Part]:
+        """Every item that is here now, once and oldest first, `batch_size` at a time. It moves no rate limiter.
+
+        Items that are evicted before their turn are left out. `timeout` is for each wait on the broker.
+        """
+        count = integer("the batch size", batch_size)
+        return Scan(self._local(), timeout).parts(count)
+
+    def save(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Writes the table to one file, which takes the place of any other only once it is whole."""
+        saving.save(Scan(self._local(), timeout), Path(path))
+
+    def load(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
+        """Adds the items of a saved table, unpaced. If there is no table, it makes one with the file's settings."""
+        saving.load(self._local(), self._address, Path(path), timeout)
+
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""
         return self._local().count()
@@ -106,45 +150,3 @@ class Replay(Handle):
         state, key = self._connector.connection.resource(TableState, self.name), self._address["settings"]
         backend: Backend[Any] | None = state.backends.get(key)
         return backend or state.backends.setdefault(key, self._make_backend(self._connector, self._addresses))
-
-
-def _ids(given: Any, sampled: Array | None, capacity: int) -> Array:
-    """No item's id fits 32 bits. Ids that were widened again are told from made-up ones by their low bits."""
-    ids = _vector("ids", given, "iu", None)
-    if len(ids) and (ids.itemsize < INT64.nbytes or _are_low_bits(int(ids[0]), sampled, capacity)):
-        raise Invalid(
-            f"these ids ({ids.dtype}) have lost their high bits, and so name no item; JAX narrows integers to 32 bits, "
-            "so keep the int64 ids of a sample out of it"
-        )
-    return ids.astype(INT64.dtype, copy=False)
-
-
-def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:
-    if sampled is None or not 1 << 16 < abs(number) < 1 << 32:
-        return False
-    return bool((np.abs((sampled - number).astype(np.int32)) <= within).any())
-
-
-def _priorities(given: Any, count: int) -> Array:
-    priorities = _vector("priorities", given, "fiu", count).astype(FLOAT64.dtype, copy=False)
-    if count:
-        check_priorities(priorities)
-    return priorities
-
-
-def _vector(name: str, given: Any, kinds: str, count: int | None) -> Array:
-    """A checked column, from a list, an array or a tensor on any device."""
-    if type(given) is not np.ndarray:
-        if leaves.is_tensor(given):
-            given = given.detach().cpu()
-            given = (given.double() if given.is_floating_point() else given).numpy()
-        try:
-            given = np.asarray(given)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise Invalid(f"{name} must be a list, an array or a tensor of numbers: {error}") from None
-    if given.dtype.kind not in kinds and given.size:
-        raise Invalid(f"{name} must be {'numbers' if 'f' in kinds else 'integers'}, not {given.dtype}")
-    vector: Array = given[:, 0] if given.shape[1:] == (1,) else given
-    if vector.ndim != 1 or count not in (None, len(vector)):
-        raise Invalid(f"{name} has shape {given.shape}, but must have shape ({'n' if count is None else count},)")
-    return vector

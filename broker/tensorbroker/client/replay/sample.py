@@ -1,8 +1,11 @@
 """What sampling a table returns, and how the replies of its backend become that."""
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from tensorbroker._errors import Finished
 from tensorbroker.client.device import Staged
@@ -10,14 +13,15 @@ from tensorbroker.client.prefetch import Source
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.protocol import Call, integer, number
-from tensorbroker.wire import Leaf, Revive, leaves
+from tensorbroker.wire import Array, Leaf, Revive, leaves
 
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
+_MASK_AS_ARRAY, _MASK_AS_TENSOR = Leaf("numpy", "|b1", (), 1), Leaf("torch", "|b1", (), 1)
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """A batch from a table. The last three are tensors if the data holds any, else NumPy arrays."""
+    """A batch from a table. All but `data` are tensors if the data holds any, else NumPy arrays."""
 
     data: Any
     ids: Any
@@ -26,6 +30,22 @@ class Sample:
     """float32 importance weights, of which the largest is 1."""
     probabilities: Any
     """float32: the chance that one draw had of picking each item."""
+
+    @property
+    def step_ids(self) -> Any:
+        """In a sample of windows: int64, on the CPU, for `update`, and -1 after an episode's end. Else None."""
+
+    @property
+    def mask(self) -> Any:
+        """In a sample of windows: false after an episode's end. Else None."""
+
+
+@dataclass(frozen=True, slots=True)
+class WindowSample(Sample):
+    """A class of its own, so that any other sample has the same four fields in every release."""
+
+    step_ids: Any = field()
+    mask: Any = field()
 
 
 class SampleSource(Source[Sample]):
@@ -40,6 +60,7 @@ class SampleSource(Source[Sample]):
         self.connection, self.carrier = backend.connection, backend.carrier
         self._fields = {"count": integer("the batch size", batch_size), **({"ahead": ahead} if ahead else {})}
         self._overtakes = ahead if ahead > 1 else 0  # This lets a quick learner's updates share a message.
+        self._is_seeded = False
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
 
@@ -50,13 +71,18 @@ class SampleSource(Source[Sample]):
             if "ahead" not in self._fields:
                 raise
             self.state.inserts.fail(failure)  # An iterator would stop in silence, though perhaps only a reset came.
-        if self._backend.describe(deadline).settings["samples_per_insert"] is not None:
+        table = self._backend.describe(deadline)
+        self._is_seeded = table.is_seeded
+        if table.is_limited:
             self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
 
     def request(self) -> Call:
         beta = number("beta", self._beta()) if callable(self._beta) else self._beta
         call = self._backend.request({**self._fields, "beta": beta})
-        call.overtakes = self._overtakes
+        if self._is_seeded:  # It must keep its place among this client's writes.
+            self.state.last_request = call
+        else:
+            call.overtakes = self._overtakes
         return call
 
     def is_outdated(self, call: Call, deadline: float | None) -> bool:
@@ -69,11 +95,24 @@ class SampleSource(Source[Sample]):
         schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
         leaf = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
         self.state.sampled_ids = ids = ids.copy()
+        step_ids = columns.pop().copy() if len(columns) > len(schema.columns) else None
+        if step_ids is not None and not (mask := step_ids >= 0).all():
+            _blank(columns, ~mask)
 
         def build(revive: Revive) -> Sample:
             # These and the ids are copies, because users keep them for long, and a view would pin the whole batch.
-            own_weights, own_probabilities = revive(leaf, weights.copy()), revive(leaf, probabilities.copy())
-            own_ids = leaves.to_tensor("<i8", ids) if leaves.is_tensor(own_weights) else ids
-            return Sample(schema.build(columns, revive), own_ids, own_weights, own_probabilities)
+            chances = revive(leaf, weights.copy()), revive(leaf, probabilities.copy())
+            on_cpu = functools.partial(leaves.to_tensor, "<i8") if leaves.is_tensor(chances[0]) else np.asarray
+            fields = schema.build(columns, revive), on_cpu(ids), *chances
+            if step_ids is None:
+                return Sample(*fields)
+            return WindowSample(
+                *fields, on_cpu(step_ids), revive(_MASK_AS_TENSOR if schema.holds_tensors else _MASK_AS_ARRAY, mask)
+            )
 
         return self._delivery.stage(build)
+
+
+def _blank(columns: list[Array], padding: Array) -> None:
+    for column in columns:
+        column[padding] = b"" if column.dtype.hasobject else 0

@@ -1,37 +1,29 @@
 """What a process keeps for one table of one broker, and how rows become that table's background writes."""
 
+import itertools
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tensorbroker.client.batcher import WINDOW, Write
+import numpy as np
+
+from tensorbroker.client.batcher import WINDOW, Batcher, Write
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
+from tensorbroker.client.replay.description import Description, Pace
 from tensorbroker.client.replay.writes import ColumnBatcher
-from tensorbroker.images.codec import ImageCodec, codec_for
+from tensorbroker.images.codec import ImageCodec
 from tensorbroker.images.dedup import Deduplicator
-from tensorbroker.protocol import Settings
-from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, Limits, schema_of, span
+from tensorbroker.protocol import NEW, Call
+from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, span
 
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
 _MOST_ROWS = 1 << 18  # A message of more items, however narrow, would hold up the broker's loop.
-
-
-class Description:
-    """A table as its broker last described it, with what follows for a writer. It never changes."""
-
-    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
-        self.settings, data = settings, settings["like"]
-        self.schema = schema_of(data, limits) if data else None
-        codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
-        self.images = codec if codec and codec.groups else None
-        # The batcher joins writes that have the same header object. These are without priorities, and with them.
-        self.inserts = [
-            {"op": "replay.insert", **address, "schema": data, "prioritized": each} for each in (False, True)
-        ]
-        self.update = {"op": "replay.update", **address}
+_STEP_BYTES = 128  # A step of a table with a `length` costs the broker as much as so many bytes more would.
+_VALUE_BYTES = 64  # Beside its own bytes, a ragged value takes at most so many in a message.
 
 
 class TableState(ResourceState):
@@ -44,39 +36,68 @@ class TableState(ResourceState):
         super().__init__(connection.registry, name)
         self.inserts, self.updates = ColumnBatcher(connection, self.keep), ColumnBatcher(connection, self.keep)
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
-        self.writers += self.inserts, self.updates
+        self.writers += self.inserts, self.updates  # The second also takes the inserts that go apart.
+        self.paced_until = 0  # A limiter may hold the inserts up to this point of their queue.
+        self.last_request: Call | None = None  # If the table has a seed, this is the last request for a sample.
         self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.
         self.sampled_ids: Array | None = None  # These are the ids of the last sample.
         self.hinted = False  # The user has had any hint at `frames=`.
         self.buffers = Buffers(keep=16)  # Samples are unpacked into these.
         self._deduplicators: dict[bool, Deduplicator] = {}  # The keys are the table's `compress`.
+        # Shards take turns by an episode's number, so the first is a multiple of their count.
+        self._episodes = secrets.randbits(55) * (connection.options.shard or (0, 1))[1]
         self._connection, self._numbering = connection, threading.Lock()
 
     def removed(self) -> None:
         super().removed()
         self.buffers, self._deduplicators = Buffers(keep=16), {}
 
-    def add_rows(self, table: Description, columns: Sequence[Array], prioritized: bool) -> None:
+    def new_episodes(self, count: int) -> int:
+        """The first of so many consecutive numbers that no other episode has."""
+        with self._numbering:
+            first, self._episodes = self._episodes, self._episodes + count
+        return first
+
+    def batcher(self, table: Description, pace: Pace | None) -> Batcher:
+        """Where an insert goes, or with None an update. With a seed both share one queue, which keeps their order."""
+        return self.updates if pace is Pace.APART or (pace is None and not table.is_seeded) else self.inserts
+
+    def add_rows(self, table: Description, columns: Sequence[Array], prioritized: bool, pace: Pace) -> None:
         """Queues columns that have been checked, without waiting for credit."""
-        header = table.inserts[prioritized]
+        header = table.insert(prioritized, pace)
+        if self.last_request is not None:
+            self._follow(self.last_request)
         if table.images is None:
-            self._add(table, self._writes(header, columns))
+            self._add(table, pace, self._writes(header, columns))
         elif len(columns[0]):
             with self._numbering:  # Images must reach the broker in the order of their numbers.
-                self._add(table, self._image_writes(table.images, table.settings["max_bytes"], header, columns))
+                self._add(table, pace, self._image_writes(table.images, table.settings["max_bytes"], header, columns))
 
-    def add_updates(self, table: Description, ids: Array, priorities: Array) -> None:
-        self.updates.add(self._writes(table.update, (ids, priorities)))
+    def add_updates(self, table: Description, fields: tuple[int, ...] | None, columns: Sequence[Array]) -> None:
+        """Queues ids, and their new values of these fields, or with None their priorities."""
+        if self.last_request is not None:
+            self._follow(self.last_request)
+        self.batcher(table, None).add(self._writes(table.update(fields), columns))
 
-    def _add(self, table: Description, writes: list[Write]) -> None:
+    def _follow(self, request: Call) -> None:
+        """Waits until the I/O thread has taken a request, which would otherwise send the next write before itself."""
+        if request.state is NEW:
+            taken = threading.Event()
+            self._connection.post(taken.set)
+            self._connection.wait(taken.wait, lambda: None, None)
+        self.last_request = None
+
+    def _add(self, table: Description, pace: Pace, writes: list[Write]) -> None:
         if len(writes) > 1:  # If the table is removed halfway, the broker must refuse the rest.
             first, rest = ({**writes[0].header, "continues": each} for each in (False, True))
             writes = [writes[0]._replace(header=first), *(write._replace(header={**rest}) for write in writes[1:])]
-        if table.settings["samples_per_insert"] is not None:
-            # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
-            share = WINDOW // _LIMITED_AHEAD
-            writes = [Write({**header}, rows, data, max(credit, share)) for header, rows, data, credit in writes]
-        self.inserts.add(writes)
+        if not (table.is_limited and pace is Pace.PACED):
+            self.batcher(table, pace).add(writes)
+            return
+        # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
+        share = WINDOW // _LIMITED_AHEAD
+        self.inserts.add([Write({**header}, rows, data, max(credit, share)) for header, rows, data, credit in writes])
+        self.paced_until = self.inserts.queued
 
     def _writes(self, header: Header, columns: Sequence[Array]) -> list[Write]:
         """Snapshots of the columns: small ones to be joined with their neighbours, large ones cut into chunks."""
@@ -84,7 +105,7 @@ class TableState(ResourceState):
         if size < min(2 * SMALL, self.inserts.message_bytes // 2):
             return [Write(header, count, [column.tobytes() for column in columns], size)] if count else []
         writes = []
-        for rows in _blocks(columns, self.inserts.message_bytes - ALIGN * len(columns)):
+        for rows in _blocks(columns, self.inserts.message_bytes - ALIGN * len(columns), "steps" in header):
             value = self._connection.snapshot(b"", span(rows), rows)
             writes.append(Write(header, len(rows[0]), value, value.size))
         return writes
@@ -99,15 +120,24 @@ class TableState(ResourceState):
         alone = max_bytes is not None and max_bytes < 4 * CHUNK
         size = min(self.inserts.message_bytes * 7 // 8, (max_bytes or 8 * CHUNK) // 8)
         writes: list[Write] = []
-        for rows in _blocks(columns, size):
-            encoded = deduplicator.encode(codec, rows, continued=bool(writes))
+        for rows in _blocks(columns, size, "steps" in header):
+            # What goes apart is mostly a file of many writers' items, whose repeats lie far from each other.
+            encoded = deduplicator.encode(codec, rows, continued=bool(writes) or "apart" in header)
             writes.append(Write({**header} if alone else header, len(rows[0]), encoded, encoded.bytes_held))
         return writes
 
 
-def _blocks(columns: Sequence[Array], size: int) -> Iterator[Sequence[Array]]:
+def _blocks(columns: Sequence[Array], size: int, are_steps: bool) -> Iterator[Sequence[Array]]:
     """The columns in runs of rows, each of `size` bytes at most, or of one row."""
-    count = len(columns[0])
-    step = min(max(size * count // sum([column.nbytes for column in columns]), 1), _MOST_ROWS)
-    for start in range(0, count, step):
-        yield [column[start : start + step] for column in columns] if step < count else columns
+    if (count := len(columns[0])) == 1:
+        yield columns
+        return
+    row = max(sum([column.nbytes for column in columns]) // count + _STEP_BYTES * are_steps, size // _MOST_ROWS, 1)
+    bounds = [*range(0, count, max(size // row, 1)), count]
+    if ragged := [column for column in columns if column.dtype.hasobject]:
+        sizes = np.sum([list(map(len, column)) for column in ragged], axis=0) + row + _VALUE_BYTES * len(ragged)
+        ends, bounds = np.append(0, sizes.cumsum()), [0]
+        while bounds[-1] < count:
+            bounds.append(max(int(ends.searchsorted(ends[bounds[-1]] + size, side="right")) - 1, bounds[-1] + 1))
+    for start, stop in itertools.pairwise(bounds):
+        yield [column[start:stop] for column in columns] if stop - start < count else columns

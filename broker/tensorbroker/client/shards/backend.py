@@ -9,13 +9,13 @@ import numpy as np
 from tensorbroker._errors import Timeout, Unavailable
 from tensorbroker.client.cluster import raise_any
 from tensorbroker.client.lifecycle import Connector
-from tensorbroker.client.replay.backend import Backend
-from tensorbroker.client.replay.state import Description
+from tensorbroker.client.replay.backend import Backend, form_of
+from tensorbroker.client.replay.description import Description, Pace
 from tensorbroker.client.shards.partitioner import Partitioner
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.sampler import Round, Sampler
 from tensorbroker.client.shards.writer import ShardedWriter
-from tensorbroker.images.codec import Allocate, Images, codec_for
+from tensorbroker.images.codec import Allocate, Images
 from tensorbroker.protocol import SHARD_SHIFT, Call, Settings, share_of
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Schema, schema_of
 
@@ -28,14 +28,17 @@ class _ShardedDescription(Description):
         super().__init__(settings, parts.addresses[0], limits)
         shares = [share_of(settings | {"shard": (index, count)}) for index in range(count)]
         self.shares = [Description(*each, limits) for each in zip(shares, parts.addresses, strict=True)]
-        self.partitioner = Partitioner(list(map(_room, self.shares)), frames=bool(settings["frames"]))
+        self.partitioner = Partitioner(
+            list(map(_room, self.shares)), frames=bool(settings["frames"]), seed=settings.get("seed")
+        )
 
 
 class Shards(Backend[_ShardedDescription]):
     def __init__(self, connector: Connector, addresses: Sequence[Header]) -> None:
         self._cluster, self.connection = connector.cluster, connector.connection
         self._parts = TableParts(self._cluster, addresses)
-        self._writer, self.carrier, self.states = ShardedWriter(self._parts), Sampler(self._parts), self._parts.states
+        self._writer, self.states = ShardedWriter(self._parts), self._parts.states
+        self.carrier = self._sampler = Sampler(self._parts)
         self._table: _ShardedDescription | None = None
         self._lock, self._rng = threading.Lock(), np.random.default_rng()
 
@@ -50,38 +53,58 @@ class Shards(Backend[_ShardedDescription]):
             # A description that another thread made meanwhile may have placed rows, which a new one would not count.
             if self._table is None or self._table is table or self._table.schema is None:
                 self._table = _ShardedDescription(settings, self._parts)
+                if self._table.is_seeded:
+                    self._rng, self._sampler.rng = np.random.default_rng(settings["seed"]).spawn(2)
             return self._table
 
     def insert(
-        self, table: _ShardedDescription, columns: list[Array], prioritized: bool, deadline: float | None
+        self, table: _ShardedDescription, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None
     ) -> None:
         for shard in self._cluster.shards:  # All waits come first, so that a Timeout leaves no part of a batch behind.
-            self._writer.await_credit(shard, self.states[shard.index].inserts, deadline)
-        live = [shard.index for shard in self._cluster.await_live(deadline)]
+            self._writer.await_credit(shard, self.states[shard.index].batcher(table, pace), deadline)
+        live, partitioner = [shard.index for shard in self._cluster.await_live(deadline)], table.partitioner
         with self._lock:
-            for index, rows in table.partitioner.deal(len(columns[0]), live):
-                self.states[index].add_rows(table.shares[index], [column[rows] for column in columns], prioritized)
+            dealt = (
+                partitioner.deal_steps(columns[-1 - prioritized], live)
+                if table.length
+                else partitioner.deal(len(columns[0]), live)
+            )
+            for index, rows in dealt:
+                own = [column[rows] for column in columns]
+                self.states[index].add_rows(table.shares[index], own, prioritized, pace)
 
-    def update(self, table: _ShardedDescription, ids: Array, priorities: Array, deadline: float | None) -> None:
-        homes = (ids >> SHARD_SHIFT).clip(0, len(self.states) - 1)  # A shard skips and counts ids that are not its own.
+    def update(
+        self, table: _ShardedDescription, fields: tuple[int, ...] | None, columns: list[Array], deadline: float | None
+    ) -> None:
+        # A shard skips and counts ids that are not its own.
+        homes = (columns[0] >> SHARD_SHIFT).clip(0, len(self.states) - 1)
         shards = [self._cluster.shards[index] for index in np.flatnonzero(np.bincount(homes))]
         for shard in shards:
-            self._writer.await_credit(shard, self.states[shard.index].updates, deadline)
+            self._writer.await_credit(shard, self.states[shard.index].batcher(table, None), deadline)
         for shard in shards:
-            if self.states[shard.index].updates.has_credit() or shard.is_up():
-                own = homes == shard.index
-                self.states[shard.index].add_updates(table.shares[shard.index], ids[own], priorities[own])
+            state, own = self.states[shard.index], homes == shard.index
+            if state.batcher(table, None).has_credit() or shard.is_up():
+                state.add_updates(table.shares[shard.index], fields, [column[own] for column in columns])
             else:
-                self._writer.fail(Unavailable(f"{shard} was down, and missed some priority updates"))
+                self._writer.fail(
+                    Unavailable(f"{shard} was down, and missed some {'' if fields else 'priority '}updates")
+                )
 
-    def flush(self, deadline: float | None) -> None:
-        self._writer.flush(deadline)
+    def flush(self, deadline: float | None, *, only_apart: bool = False) -> None:
+        self._writer.flush(deadline, [state.updates for state in self.states] if only_apart else None)
+
+    def catch_up(self, deadline: float | None) -> None:
+        self._cluster.catch_up(deadline)
+
+    def ask(self, shard: int, verb: str, deadline: float | None, **fields: Any) -> Call:
+        header = {"op": f"replay.{verb}", **self._parts.addresses[shard], **fields}
+        return self._cluster.shards[shard].connection.call(header, deadline=deadline)
 
     def raise_failure(self) -> None:
         self._writer.raise_refusal()
 
     def count(self) -> int:
-        self._cluster.catch_up(None)
+        self.catch_up(None)
         self.raise_failure()
         self._parts.attach(None)
         answers = self._cluster.ask_live(lambda shard: self._parts.call(shard, "len", timeout=0), None).values()
@@ -113,10 +136,8 @@ def _room(share: Description) -> int:
 
 def merge(round: Round, limits: Limits, rng: np.random.Generator, allocate: Allocate) -> tuple[Schema, list[Array]]:
     """Joins the shards' parts in a random order, so that any slice of the batch is a sample of the whole table."""
-    count, result = round.header["count"], round.first_result
-    schema = schema_of(result["schema"], limits)
-    codec = codec_for(schema, result.get("frames"), True)
-    form = [INT64, FLOAT64, *codec.columns]
+    count, (codec, form) = round.header["count"], form_of(round.first_result, limits)
+    schema, form = codec.schema, [INT64, FLOAT64, *form]
     merged = [allocate((count, *column.shape), column.dtype) for column in form]
     ids, masses, *columns = merged
     groups: list[list[Images]] = [[] for _ in codec.groups]

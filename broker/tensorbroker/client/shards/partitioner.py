@@ -2,11 +2,17 @@
 
 In each lap, of as many rows as the table holds, every shard gets exactly its share. So the table fills before it
 evicts, and evicts nearly in order. Within a lap the shard with the most left to get has its turn.
+
+Steps go by their episodes, which a writer numbers upward, so that the shards take turns with them.
 """
 
 import math
-import secrets
 from collections.abc import Sequence
+
+import numpy as np
+
+from tensorbroker.protocol.steps import LAST
+from tensorbroker.wire import Array
 
 _TURN_ROWS = 64  # Small inserts stay with one shard for this many rows, and so share their messages.
 _TURN_INSERTS = 64  # A turn of images lasts this many inserts, as an image that two turns use is stored twice.
@@ -17,11 +23,13 @@ _TURNS_PER_LAP = 16  # Each shard has at least this many turns in a lap.
 class Partitioner:
     """What each shard has left to get in this lap, and whose turn it is. One thread at a time may use it."""
 
-    def __init__(self, shares: Sequence[int], *, frames: bool) -> None:
+    def __init__(self, shares: Sequence[int], *, frames: bool, seed: int | None = None) -> None:
         self._shares, self._left, self._lap = shares, list(shares), sum(shares)
         finest = max(min(shares) // _TURNS_PER_LAP, 1)
         self._turn_rows, self._piece = finest if frames else min(finest, _TURN_ROWS), min(finest, _PIECE)
-        self._start = secrets.randbelow(len(shares))  # Writers that insert little must not all pick one shard.
+        # Writers that insert little must not all pick one shard.
+        self._start = int(np.random.default_rng(seed).integers(len(shares)))
+        self._moved: dict[int, int] = {}  # These open episodes are on other shards, since their own went down.
         self._current = self._rows = self._inserts = -1
 
     def deal(self, count: int, live: Sequence[int]) -> list[tuple[int, slice]]:
@@ -42,6 +50,23 @@ class Partitioner:
             self._left[self._current] -= rows
             self._rows, self._inserts, start = self._rows + rows, self._inserts + 1, start + rows
         return runs
+
+    def deal_steps(self, marks: Array, live: Sequence[int]) -> list[tuple[int, Array]]:
+        """The rows of each shard's steps. An episode leaves a shard only if that is down."""
+        episodes, count = marks[:, 0], len(self._shares)
+        homes = (episodes + self._start) % count
+        if self._moved or len(live) < count:
+            distinct, firsts, places = np.unique(episodes, return_index=True, return_inverse=True)
+            moves = zip(distinct.tolist(), homes[firsts].tolist(), strict=True)
+            homes = np.array([self._home(episode, home, live) for episode, home in moves], np.int64)[places]
+            for episode in episodes[marks[:, 1] & LAST > 0].tolist():
+                self._moved.pop(episode, None)
+        return [(index, np.flatnonzero(homes == index)) for index in set(homes.tolist())]
+
+    def _home(self, episode: int, own: int, live: Sequence[int]) -> int:
+        if (home := self._moved.get(episode, own)) not in live:
+            home = self._moved[episode] = live[episode // len(self._shares) % len(live)]
+        return home
 
     def _next_turn(self, live: Sequence[int]) -> None:
         if not any(self._left[index] for index in live):

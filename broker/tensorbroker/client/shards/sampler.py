@@ -39,7 +39,7 @@ class Sampler:
 
     def __init__(self, parts: TableParts) -> None:
         self._parts, self._cluster, self._first = parts, parts.cluster, parts.cluster.first
-        self._rng = np.random.default_rng()
+        self.rng = np.random.default_rng()
         self._waiting: list[Round] = []
         self._drawing: dict[Round, ScatterGather] = {}
         self._weighing: ScatterGather | None = None
@@ -131,7 +131,7 @@ class Sampler:
             self._end(round, error)
             return
         calls = {}
-        for index, (items, charge) in stats.split(count, self._rng).items():
+        for index, (items, charge) in stats.split(count, self.rng).items():
             if items or charge or stats.replies[index]["told"] != stats.highest:
                 shard = self._cluster.shards[index]
                 calls[shard] = self._parts.call(shard, "draw", **stats.draw_fields(items, charge))

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorbroker.protocol.steps import why_no_window
 from tensorbroker.wire import Array, Header
 
 
 class Portion(NamedTuple):
     items: int
-    charge: int  # The shard's limiter counts so many samples, whichever shard serves them.
+    charge: int  # The shard's limiter counts so many items or windows, whichever shard serves them.
 
 
 class ShardStats:
@@ -24,14 +25,19 @@ class ShardStats:
         sizes, masses, balances = (
             np.array([reply[field] for reply in replies.values()], float) for field in ("size", "mass", "balance")
         )
+        self._windows = [reply["windows"] for reply in replies.values() if reply.get("windows")]
+        self._length = self._windows[0]["length"] if self._windows else 1
+        choices = np.array([each["count"] for each in self._windows], float) if self._windows else sizes
         self.by_mass = bool(masses.any())  # Otherwise every priority is zero, or there are none.
-        self.masses = dict(zip(replies, (masses if self.by_mass else sizes).tolist(), strict=True))
+        self.masses = dict(zip(replies, (masses if self.by_mass else choices).tolist(), strict=True))
         self.highest: float = max(reply["highest"] for reply in replies.values())
         self.item_bytes: int = max(reply["item_bytes"] for reply in replies.values())
         self._size, self._balances = int(sizes.sum()), balances.clip(-1e300, 1e300)
         self._min_size, self._ratio, self._slack = next(iter(replies.values()))["limits"]
         inserted = out_of_reach + sum(reply["inserted"] for reply in replies.values())
-        self._filling = inserted < self._min_size or not self._size
+        self._lacks_windows = inserted >= self._min_size and bool(self._size) and not choices.any()
+        self._evicts = any(reply["inserted"] > reply["size"] for reply in replies.values())
+        self._filling = inserted < self._min_size or not choices.any()
 
     @property
     def limited(self) -> bool:
@@ -44,8 +50,10 @@ class ShardStats:
         """Each shard's portion of a batch. The batch counts against the limiter from now on."""
         charges = counts = _multinomial(count, np.array(list(self.masses.values())), rng)
         if self.limited:
-            charges = _multinomial(count, self._balances - self._balances.min() + count / len(counts), rng)
-            self._balances -= charges
+            charges = _multinomial(
+                count, (self._balances - self._balances.min()) / self._length + count / len(counts), rng
+            )
+            self._balances -= charges * self._length
         return dict(zip(self.replies, map(Portion, counts.tolist(), charges.tolist()), strict=True))
 
     def draw_fields(self, count: int, charge: int) -> Header:
@@ -60,6 +68,11 @@ class ShardStats:
         idle = min((reply["idle"] for reply in self.replies.values() if reply["idle"] is not None), default=None)
         last = "no insert yet" if idle is None else f"last insert {idle:.0f} s ago"
         where = f"its {shards} shards" if len(self.replies) == shards else f"{len(self.replies)} of its {shards} shards"
+        if self._lacks_windows:
+            joined = {name: sum(each[name] for each in self._windows) for name in ("open_episodes", "ended_episodes")}
+            longest = max(self._windows, key=lambda each: each["longest_episode"])
+            why = why_no_window(longest | joined, self._evicts)
+            return f"{table} holds {self._size:,} steps on {where}, and no window: {why}"
         if self._filling:
             return f"{table} holds {self._size:,} of min_size {self._min_size:,} on {where}; {last}"
         return (

@@ -5,7 +5,7 @@ connection's timeout, and only `flush` and `close` tell of its failure.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from tensorbroker._errors import Unavailable, fresh
 from tensorbroker.client.background import BackgroundWriter
@@ -34,8 +34,9 @@ class ShardedWriter(BackgroundWriter):
             self._await(shard, batcher, lambda: batcher.has_credit() or not shard.is_up(), deadline)
             self.raise_refusal()
 
-    def flush(self, deadline: float | None) -> None:
-        waits = [(shard, batcher, batcher.flushed()) for shard, batcher in self._batchers if not batcher.is_idle]
+    def flush(self, deadline: float | None, only: Collection[Batcher] | None = None) -> None:
+        chosen = [(shard, batcher) for shard, batcher in self._batchers if only is None or batcher in only]
+        waits = [(shard, batcher, batcher.flushed()) for shard, batcher in chosen if not batcher.is_idle]
         for _, batcher, _ in waits:
             batcher.hurry()
         for shard, batcher, flushed in waits:

@@ -50,6 +50,20 @@ class Ring:
             for index, column in self._wide.items():
                 column[slots] = batch[index][rows]
 
+    def assign(self, index: int, slots: Array, rows: Array) -> None:
+        """Overwrites one column at these slots. Of duplicate slots, the last wins."""
+        if index in self._wide:
+            self._wide[index][slots] = rows
+        else:
+            field = self._records[str(index)]
+            field[slots] = np.frombuffer(np.ascontiguousarray(rows), field.dtype)
+
+    def column(self, index: int, slots: Array) -> Array:
+        """A copy of one column's rows at these slots."""
+        dtype, shape, _ = self._form[index]
+        rows = (self._wide[index] if index in self._wide else self._records[str(index)])[slots]
+        return np.ndarray((len(slots), *shape), dtype, rows)
+
     def take(self, slots: Array, outs: Sequence[Array | None] | None = None) -> list[Array]:
         """Each column's rows at these slots: in its contiguous `outs`, or in a new array where it has none."""
         found = [

@@ -41,13 +41,13 @@ class TableShard(Table):
         self.require_running()
         mass = self.selector.weigh()[0] if count else 0.0
         reply: Outcome = Reply()
-        if count and storage and bool(mass) == bool(args.get("by_mass")):
-            batch = Batch(self, storage, (INT64, FLOAT64), count, mass=mass or float(self.size))
+        if count and storage and self.choices and bool(mass) == bool(args.get("by_mass")):
+            batch = Batch(self, storage, self.first_id, (INT64, FLOAT64), count, mass=mass or float(self.choices))
             if batch.is_large:
-                reply = batch.gather_in_steps(self.selector, self.first_id, None, request.session, now)
+                reply = batch.gather_in_steps(self.selector, None, request.session, now)
             else:
-                slots, masses = self.selector.pick(count, storage.first, storage.end)
-                reply = batch.gather(slots, self.first_id, [masses], request.session, now)
+                starts, masses = self.selector.pick(count, storage.first, storage.end)
+                reply = batch.gather(starts, [masses], request.session, now)
         if charge:
             self.count_samples(charge, now)
         self.limiter.excess = excess

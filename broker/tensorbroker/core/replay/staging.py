@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tensorbroker.core.replay.episodes import Writers
+from tensorbroker.protocol import Session
 from tensorbroker.wire import FLOAT64, Array, Column, Frame, Value
 from tensorbroker.wire.schema import arranged
 from tensorbroker.wire.value import ArraySpec
@@ -20,13 +22,13 @@ class Staging:
         self.count = self._bytes = 0
         self._forms = list(columns), [*columns, FLOAT64]  # These are without priorities, and with them.
         self._parts: dict[tuple[bool, int], tuple[list[ArraySpec], int]] = {}  # Where the columns of such inserts lie.
-        self._inserts: list[tuple[bool, int, Value]] = []
+        self._inserts: list[tuple[bool, int, Value, Session]] = []
 
     @property
     def is_full(self) -> bool:
         return self._bytes >= _MOST_BYTES or len(self._inserts) >= _MOST_INSERTS
 
-    def add(self, value: Value, count: int, prioritized: bool) -> bool:
+    def add(self, value: Value, count: int, prioritized: bool, writer: Session) -> bool:
         """Takes an insert if it is small, and so plainly sound that writing it cannot fail."""
         if not 0 < value.size <= _LARGEST or value.segment or len(value.frames) > 1:
             return False
@@ -38,21 +40,24 @@ class Staging:
         if prioritized and max(value.frames[0][7 - 8 * count :: 8]) >= 0x7F:
             return False
         self._parts[prioritized, count] = found
-        self._inserts.append((prioritized, count, value))
+        self._inserts.append((prioritized, count, value, writer))
         self.count += count
         self._bytes += value.size
         return True
 
-    def take(self) -> Iterator[tuple[list[Array], bool]]:
-        """Empties it. Yields the columns of each run of inserts, and whether the last one is of priorities."""
+    def take(self) -> Iterator[tuple[list[Array], Array | None, Writers]]:
+        """Empties it. Yields the columns of each run of inserts, their priorities, and their writers."""
         inserts, self._inserts, self.count, self._bytes = self._inserts, [], 0, 0
         for prioritized, alike in itertools.groupby(inserts, lambda insert: insert[0]):
-            columns, total = self._forms[prioritized], 0
+            columns, total, writers = self._forms[prioritized], 0, []
             pieces: list[list[Frame]] = [[] for _ in columns]
-            for _, count, value in alike:
+            for _, count, value, writer in alike:
+                writers.append((writer, count))
                 total, data = total + count, value.frames[0]
                 for column, (offset, _, _, size) in zip(pieces, self._parts[prioritized, count][0], strict=True):
                     column.append(data[offset : offset + size])
             joined = zip(columns, map(b"".join, pieces), strict=True)
-            yield [np.ndarray((total, *column.shape), column.dtype, data) for column, data in joined], prioritized
+            arrays: list[Array] = [np.ndarray((total, *column.shape), column.dtype, data) for column, data in joined]
+            priorities = arrays.pop() if prioritized else None
+            yield arrays, priorities, writers
         self._parts.clear()

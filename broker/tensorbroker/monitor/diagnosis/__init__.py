@@ -18,6 +18,7 @@ CODES = (
     "missing_name",
     "client_lost",
     "actor_silent",
+    "no_windows",
     "below_min_size",
     "learner_starved",
     "limiter_holds_actors",

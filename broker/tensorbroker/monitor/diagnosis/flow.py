@@ -6,6 +6,7 @@ from tensorbroker._errors import quote
 from tensorbroker.core.weights import Weights
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, last, name_clients, several, size
 from tensorbroker.monitor.resource_stats import Figures, lag_of
+from tensorbroker.protocol.steps import are_all_short, why_no_window
 
 _LONGEST_WARM_UP = 120  # A table that needs more leases than this to reach min_size is reported.
 _STALE = 2  # Weights are stale after so many leases.
@@ -14,7 +15,13 @@ _OVERDUE = 10  # A version is overdue after so many times the mean interval betw
 
 def table(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
     read, write = figures["blocked"]["read"], figures["blocked"]["write"]
-    if figures["inserts"] < figures["min_size"]:
+    if _lacks_windows(context, figures):
+        yield Finding(
+            "no_windows",
+            f"Replay {quote(name)} holds {several(figures['size'], 'step')}, but no window to sample: "
+            f"{why_no_window(figures['windows'], figures['evictions'] > 0)}.",
+        )
+    elif figures["inserts"] < figures["min_size"]:
         if context.is_stalled(read) and (trouble := _warm_up(context, figures)):
             remedy = ", or lower min_size" if figures["min_size"] > 1 else ""
             yield Finding(
@@ -64,6 +71,16 @@ def _is_starved(context: RuleContext, figures: Figures) -> bool:
     """A learner that only prefetches is not starved, but one that is between two timed waits is."""
     read = figures["blocked"]["read"]
     return context.is_stalled(read) and bool(figures["idle_consumers"] or not read["waiting"])
+
+
+def _lacks_windows(context: RuleContext, figures: Figures) -> bool:
+    """One short episode says little, and nor does a table that is still filling."""
+    windows, is_stalled = figures["windows"], context.is_stalled(figures["blocked"]["read"])
+    if not windows or windows["count"]:
+        return False
+    if are_all_short(windows):
+        return bool(is_stalled or windows["ended_episodes"] > 1)
+    return is_stalled and figures["inserts"] >= figures["min_size"]
 
 
 def _warm_up(context: RuleContext, figures: Figures) -> str | None:

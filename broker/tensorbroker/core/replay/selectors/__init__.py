@@ -7,6 +7,8 @@ import numpy as np
 
 from tensorbroker.wire import Array
 
+Seed = list[int] | None
+
 
 class Selector:
     """Picks among items `first` to `end`. The table says which items come and go; a selector never sees their data.
@@ -18,8 +20,12 @@ class Selector:
     turnover_ends = math.inf
     """What the selector remembers of priorities moves on when the item with this number is evicted."""
 
-    def __init__(self, slots: int, alpha: float) -> None:
-        self._slots, self._rng = slots, np.random.default_rng()
+    def __init__(self, slots: int, alpha: float, seed: Seed = None) -> None:
+        self._slots, self._rng = slots, np.random.default_rng(seed)
+
+    def choices(self, first: int, end: int) -> int:
+        """How many of the items can be drawn."""
+        return end - first
 
     def draw(self, count: int, beta: float, first: int, end: int) -> tuple[Array, Array, Array]:
         """Some slots, with their importance weights and their probabilities."""
@@ -35,11 +41,18 @@ class Selector:
     def add(self, start: int, stop: int, masses: Array | None, highest: float = 0.0) -> None:
         """Items `start` to `stop` may now be drawn. `highest` is the highest priority that their writer gave."""
 
+    def complete(self, starts: Array) -> Array | None:
+        """The windows at these steps may now be drawn. Returns those of them that took the default priority."""
+
     def update(self, numbers: Array, masses: Array, highest: float = 0.0) -> None:
         """Gives new masses to some items."""
 
     def evict(self, start: int, stop: int, end: int) -> None:
         """Items `start` to `stop` are gone, and the table's items will then reach up to `end`."""
+
+    def is_drawable(self, numbers: Array) -> Array:
+        """Which of some items have a priority that counts."""
+        return np.ones(len(numbers), bool)
 
     def masses_of(self, numbers: Array) -> Array | None:
         """The masses that some items have now."""

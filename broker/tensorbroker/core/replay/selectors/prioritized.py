@@ -8,27 +8,31 @@ from typing import Any
 import numpy as np
 
 from tensorbroker.core.replay.ring import spans
-from tensorbroker.core.replay.selectors import Selector, Uniform
+from tensorbroker.core.replay.selectors import Seed, Selector, Uniform
 from tensorbroker.core.replay.selectors.sum_tree import SumTree, sum_tree
 from tensorbroker.protocol import integer, number
 from tensorbroker.wire import Array
 
-_LEAST, _MOST = 1e-280, 1e280  # Within these bounds a positive mass stays positive, and no sum overflows.
+LEAST, MOST = 1e-280, 1e280  # Within these bounds a positive mass stays positive, and no sum overflows.
 
 
 class Prioritized(Selector):
-    """The masses, and the default priority: the highest given in this turnover of the table, or in the last."""
+    """The masses, and the default priority: the highest given in this turnover of the table, or in the last.
+
+    With a seed, a turnover ends only at a draw, so that it does not depend on how inserts were joined into messages.
+    """
 
     BYTES_PER_SLOT = SumTree.BYTES_PER_LEAF
 
-    def __init__(self, slots: int, alpha: float) -> None:
-        super().__init__(slots, alpha)
+    def __init__(self, slots: int, alpha: float, seed: Seed = None) -> None:
+        super().__init__(slots, alpha, seed)
         self.tree = sum_tree(slots)
-        self._alpha, self._fallback = alpha, Uniform(slots, alpha)
+        self._alpha, self._fallback, self._is_seeded = alpha, Uniform(slots, alpha, seed), seed is not None
         self._highest = self._highest_before = self._highest_elsewhere = 0.0
         self.turnover_ends = 0
 
     def draw(self, count: int, beta: float, first: int, end: int) -> tuple[Array, Array, Array]:
+        self._turn_over(first, end)
         total = self.tree.total()
         if not total:
             return self._fallback.draw(count, beta, first, end)
@@ -37,6 +41,7 @@ class Prioritized(Selector):
         return slots, ((masses.min() / masses) ** beta).astype(np.float32), (masses / total).astype(np.float32)
 
     def pick(self, count: int, first: int, end: int) -> tuple[Array, Array]:
+        self._turn_over(first, end)
         if not self.tree.total():
             return self._fallback.pick(count, first, end)
         slots = self.tree.draw(count, self._rng)
@@ -47,8 +52,8 @@ class Prioritized(Selector):
             priorities = np.full(count, max(self._highest, self._highest_before, self._highest_elsewhere) or 1.0)
         with np.errstate(over="ignore"):
             masses: Array = priorities**self._alpha
-        np.minimum(masses, _MOST, out=masses)
-        np.maximum(masses, _LEAST, out=masses, where=priorities > 0)
+        np.minimum(masses, MOST, out=masses)
+        np.maximum(masses, LEAST, out=masses, where=priorities > 0)
         return masses
 
     def add(self, start: int, stop: int, masses: Array | None, highest: float = 0.0) -> None:
@@ -64,7 +69,11 @@ class Prioritized(Selector):
     def evict(self, start: int, stop: int, end: int) -> None:
         for slots, _ in spans(max(start, end - self._slots), stop, self._slots):  # `add` overwrites the other slots.
             self.tree.set_range(slots.start, slots.stop, 0.0)
-        if stop > self.turnover_ends:
+        if not self._is_seeded:
+            self._turn_over(stop, end)
+
+    def _turn_over(self, first: int, end: int) -> None:
+        if first > self.turnover_ends:
             self.turnover_ends = end
             if self._highest:
                 self._highest, self._highest_before = 0.0, self._highest
@@ -73,8 +82,11 @@ class Prioritized(Selector):
         return self.tree.leaves.take(numbers % self._slots)
 
     def priorities_of(self, numbers: Array) -> Array:
+        return self._priorities_for(self.masses_of(numbers))
+
+    def _priorities_for(self, masses: Array) -> Array:
         with np.errstate(over="ignore"):
-            return np.minimum(self.masses_of(numbers) ** (1 / self._alpha), np.finfo(float).max)
+            return np.minimum(masses ** (1 / self._alpha), np.finfo(float).max)
 
     def weigh(self) -> tuple[float, float, float]:
         return self.tree.total(), max(self._highest, self._highest_before), self._highest_elsewhere

@@ -1,0 +1,46 @@
+"""What follows from a table's settings for those who write to it."""
+
+import enum
+from collections.abc import Hashable
+
+from tensorbroker.images.codec import codec_for
+from tensorbroker.protocol import Settings
+from tensorbroker.wire import Header, Limits, schema_of
+
+
+class Pace(enum.Enum):
+    """How an insert stands to the rate limiter."""
+
+    PACED = enum.auto()
+    UNPACED = enum.auto()  # It earns no samples, and takes its turn among this client's other inserts.
+    APART = enum.auto()  # It is unpaced, and does not wait for those either.
+
+
+class Description:
+    """A table as its broker last described it. Only its cache of headers changes, a key at a time."""
+
+    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
+        self.settings, self._address, data = settings, address, settings["like"]
+        self.schema = schema_of(data, limits) if data else None
+        self.codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
+        self.images = self.codec if self.codec and self.codec.groups else None
+        self.length: int | None = settings.get("length")
+        self.is_limited, self.is_seeded = settings["samples_per_insert"] is not None, "seed" in settings
+        self._headers: dict[Hashable, Header] = {}  # The batcher joins writes that have the same header object.
+
+    def insert(self, prioritized: bool, pace: Pace) -> Header:
+        if (header := self._headers.get(key := (prioritized, pace is Pace.PACED, pace is Pace.APART))) is None:
+            flags = {"steps": self.length, "unpaced": pace is not Pace.PACED, "apart": pace is Pace.APART}
+            header = {"op": "replay.insert", **self._address, "schema": self.settings["like"]}
+            header |= {"prioritized": prioritized, **{flag: True for flag, is_set in flags.items() if is_set}}
+            self._headers[key] = header
+        return header
+
+    def update(self, fields: tuple[int, ...] | None) -> Header:
+        """The header of an update of these columns, or with None of priorities."""
+        if (header := self._headers.get(key := ("update", fields))) is None:
+            header = {"op": "replay.update", **self._address}
+            if fields is not None:
+                header |= {"op": "replay.assign", "schema": self.settings["like"], "fields": fields, "apart": True}
+            self._headers[key] = header
+        return header

@@ -1,0 +1,91 @@
+"""Checks what users pass to a table, and turns it into columns."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tensorbroker._errors import Invalid
+from tensorbroker.client.replay.backend import Backend
+from tensorbroker.client.replay.description import Description
+from tensorbroker.protocol.revisions import TEXT, too_old
+from tensorbroker.protocol.settings import check_priorities
+from tensorbroker.wire import FLOAT64, INT64, Array, Schema, leaves
+from tensorbroker.wire.schema import infer
+
+T = TypeVar("T")
+
+_NOUNS = {"iu": "integers", "fiu": "numbers", "biuf": "flags"}
+
+
+def fitted(
+    backend: Backend[Any], tree: Any, axes: int, take: Callable[[Description, Schema], T], deadline: float | None
+) -> tuple[Description, T]:
+    """The table, and what `take` makes of a tree. The first tree that `take` finds sound fixes the table's fields."""
+    backend.raise_failure()
+    while (table := backend.describe(deadline)).schema is None:
+        connection, names = backend.connection, table.settings.get("ragged") or ()
+        take(table, schema := infer(tree, connection.status.limits, axes=axes, ragged_names=names))
+        if schema.ragged and TEXT in connection.lacked:
+            raise too_old(connection.lacked[TEXT], TEXT)
+        backend.open(deadline, schema=schema.data)
+    return table, take(table, table.schema)
+
+
+def ids_of(given: Any, backend: Backend[Any], table: Description, *, any_shape: bool = False) -> Array:
+    """No item's id fits 32 bits. Ids that were widened again are told from made-up ones by their low bits."""
+    ids = _array("ids", given, "iu")
+    ids = ids if any_shape else _shaped("ids", ids, None)
+    sampled, within = backend.states[0].sampled_ids, table.settings["capacity"] or 1 << 24
+    if ids.size and (ids.itemsize < INT64.nbytes or _are_low_bits(int(ids.flat[0]), sampled, within)):
+        raise Invalid(
+            f"these ids ({ids.dtype}) have lost their high bits, and so name no item; JAX narrows integers to 32 bits, "
+            "so keep the int64 ids of a sample out of it"
+        )
+    return ids.astype(INT64.dtype, copy=False)
+
+
+def priorities_of(given: Any, shape: tuple[int, ...]) -> Array:
+    """A priority for each item, in one row."""
+    priorities = _shaped("priorities", _array("priorities", given, "fiu"), shape).astype(FLOAT64.dtype, copy=False)
+    if priorities.size:
+        check_priorities(priorities)
+    return priorities
+
+
+def flags_of(name: str, given: Any, shape: tuple[int, ...]) -> Array:
+    """Likewise a flag. Many libraries keep theirs as 0 and 1, of any dtype."""
+    flags = _shaped(name, _array(name, given, "biuf"), shape)
+    if flags.dtype.kind != "b" and ((flags != 0) & (flags != 1)).any():
+        raise Invalid(f"{name} must hold flags: True and False, or 1 and 0")
+    return flags.astype(bool, copy=False)
+
+
+def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:
+    if sampled is None or not 1 << 16 < abs(number) < 1 << 32:
+        return False
+    return bool((np.abs((sampled - number).astype(np.int32)) <= within).any())
+
+
+def _array(name: str, given: Any, kinds: str) -> Array:
+    """An array, from a list, an array or a tensor on any device."""
+    if type(given) is not np.ndarray:
+        if leaves.is_tensor(given):
+            given = given.detach().cpu()
+            given = (given.double() if given.is_floating_point() else given).numpy()
+        try:
+            given = np.asarray(given)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Invalid(f"{name} must be a list, an array or a tensor of {_NOUNS[kinds]}: {error}") from None
+    if given.dtype.kind not in kinds and given.size:
+        raise Invalid(f"{name} must be {_NOUNS[kinds]}, not {given.dtype}")
+    array: Array = given
+    return array
+
+
+def _shaped(name: str, given: Array, shape: tuple[int, ...] | None) -> Array:
+    """The array in one row, if it has this shape, or with None any length. It may end in one more axis of 1."""
+    wanted = given.shape[:1] or (1,) if shape is None else shape
+    if given.shape not in (wanted, (*wanted, 1)):
+        raise Invalid(f"{name} has shape {given.shape}, but must have shape {'(n,)' if shape is None else shape}")
+    return given if given.ndim == 1 else given.reshape(-1)
