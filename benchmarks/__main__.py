@@ -15,6 +15,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    feed,
     growth,
     handover,
     huge,
@@ -52,6 +53,7 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "partition": partition.run,
     "store": store.run,
     "handover": handover.run,
+    "feed": feed.run,
     "scaling": scaling.run,
     "memory": memory.run,
     "pixels": pixels.run,
