@@ -71,11 +71,24 @@ def _use_everything(client):
     replay = client.replay("x", capacity=2, alpha=0.5, samples_per_insert=1)
     queue, store, weights = client.queue("x", capacity=1), client.store("x"), client.weights("x")
     replay.insert(np.zeros(2))
+    steps = client.replay("y", capacity=2, length=1)
+    (stream := steps.stream()).add(0)
     queue.put(0)
     store["k"] = weights.publish(0)
     subscriber = weights.subscribe()
     with replay.batches(1) as batches:
-        return [replay, queue, store, weights, subscriber, subscriber.latest(), batches, next(batches)]
+        return [
+            replay,
+            queue,
+            store,
+            weights,
+            subscriber,
+            subscriber.latest(),
+            batches,
+            next(batches),
+            stream,
+            next(steps.scan(1)),
+        ]
 
 
 def _python(made):
@@ -91,6 +104,8 @@ def _python(made):
         else:
             yield from _members(f"tb.{name}", instances[thing])
     yield from _signature("tb.NStep", tb.NStep)  # the one class that users construct
+    for name, returned in zip(("stream()", "scan()[]"), made[-2:], strict=True):  # These classes have no public name.
+        yield from _members(f"tb.Replay.{name}", returned)
 
 
 def _members(prefix, instance):
@@ -145,7 +160,9 @@ def _configuration():
     yield from SETTABLE
     yield from (f"limits.{field.name}" for field in dataclasses.fields(Limits))
     for kind in "replay", "queue":
-        defaults = settings.completed(kind, {}) | {"namespace": "default"}
+        defaults = {name: settings.value_in(kind, {}, name) for name in settings._KNOWN[kind]} | {
+            "namespace": "default"
+        }
         yield from (f"{kind}.*.{name} = {value!r}" for name, value in defaults.items() if name not in _INTERNAL)
 
 

@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 import tensorbroker as tb
 from tensorbroker import _posix
@@ -47,6 +48,7 @@ def _reader(monkeypatch, tmp_path, shared_broker, namespace, connect):
     monkeypatch.setenv("TENSORBROKER_NAMESPACE", namespace)
     monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as opened:
+        opened.callback(torch.set_num_threads, torch.get_num_threads())
         for name in "connect", "serve":
             monkeypatch.setattr(tb, name, closed_by(opened, getattr(tb, name)))
         yield

@@ -30,7 +30,7 @@ groups:
 
       - alert: TensorbrokerRunHeldUp
         expr: >-
-          tensorbroker_diagnosis{code=~"missing_name|below_min_size|learner_starved|limiter_holds_actors|queue_full"} > 0
+          tensorbroker_diagnosis{code=~"missing_name|no_windows|below_min_size|learner_starved|limiter_holds_actors|queue_full"} > 0
           or tensorbroker_diagnosis{code=~"weights_stale|actor_silent|upstream_unreachable"} > 0
         for: 10m
         labels: { severity: warning }

@@ -174,3 +174,15 @@ def test_a_shards_items_are_exported_under_the_ids_that_a_sample_gives(connect, 
         exported = set(zip(*(saved[f"{namespace}/replay/t/{field}"] for field in ("ids", "data/n")), strict=True))
     assert len(exported) == 2
     assert exported <= set(zip(sample.ids, sample.data["n"], strict=True))
+
+
+def test_the_export_holds_episodes_and_ragged_fields(client, shared_broker, namespace, tmp_path):
+    replay = client.replay("t", capacity=8, length=2, ragged=["x"])
+    replay.stream().extend({"text": ["é", "", "ab"], "x": [np.ones((n, 2)) for n in (2, 0, 1)]}, [0, 1, 0])
+    replay.flush()
+    inspect("--connect", shared_broker.address, "--namespace", namespace, "--export", tmp_path / "all.npz")
+    with np.load(tmp_path / "all.npz") as archive:
+        saved = {name.partition("/t/")[2]: archive[name] for name in archive}
+    assert (saved["last"].tolist(), (np.diff(saved["episodes"]) != 0).tolist()) == ([0, 1, 0], [0, 1])
+    assert (saved["data/text/lengths"].tolist(), saved["data/text/values"].tobytes()) == ([2, 0, 2], "éab".encode())
+    assert (saved["data/x/lengths"].tolist(), saved["data/x/values"].shape) == ([2, 0, 1], (3, 2))

@@ -8,6 +8,7 @@ from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.resource import Context
+from tensorbroker.protocol.revisions import REVISION
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.value import Value, fill, span
@@ -45,7 +46,7 @@ class Harness:
 
     def join(self):
         session = Session(f"client-{next(self._ids)}", 60, self.now)
-        session.namespace = "n"
+        session.namespace, session.wire_revision = "n", REVISION
         return session
 
     def submit(self, op, *arrays, session=None, trees=(), **fields):

@@ -35,7 +35,7 @@ class Turning(Harness):
 
 @pytest.fixture(autouse=True)
 def _short_steps(monkeypatch):
-    monkeypatch.setattr(batch, "_STEP_ITEMS", 100)
+    monkeypatch.setattr(batch, "_STEP_ROWS", 100)
 
 
 def test_a_large_sample_has_whole_items_and_the_right_weights_while_the_table_turns_over():

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 
 from tensorbroker.protocol.operations import OPERATIONS
+from tensorbroker.protocol.revisions import REVISION
 from tests.fuzz import shapes
 from tests.fuzz.tape import Packed, pack
 
@@ -21,6 +22,8 @@ _PLAUSIBLE = {
     "floor": (None, 2, 100),
     "size": (1 << 20,),
     "start": (0, 1),
+    "stop": (None, 3),
+    "fields": ([0], [1], [0, 1]),
     "max_wait": (None, None, 0, 1.5),
     "batches": (None, 1, 3),
     "namespace": ("shared",),
@@ -38,6 +41,7 @@ class Actor:
     def __init__(self, name, namespace, world):
         self.route, self._world = name.encode(), world
         self._hello = {"op": "hello", "client": name, "namespace": namespace, "name": name, "host": "h", "pid": 1}
+        self._hello["revision"] = REVISION
         self._ids = itertools.count(1)
         self._sent = [({"op": "ping", "id": 0}, b"")]
         self._odd = {}  # the settings and the schema that it last made up, by kind
@@ -72,6 +76,7 @@ class Actor:
             if name == "odd" and (kind not in self._odd or tape.rarely(8)):
                 self._odd[kind] = shapes.settings(tape, kind), shapes.schema(tape)
             settings, schema = self._odd[kind] if name == "odd" else (shapes.SETTINGS[kind][name], schema)
+            schema = shapes.RAGGED if name == "text" else schema
             header["settings"] = None if tape.rarely(8) else Packed(settings)
         resource = self._find(kind, header.get("name"))
         origin = resource.origin if resource else 0
@@ -87,6 +92,10 @@ class Actor:
             count, prioritized, whole = header["count"], header["prioritized"], header["whole"]
             made = pack(schema), pack(settings), count, prioritized, tape.byte() % 4, 0 if whole else tape.byte() % 2
             (data, header["sections"]), header["schema"] = shapes.insert(*made), Packed(schema)
+            header["steps"] = ("length" in repr(settings)) != tape.rarely(16)
+        elif op == "replay.assign":
+            ids, header["schema"] = np.arange(header["count"]) + (origin + tape.byte() % 8), Packed(schema)
+            data = shapes.joined([ids.tobytes(), *(bytes(len(ids) * (8, 128)[field]) for field in header["fields"])])
         elif op == "replay.update":
             ids = np.arange(header["count"]) + (origin + tape.byte() % 8)
             data = shapes.joined([ids.tobytes(), np.full(len(ids), tape.pick((1.0, 0.0, 1e308, 5e-324))).tobytes()])
@@ -102,7 +111,7 @@ class Actor:
         elif op == "broker.peek":
             header["kind"] = tape.pick(_KINDS)
             header["resource"] = tape.pick(_NAMES[header["kind"]])
-        if verb in ("insert", "update"):
+        if verb in ("insert", "update", "assign"):
             header["values"] = [[b"", len(data), None]]
         return header, data
 

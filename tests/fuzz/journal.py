@@ -113,6 +113,6 @@ def _serve(world, resource):
     if not isinstance(resource, Table):
         assert all(parse(value.layout, shapes.LIMITS).size == value.size for value in reply.values)
         header.dumps(list(resource.items.runs) if resource.kind == "queue" else [])
-    elif contents := resource.storage:
+    elif resource.choices and (contents := resource.storage):
         slots = resource.selector.draw(8, 0.4, contents.first, contents.end)[0]
         assert ((slots - contents.first) % contents.ring.slots < len(contents)).all(), "it drew an item that is gone"

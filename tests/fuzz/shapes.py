@@ -30,6 +30,7 @@ LAYOUTS = [
     [None, []],
 ]
 SCHEMA = [{"n": ["leaf", 0], "obs": ["leaf", 1]}, [["numpy", "<i8", []], ["numpy", "|u1", [2, 4, 16]]]]
+RAGGED = [SCHEMA[0], [["str", "|u1", [0], "ragged"], ["numpy", "<i2", [0, 2], "ragged"]]]
 SETTINGS = {
     "replay": {
         "plain": {"capacity": 4},
@@ -37,6 +38,8 @@ SETTINGS = {
         "frames": {"capacity": 6, "max_bytes": 2000, "alpha": 1.0, "frames": {"obs": 2}},
         "raw": {"capacity": 4, "frames": {"obs": 2}, "compress": False, "like": Packed(SCHEMA)},
         "shard": {"capacity": 8, "alpha": 0.6, "samples_per_insert": 1.0, "slack": 8.0, "shard": [1, 2]},
+        "steps": {"capacity": 8, "alpha": 0.6, "length": 2, "stride": 2, "pad": True, "seed": 1},
+        "text": {"capacity": 6, "max_bytes": 3000, "length": 2, "ragged": ["obs"]},
     },
     "queue": {
         "blocking": {"capacity": 3, "max_bytes": 10_000, "max_deliveries": 2},
@@ -61,7 +64,11 @@ def layout(tape):
 
 
 def schema(tape):
-    tree = [SCHEMA[0], [leaf(tape, ("numpy", "torch")) for _ in range(2)]] if tape.rarely(2) else SCHEMA
+    tree = (
+        [SCHEMA[0], [leaf(tape, ("numpy", "torch")) for _ in range(2)]]
+        if tape.rarely(2)
+        else tape.pick((SCHEMA, SCHEMA, RAGGED))
+    )
     return tape.mutate(tree) if tape.rarely(4) else tree
 
 
@@ -121,6 +128,13 @@ def insert(schema_data, settings_data, count, prioritized, first_frame, withheld
         return b"", []
     parts, sections = [b"\1" * (count * column.nbytes) for column in form.columns], []
     for group in form.groups:
+        if group.ragged:
+            numbers = np.arange(count * len(group.fields)).reshape(count, -1) + first_frame
+            for field, column in zip(group.fields, numbers.T, strict=True):
+                parts[field] = column.tobytes()
+            size = 4 * first_frame
+            sections += numbers.tobytes(), np.full(numbers.size, size).tobytes(), bytes(32 * numbers.size * (size > 0))
+            continue
         numbers = np.arange(first_frame + withheld, first_frame + count + 1)
         for field in group.fields:
             width = form.columns[field].shape[0]
@@ -128,6 +142,8 @@ def insert(schema_data, settings_data, count, prioritized, first_frame, withheld
         frame = compress_image(bytes(group.image_bytes)) if form.compress else bytes(group.image_bytes)
         blocks = (frame + bytes(-len(frame) % group.block)) * len(numbers)
         sections += numbers.tobytes(), np.full(len(numbers), len(frame)).tobytes(), blocks
+    if chosen.get("length"):
+        parts.append(np.stack([np.full(count, withheld), 2 * np.arange(count) + 3 * first_frame], axis=1).tobytes())
     priorities = [np.arange(count, dtype=float).tobytes()] if prioritized else []
     return joined([*parts, *priorities, *sections]), list(map(len, sections))
 

@@ -30,7 +30,7 @@ def test_every_decoder_both_accepts_and_refuses(tmp_path):
 
 
 def test_the_requests_reach_every_operation(tmp_path):
-    served = fuzz(requests, tmp_path, 8000).served
+    served = fuzz(requests, tmp_path, 9000).served
     assert {op for op in OPERATIONS if not served[op]} == {"store.share"}  # which needs shared memory
     gets = (f"queue.get {field}" for field in ("runs", "batches", "ack", "max_wait", "waiting"))
     assert [each for each in ("queue.put runs", "waiting", *gets) if not served[each]] == []

@@ -77,12 +77,15 @@ def _requests(world):
         return {"values": manifest, **fields}, data
 
     for name, settings in shapes.SETTINGS["replay"].items():
+        schema = shapes.RAGGED if "ragged" in settings else shapes.SCHEMA
         for first in 0, 3:
-            data, sections = shapes.insert(pack(shapes.SCHEMA), pack(settings), 3, False, first, 0)
-            fields = {"count": 3, "schema": Packed(shapes.SCHEMA), "sections": sections}
+            data, sections = shapes.insert(pack(schema), pack(settings), 3, False, first, 0)
+            fields = {"count": 3, "schema": Packed(schema), "sections": sections, "steps": "length" in settings}
             yield "replay.insert", name, {**fields, "values": [[b"", len(data), None]]}, data
     data = shapes.joined([origin("replay", "ranked").to_bytes(8, "little"), bytes(8)])
     yield "replay.update", "ranked", {"count": 1, "values": [[b"", len(data), None]]}, data
+    fields = {"count": 1, "schema": Packed(shapes.SCHEMA), "fields": [0], "values": [[b"", len(data), None]]}
+    yield "replay.assign", "ranked", fields, data
     for index in 0, 1, 4:
         yield "queue.put", "dropping", *carrying(index, version=1)
     runs, manifest, data = shapes.runs([(shapes.LAYOUTS[2], 2, 0, 1), (shapes.LAYOUTS[1], 1, 8, None)])

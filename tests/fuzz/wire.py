@@ -92,7 +92,7 @@ def inserts(tape):
         sections = [*sections[:-1], tape.mutate(sections[-1])]
     columns, groups = form.split(Value(b"", len(payload), [payload]), form.columns, count, sections)
     for frames, group in zip(groups, form.groups, strict=True):
-        image_codec.check(frames, group, form.compress)
+        image_codec.check(frames, group, form.compress, columns)
         if not len(frames.lengths):
             raise tb.Invalid("the items refer to frames that are not there")
         for field in group.fields:  # a table turns the writer's numbers into positions

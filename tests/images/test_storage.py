@@ -51,7 +51,7 @@ class Table:
         sizes = list(map(len, sections))
         columns, groups = form.split(Value(b"", len(data), [data]), form.columns, count, sizes)
         for images, group in zip(groups, form.groups, strict=True):
-            image_codec.check(images, group, form.compress)
+            image_codec.check(images, group, form.compress, columns)
         self.storage.append(Rows(columns, groups), writer, encoded.floor)
 
     def check(self):

@@ -336,3 +336,23 @@ def test_the_stats_show_raw_and_stored_bytes_and_noise_costs_next_to_nothing_ext
     assert figures["raw_bytes"] == 100 * (8 + 84 * 84)
     assert figures["raw_bytes"] < figures["stored_bytes"] < 1.01 * figures["raw_bytes"]
     assert figures["compression_ratio"] == figures["raw_bytes"] / figures["stored_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "overlap", "hint"),
+    [
+        ((64, 1024), True, "length="),
+        ((64, 1024), False, None),
+        ((128, 128), True, "length="),
+        ((128, 128), False, "frames={'obs': 2}"),
+        ((4096, 3), False, None),
+        ((8, 84, 84), True, "frames={'obs': 2}"),
+    ],
+)
+def test_a_sequence_is_not_taken_for_an_image(client, caplog, shape, overlap, hint):
+    film = np.random.default_rng(0).random((2 * shape[0], *shape[1:]), np.float32)
+    with caplog.at_level(logging.WARNING, "tensorbroker"):
+        client.replay("t", capacity=4).insert(
+            {"obs": np.stack([film[: shape[0]], film[1 if overlap else shape[0] :][: shape[0]]])}
+        )
+    assert [hint in message for message in caplog.messages] == [True] * bool(hint)

@@ -15,6 +15,7 @@ from tensorbroker.journal import clean_stop, folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.records import scan
 from tensorbroker.journal.recovery import Recovery
+from tensorbroker.protocol.revisions import REVISION
 from tensorbroker.protocol.server_session import Reply, Session
 from tensorbroker.wire import header, multipart, schema
 from tensorbroker.wire.codec import Flat, decode
@@ -101,7 +102,7 @@ class Harness:
     def __init__(self, path, fsync="never", salvage=False):
         self._lock, self._news = folder.claim(path), threading.Event()
         self.session = Session("client", 60, 0)
-        self.session.namespace = "n"
+        self.session.namespace, self.session.wire_revision = "n", REVISION
         self.engine, self.recovery = recover(path, salvage)
         self.journal = Journal(path, fsync, self._news.set)
         self.journal.resume(self.recovery, self.engine.context, self._remember, time.time())

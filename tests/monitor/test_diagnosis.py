@@ -41,6 +41,24 @@ def test_a_table_never_reaches_min_size(join, found, namespace, brisk_broker):
     assert "below_min_size" not in codes(join(), namespace)
 
 
+def test_all_episodes_are_shorter_than_a_window(join, found, namespace, brisk_broker):
+    replay = join().replay("t", capacity=100, length=8)
+    (stream := replay.stream()).extend(np.zeros(3), last=True)
+    assert (len(replay), codes(join(), namespace)) == (3, [])
+    stream.extend(np.zeros(5), last=True)
+    assert "pad=True" in found("no_windows", "all 2 of its episodes are shorter than length 8")["message"]
+    stream.extend(np.zeros(9))
+    assert (len(replay), codes(join(), namespace)) == (17, [])
+    until(lambda: value_of(scrape(brisk_broker.http), "replay_windows", namespace=namespace) == 2)
+
+
+def test_too_many_environments_share_a_table_for_any_window_to_be_whole(join, found):
+    replay = join().replay("t", capacity=20, length=8)
+    replay.stream(10).extend(np.zeros((30, 10)))
+    in_thread(replay.sample, 1)
+    assert "raise its capacity" in found("no_windows", "with 10 episodes open")["message"]
+
+
 def test_the_limiter_starves_a_learner(join, found):
     replay = join().replay("t", capacity=100, samples_per_insert=2, slack=4)
     replay.insert(numbered(0, 3))

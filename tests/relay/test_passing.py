@@ -178,3 +178,13 @@ def test_a_key_revoked_at_a_relay_shuts_out_only_its_clients(connect, shared_bro
             until(lambda: len(revoked.store()))
         connect().weights("w").publish(np.ones(1))
         assert (until(lambda: subscriber.load_into(target)), target[0]) == (1, 1)
+
+
+def test_streams_updates_and_saved_tables_pass(connect, relay, tmp_path):
+    far = connect(relay.address)
+    replay = far.replay("t", capacity=100, length=2)
+    replay.stream().extend({"n": np.arange(2), "text": ["a", "b"]})
+    replay.update(replay.sample(1).step_ids, {"n": np.array([[7, 8]])})
+    replay.save(tmp_path / "table")
+    far.replay("loaded", capacity=10).load(tmp_path / "table")
+    np.testing.assert_equal(connect().replay("loaded").sample(1).data, {"n": [[7, 8]], "text": [["a", "b"]]})

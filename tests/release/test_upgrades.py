@@ -161,3 +161,42 @@ def test_a_released_client_reads_items_that_are_kept_as_runs(connect, release, l
     """
     printed = release.run_script(script, later_broker, namespace).stdout.splitlines()
     assert printed == ["[0, 1, 2, 3] [0.0, 0.5, 1.0, 1.5] [0, 1, 2, 3] pong", "[4, 5] [2.0, 2.5] [4, 5] pong"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda client: client.replay("steps", capacity=8, length=2).stream().add(0),
+        lambda client: client.replay("text", capacity=8).insert(["a"]),
+        lambda client: client.replay("t").scan(1),
+        lambda client: client.replay("t").update(client.replay("t").sample(1).ids, {"n": np.ones(1, int)}),
+    ],
+    ids=["length", "text", "scan", "update"],
+)
+def test_an_outdated_peer_names_what_tables_have_gained(connect, outdated, call):
+    address, peer = outdated
+    client = connect(address)
+    (replay := client.replay("t", capacity=8)).insert(numbered(0, 2), paced=False)
+    with pytest.raises(tb.Invalid, match=f"the {peer} is too old for"):
+        call(client)
+        replay.flush()
+    assert contents(replay) == [0, 1]
+
+
+def test_a_released_client_is_kept_from_windows_and_text(connect, release, later_broker, namespace):
+    client = connect(later_broker)
+    client.replay("steps", capacity=8, length=1).stream().add(0)
+    (text := client.replay("text", capacity=8)).insert(["a"])
+    assert len(text) == 1
+    script = """
+        import sys
+        import tensorbroker as tb
+
+        with tb.connect(sys.argv[1], namespace=sys.argv[2]) as client:
+            for name in "steps", "text":
+                try:
+                    client.replay(name).sample(1)
+                except tb.Invalid as error:
+                    print(error)
+    """
+    assert release.run_script(script, later_broker, namespace).stdout.count("this client is too old") == 2

@@ -176,6 +176,8 @@ class Engine:
             if operation.finishes:
                 self._finish(namespace)
                 self._answer(request, Reply())
+            elif operation.only_unused and not namespace.is_unused(request):
+                self._answer(request, Reply({"spared": True}))
             elif operation.removes:
                 self._remove(namespace, (request.kind, request.name) if request.name else None, now)
                 self._answer(request, Reply())

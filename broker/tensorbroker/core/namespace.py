@@ -41,6 +41,11 @@ class Namespace(Scope):
     def find(self, cls: type[Kind], name: str) -> Kind | None:
         return cast("Kind | None", self.resources.get((cls.kind, name)))
 
+    def is_unused(self, request: Request) -> bool:
+        """Whether a request's resource is there, has never held anything, and is known only to that client."""
+        resource = self.resources.get((request.kind, request.name))
+        return resource is not None and resource.is_new and resource.users <= {request.session}
+
     def open(self, request: Request, now: float) -> Resource | None:
         """A request's resource, created if its settings say how. Returns None if the request must wait for it."""
         data = request.args.get("settings")

@@ -115,6 +115,11 @@ class Resource(abc.ABC):
     def __str__(self) -> str:
         return f"{self.kind} {quote(self.name)}"
 
+    @property
+    def is_new(self) -> bool:
+        """Whether it is certain that the resource has never held any data."""
+        return False
+
     def occupy(self) -> None:
         """Makes the resource last, and count toward the limit."""
         if self.vacant:

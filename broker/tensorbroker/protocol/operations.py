@@ -39,6 +39,7 @@ class Operation:
     bulky: bool = False  # Its reply carries values, so it waits while its client has too many replies unconfirmed.
     finishes: bool = False  # It ends the namespace's run.
     removes: bool = False  # It removes the resource that it names, or with no name resets the namespace.
+    only_unused: bool = False  # It removes the resource only if that has held nothing, and no other client uses it.
     frees: bool = False  # It only frees space, so a full disk does not refuse it.
     moot_if_absent: bool = False  # Its items went with their resource, so it succeeds at once if that is absent.
     holds_others: bool = True  # Other replies from its resource wait, as its own does, until its record is on disk.
@@ -84,6 +85,7 @@ OPERATIONS: dict[str, Operation] = {
     "namespace.reset": Operation(write=True, removes=True),
     **{f"{kind}.open": Operation(_fields(schema=optional(BYTES))) for kind in KINDS},
     **{f"{kind}.delete": Operation(write=True, removes=True) for kind in KINDS},
+    "replay.discard": Operation(write=True, removes=True, only_unused=True),
     **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)

@@ -33,6 +33,7 @@ ADDED: dict[str, int] = dict.fromkeys(
         "replay.insert apart",
         "replay.assign",
         "replay.scan",
+        "replay.discard",
     ),
     3,
 )

@@ -6,6 +6,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.server.auth import Keyring
 from tests.client.shards.helpers import collector, figures, homes
+from tests.episodes import all_windows, sliding, steps
 from tests.helpers import PATIENCE, Restartable, in_thread, numbered, until
 from tests.proxy import REPLIES, REQUESTS, Proxy
 
@@ -231,3 +232,25 @@ def test_shards_with_keys_lose_nothing_when_one_restarts_behind_a_relay(site, tm
         replay.flush()
         until(lambda: len(replay) == 200)
         assert collector(replay)[1].tolist() == list(range(200))
+
+
+def test_an_episode_leaves_its_shard_only_at_its_end_or_when_that_is_down(join, addresses, wire):
+    replay = join([*addresses[:2], wire.address]).replay("t", capacity=300, length=2)
+    stream = replay.stream(3)
+
+    def add(start, **options):
+        stream.extend(steps(np.arange(start, start + 2)[:, None] + [0, 100, 200]), **options)
+        replay.flush(timeout=PATIENCE)
+
+    add(0)
+    assert figures(replay, "size") == [2, 2, 2]
+    sever(wire, replay)
+    add(2)
+    wire.resume()
+    until(lambda: len(replay) == 12)
+    add(4, last=True)
+    assert sorted(figures(replay, "size")) == [2, 6, 10]
+    missing = set().union(*(sliding(start, start + 6, 2) for start in (0, 100, 200))) - all_windows(replay)
+    assert [first % 100 for first, _ in missing] == [1]
+    add(6)
+    assert sorted(figures(replay, "size")) == [4, 8, 12]

@@ -50,6 +50,7 @@ RESOURCES = {
         _words("table", "name"),
         _ITEMS,
         GridColumn("min_size", lambda row: count(row["min_size"]) if row["size"] < row["min_size"] else "", 3),
+        GridColumn("windows", lambda row: count(row["windows"]["count"]) if row.get("windows") else "", 3),
         _size("data", "stored_bytes", 6, limit="max_bytes"),
         _figure("inserts/s", "insert_rate", number, 1),
         _figure("samples/s", "sample_rate", number, 2),

@@ -21,7 +21,7 @@ from tensorbroker.client.replay.stream import Stream
 from tensorbroker.protocol import Settings, integer
 from tensorbroker.protocol.settings import require_prioritized
 from tensorbroker.protocol.steps import require_steps
-from tensorbroker.wire import Array, Header, Schema
+from tensorbroker.wire import Array, Header, Schema, header
 
 MakeBackend = Callable[[Connector, Sequence[Header]], Backend[Any]]
 
@@ -89,7 +89,12 @@ class Replay(Handle):
         ids = ids_of(ids, backend, table, any_shape=True)
         if table.codec is None:
             return  # The table is empty, so all of these have been evicted.
-        shape, columns = table.codec.schema.take_part(fields, ids.ndim)
+        try:
+            shape, columns = table.codec.schema.take_part(fields, ids.ndim)
+        except Invalid as error:
+            if table.length and ids.ndim == 1:
+                raise Invalid(f"{error}; to update whole windows, pass sample.step_ids") from None
+            raise
         if shape != ids.shape:
             raise Invalid(f"the ids have shape {ids.shape}, but the fields of the update begin with {shape}")
         if refused := [table.codec.schema.names[field] for field in columns.keys() - table.codec.fixed]:
@@ -135,8 +140,13 @@ class Replay(Handle):
         saving.save(Scan(self._local(), timeout), Path(path))
 
     def load(self, path: str | os.PathLike[str], *, timeout: float | None = None) -> None:
-        """Adds the items of a saved table, unpaced. If there is no table, it makes one with the file's settings."""
-        saving.load(self._local(), self._address, Path(path), timeout)
+        """Adds the items of a saved table, unpaced.
+
+        A table that nobody has used yet takes the file's settings, where this handle has passed none.
+        """
+        is_first_use = not self._connector.connection.resource(TableState, self.name).backends
+        passed = header.loads(data, "the settings") if (data := self._address["settings"]) else {}
+        saving.load(self._local(), passed, is_first_use, Path(path), timeout)
 
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""

@@ -32,14 +32,20 @@ def save(scan: Scan, path: Path) -> None:
             show(done := done + header["count"])
 
 
-def load(backend: Backend[Description], address: Header, path: Path, timeout: float | None) -> None:
+def load(
+    backend: Backend[Description], passed: Settings, is_first_use: bool, path: Path, timeout: float | None
+) -> None:
+    """`passed` are the handle's settings. At its first use, a table that only it has made counts as none."""
     with path.open("rb") as file:
         reader = table_file.Reader(path, file)
         with _progress(f"Checking {quote(path.name)}", reader.size) as show:
             reader.verify(show)
         records = reader.records()
         saved, _ = next(records)
-        table = _open(backend, address, path, saved, deadline_of(timeout))
+        backend.catch_up(deadline := deadline_of(timeout))
+        backend.raise_failure()
+        _create(backend, passed, saved["settings"], is_first_use, deadline)
+        table = _open(backend, path, saved, deadline)
         # The file's episodes must not go on any that this table has, as those of an earlier load of it.
         salt = secrets.randbits(54) * len(backend.states)
         with _progress(f"Loading {quote(path.name)}", reader.size) as show:
@@ -52,17 +58,31 @@ def load(backend: Backend[Description], address: Header, path: Path, timeout: fl
             backend.flush(deadline_of(timeout), only_apart=True)
 
 
-def _open(
-    backend: Backend[Description], address: Header, path: Path, saved: Header, deadline: float | None
-) -> Description:
-    """The table, created if there is none. Raises unless the file's items fit it."""
-    backend.catch_up(deadline)
-    backend.raise_failure()
-    # A scan is the one request that is answered at once if there is no table.
+def _create(
+    backend: Backend[Description], passed: Settings, saved: Settings, is_first_use: bool, deadline: float | None
+) -> None:
+    """Creates the table, with the file's settings where the handle has none, unless it exists."""
     shards = range(len(backend.states))
-    if not any("origin" in backend.ask(shard, "scan", deadline, start=0, count=0, size=0).result for shard in shards):
-        passed = headers.loads(address["settings"], "the settings") if address["settings"] else {}
-        backend.ask(0, "open", deadline, settings=headers.dumps(_merged(saved["settings"], passed)))
+    # A scan is the one request that is answered at once if there is no table.
+    tables = [backend.ask(shard, "scan", deadline, start=0, count=0, size=0).result for shard in shards]
+    if exists := any("origin" in table for table in tables):
+        # A handle with a capacity begins to create its table before `load` is called.
+        own = settings.completed("replay", passed) if is_first_use and settings.creates("replay", passed) else None
+        if own is None or any(table.get("end") for table in tables) or _differ(own, tables[0]["settings"]):
+            return
+    merged = _merged(saved, passed)
+    if _differ(settings.completed("replay", merged), tables[0].get("settings", {})):
+        if exists and any(backend.ask(shard, "discard", deadline).result.get("spared") for shard in shards):
+            return
+        backend.ask(0, "open", deadline, settings=headers.dumps(merged))
+
+
+def _differ(one: Settings, other: Settings) -> bool:
+    return {**one, "like": None, "shard": None} != {**other, "like": None, "shard": None}
+
+
+def _open(backend: Backend[Description], path: Path, saved: Header, deadline: float | None) -> Description:
+    """The table, with its fields fixed. Raises unless the file's items fit it."""
     backend.open(deadline)
     table = backend.describe(deadline)
     if saved["schema"] is None:
@@ -81,6 +101,8 @@ def _open(
 def _merged(saved: Settings, passed: Settings) -> Settings:
     if "samples_per_insert" in passed:  # The file's slack was chosen for its own ratio.
         saved = {**saved, "slack": None}
+    if "capacity" in passed:
+        saved = {**saved, "min_size": min(saved["min_size"], passed["capacity"])}
     return settings.checked("replay", saved) | passed
 
 

@@ -14,7 +14,7 @@ from tensorbroker.images.codec import ImageCodec, Images, codec_for
 from tensorbroker.protocol.steps import MARKS
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Value, leaves, schema_of
 
-_PAGES_PER_SHARD = 16  # A save takes turns among the shards in so many pages, at least.
+_PAGES_PER_SHARD = 16  # A save takes turns among the shards in about so many pages, or more.
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,8 @@ class Scan:
 
     def pages(self, size: int) -> Iterator[tuple[Header, Value]]:
         """The shards take turns, so that the whole is roughly oldest first."""
-        turns = _PAGES_PER_SHARD if len(self._bounds) > 1 else 1
+        # Small pages would repeat the frames that they share.
+        turns = _PAGES_PER_SHARD if len(self._bounds) > 1 and not self.table["settings"]["frames"] else 1
         counts = [(bounds["end"] - bounds["first"]) // turns + 1 for bounds in self._bounds]
         for turn in itertools.zip_longest(*(self._pages(shard, count, size) for shard, count in enumerate(counts))):
             yield from filter(None, turn)

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -82,6 +82,8 @@ class Stream:
 
         `last` is a flag for each step, or True for the final step alone. With `paced=False` the steps earn no samples.
         """
+        if isinstance(steps, list) and steps and all(isinstance(step, Mapping) for step in steps):
+            raise Invalid("extend takes one tree whose leaves have time first; stack these steps, or add each")
         self._write(steps, 1, functools.partial(self._take_many, steps, last, priorities), paced, timeout)
 
     def close(self) -> None:

@@ -28,17 +28,16 @@ class Batch:
     def __init__(
         self, table: Resource, storage: Storage, first_id: int, info: tuple[Column, ...], count: int, **result: Any
     ) -> None:
-        """Raises if the batch would be too large, before anything is drawn. Ragged fields are counted as they come."""
+        """Raises if the batch would be too large, before anything is drawn. Ragged fields count at their mean size."""
         self._table, self._storage, self._first_id, self._info, self._count = table, storage, first_id, info, count
         codec, self._length = storage.codec, storage.episodes.length if storage.episodes else None
         self._result = {"schema": storage.schema.data, **result, **({"length": self._length} if self._length else {})}
         self._form = [*info, *sample_columns(storage.schema.columns, self._length)]
-        self._size = cost = measure(self._form, count)
-        self._require_room()
         self._packed = bool(codec.groups and (codec.compress or storage.schema.ragged))  # The learner expands them.
-        rows = count * (self._length or 1)
-        if storage.schema.ragged:
-            cost += _RAGGED_COST * rows * (storage.raw_bytes // len(storage) - storage.schema.item_bytes)
+        self._size, rows = measure(self._form, count), count * (self._length or 1)
+        ragged = rows * (storage.raw_bytes // len(storage) - storage.schema.item_bytes) if storage.schema.ragged else 0
+        self._require_room(self._size + ragged)
+        cost = self._size + _RAGGED_COST * ragged
         self._step = max(min(_STEP_BYTES * count // cost, _STEP_ROWS * count // rows), 1)
         self.is_large = self._step < count
 
@@ -113,7 +112,7 @@ class Batch:
                 step_ids[0][:, 1:][windows[:, 1:] == windows[:, :-1]] = -1
         if self._storage.schema.ragged:
             self._size += self._storage.packed_bytes(slots, images=False)
-            self._require_room()
+            self._require_room(self._size)
         return slots, step_ids
 
     def _rows_of(self, outs: list[Array], step_ids: list[Array]) -> list[Array]:
@@ -128,8 +127,8 @@ class Batch:
         for out in outs:
             out[filled:] = out[np.arange(self._count - filled) % filled]
 
-    def _require_room(self) -> None:
-        self._table.context.limits.check("sample_bytes", self._size, f"bytes in a batch of {self._count:,}")
+    def _require_room(self, size: int) -> None:
+        self._table.context.limits.check("sample_bytes", size, f"bytes in a batch of {self._count:,}")
 
     def _pack(self, slots: Array, outs: list[Array], images: list[list[Images]]) -> None:
         """Fills one step's rows. Their images follow those of the earlier steps."""

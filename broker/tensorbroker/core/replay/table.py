@@ -58,6 +58,10 @@ class Table(Resource):
         return 0 if self.storage is None else self.storage.end + self._staging.count
 
     @property
+    def is_new(self) -> bool:
+        return not self.inserted
+
+    @property
     def first_id(self) -> int:
         return self.origin
 

@@ -13,12 +13,13 @@ const fullness = ({ size, capacity, max_bytes }, used) =>
 const replay = (table) => ({
   label: "table",
   tone: "in",
-  amount: `${of(table.size, table.capacity, count)} items`,
+  amount: `${of(table.size, table.capacity, count)} ${table.windows ? "steps" : "items"}`,
   full: fullness(table, table.stored_bytes),
   left: { tone: "in", rate: table.insert_rate, what: by("inserts", table.writers), blocked: table.blocked.write },
   right: { tone: "out", rate: table.sample_rate, what: by("samples", table.readers), blocked: table.blocked.read },
   facts: {
     min_size: table.size < table.min_size && count(table.min_size),
+    windows: table.windows && `${count(table.windows.count)}, each of ${plural(table.windows.length, "step")}`,
     data: of(table.stored_bytes, table.max_bytes, bytes),
     compressed: table.compression_ratio > 1.05 && `${number(table.compression_ratio)}×`,
     "replay ratio": of(table.replay_ratio, table.samples_per_insert, number),
