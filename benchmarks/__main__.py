@@ -36,6 +36,7 @@ from benchmarks import (
     throughput,
     training,
     usage,
+    windows,
 )
 from benchmarks.harness import chart, machine
 from benchmarks.harness.figures import Effort, Headline, Row, Skipped
@@ -43,6 +44,7 @@ from benchmarks.harness.figures import Effort, Headline, Row, Skipped
 BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     **{name: functools.partial(throughput.run, name) for name in throughput.TARGETS},
     **{name: functools.partial(messages.run, name) for name in messages.TARGETS},
+    **{name: functools.partial(windows.run, name) for name in windows.TARGETS},
     "inference": inference.run,
     "limits": limits.run,
     **{f"usage-{items}": functools.partial(usage.run, items) for items in ("small", "atari")},

@@ -17,9 +17,9 @@ The systems take turns, and a figure is the median over the runs of our rate ove
 import shutil
 from collections.abc import Iterator
 
-from benchmarks.harness import peers, release, workloads
+from benchmarks.harness import release, workloads
 from benchmarks.harness.figures import Effort, Row, Skipped
-from benchmarks.throughput import Target, judge, seconds
+from benchmarks.throughput import Target, compare
 
 _QUEUES, _REDIS = ("faster-fifo", "multiprocessing.Queue"), ("Redis",)
 TARGETS = {
@@ -50,7 +50,4 @@ def run(workload: str, effort: Effort) -> Iterator[Row]:
         raise Skipped("redis-server is not installed")
     if workload == "release" and (reason := release.why_missing()):
         raise Skipped(reason)
-    systems = dict.fromkeys(system for target in TARGETS[workload] for system in (target.ours, *target.rivals))
-    runs = peers.alternate(list(systems), workload, seconds(effort), effort.runs)
-    for target in TARGETS[workload]:
-        yield judge(target._replace(headline=False), runs)
+    yield from compare(workload, [target._replace(headline=False) for target in TARGETS[workload]], effort)

@@ -14,7 +14,7 @@ tensor, and that ratio is shown too, as is the one over JSON, in which small mod
 import importlib.util
 import shutil
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from benchmarks.harness import peers, workloads
@@ -63,7 +63,11 @@ TARGETS = {
 def run(workload: str, effort: Effort) -> Iterator[Row]:
     if workload == "atari":
         workloads.recording("pong")  # here, since the peers' environments have no emulator
-    targets = list(filter(_can_run, TARGETS[workload]))
+    yield from compare(workload, list(filter(_can_run, TARGETS[workload])), effort)
+
+
+def compare(workload: str, targets: Sequence[Target], effort: Effort) -> Iterator[Row]:
+    """Has the systems that the targets name take turns, and judges each target."""
     systems = dict.fromkeys(system for target in targets for system in (target.ours, *target.rivals))
     runs = peers.alternate(list(systems), workload, seconds(effort), effort.runs)
     for target in targets:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import re
 import signal
@@ -7,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import messages, store, throughput
+from benchmarks import messages, store, throughput, windows
 from benchmarks.__main__ import BENCHMARKS, main
 from benchmarks.harness import peers, release, workloads
 from benchmarks.harness.figures import Effort, Headline, Row
@@ -81,6 +82,31 @@ def test_small_messages_are_judged_against_the_fastest_peer(monkeypatch, ratio):
     assert {name: [row.met for row in BENCHMARKS[name](Effort(3, False))] for name in messages.TARGETS} == {
         name: [target and ratio >= target for target in each] for name, each in targets.items()
     }
+
+
+@pytest.mark.parametrize("ratio", [1.9, 2, 4, 6, 8, 15])
+def test_windows_are_judged_against_reverb_over_tcp_and_torchrl_on_one_host(monkeypatch, ratio):
+    fake_rates(monkeypatch, ["insert", "sample"], {"tcp": ratio, "shm": 100 * ratio, "SliceSampler": 100})
+    rows = {name: list(BENCHMARKS[name](Effort(3, False))) for name in windows.TARGETS}
+    assert {name: [(row.target, row.met, row.headline) for row in each] for name, each in rows.items()} == {
+        name: [(f"at least {target}x", ratio >= target, None) for target in each]
+        for name, each in {"windows": [15, 6, 2], "films": [6, 4, 8]}.items()
+    }
+
+
+@pytest.mark.parametrize(("variant", "workload"), [("shm", "windows"), ("tcp", "films")])
+def test_our_side_of_a_comparison_adds_steps_and_samples_windows(variant, workload):
+    if workload == "films":
+        workloads.recording("pong")
+    rates = peers.measure(variant, workload, 0.05, 0, offline=False)
+    assert min(rates["insert"], rates["sample"]) > 0
+
+
+def test_no_pass_of_a_film_repeats_the_frames_of_the_last():
+    steps = itertools.islice(workloads.play("films"), 0, 2 * workloads.EPISODE, workloads.EPISODE)
+    first, again = (step["obs"].copy() for step in steps)
+    assert (first[0] != again[0]).any()
+    assert (first[1:] == again[1:]).all()
 
 
 @pytest.mark.parametrize("ratio", [0.9, 1.1])

@@ -33,6 +33,7 @@ _SYSTEMS = {  # its script, its environment if not ours, and the package whose v
     "fast": ("ours fast", None, "numba"),
     "Reverb": ("reverb", "reverb", "dm-reverb"),
     "TorchRL": ("torchrl", "torch", "torchrl"),
+    "SliceSampler": ("slices", "torch", "torchrl"),
     "cpprb": ("cpprb", "torch", "cpprb"),
     "Ray": ("ray", "torch", "ray"),
     "torch.multiprocessing": ("torch_queue", "torch", "torch"),

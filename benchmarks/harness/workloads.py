@@ -1,6 +1,6 @@
 """The work that every compared system is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,8 @@ STAMP = "p0"
 QUEUE_BATCH, QUEUE_CAPACITY = 32, 1024
 CALL_BYTES = 64
 INFERENCE_ACTORS, OBSERVATION_SIZE, ACTIONS = 8, 64, 6
+WINDOWS, LENGTH, EPISODE = 16, 64, 2000  # A sample has so many windows, and the other two count steps.
+STEP_CAPACITY = {"windows": 1_000_000, "films": 100_000}
 
 _TRANSITIONS = 1000
 _ROLLOUT_STEPS = 20
@@ -45,6 +47,7 @@ USES = PLAIN | {
     "batches of 32": Use(32, 32),
     "both at once": Use(at_once=True),
 }
+WINDOWED = {"": Use(sample=WINDOWS)}
 
 
 def batches(workload: str, size: int = INSERT_SIZE) -> list[Batch]:
@@ -72,6 +75,23 @@ def queue_items(workload: str) -> list[Item]:
         fields = {"obs": rng.random(64, np.float32), "action": rng.random(6, np.float32)}
         rewards = rng.random(_TRANSITIONS).tolist()
     return [{**fields, "reward": reward} for reward in rewards]
+
+
+def episode(workload: str) -> Batch:
+    """One environment's steps, time first. Each is 96 B of control, or has one Pong frame as its observation."""
+    rng = np.random.default_rng(0)
+    obs = np.load(recording("pong"))[:EPISODE].copy() if workload == "films" else rng.random((EPISODE, 17), np.float32)
+    return {"obs": obs, "action": rng.random((EPISODE, 6), np.float32), "reward": rng.random(EPISODE, np.float32)}
+
+
+def play(workload: str) -> Iterator[Item]:
+    """The episode's steps one by one, for ever. Its frames are marked anew on each pass, so that no pass repeats."""
+    rng, fields = np.random.default_rng(), episode(workload)
+    steps = [{name: column[time] for name, column in fields.items()} for time in range(EPISODE)]
+    while True:
+        if workload == "films":
+            fields["obs"][:, 0, :4] = rng.integers(256, size=4, dtype=np.uint8)
+        yield from steps
 
 
 def stacked(items: list[Item]) -> Batch:

@@ -143,7 +143,7 @@ def queue_rates(
     def step() -> None:
         assert len(take()["obs"]) == w.QUEUE_BATCH
 
-    _keep_freed_memory()
+    keep_freed_memory()
     loop = Loop(step, w.QUEUE_BATCH)
     with started(_produce, [(workload, produce, queue)] * w.ACTORS):
         loop.rate(seconds / 3)  # This fills the pools, and takes whatever was put while the others started.
@@ -175,7 +175,7 @@ def call_rates(store: Store, other: Store, seconds: float) -> Rates:
 
 
 def store_rates(store: Store, seconds: float) -> Rates:
-    _keep_freed_memory()
+    keep_freed_memory()
     return {
         f"{size} {operation}": loop.warm(2).rate(seconds)
         for size, nbytes in _VALUE_BYTES.items()
@@ -183,7 +183,7 @@ def store_rates(store: Store, seconds: float) -> Rates:
     }
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Frees a large block. Until glibc has seen one, a peer faults in each value's pages anew.
 
     This is our client's `expect_large_blocks`, which the peers' environments cannot import.
@@ -196,7 +196,7 @@ def _begin(function: Callable[..., object], ready: Any, *arguments: object) -> N
 
 
 def _produce(ready: Callable[[], None], workload: str, produce: Callable[..., object], queue: object) -> None:
-    _keep_freed_memory()
+    keep_freed_memory()
     items = itertools.cycle(w.queue_items(workload))
     ready()
     produce(items, queue)

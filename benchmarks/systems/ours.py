@@ -48,6 +48,39 @@ def learner(replay: tb.Replay, workload: str, size: int = w.SAMPLE_SIZE, *, tens
     return Loop(lambda: replay.update_priorities(next(samples).ids, priorities), size, replay.flush).warm()
 
 
+def step_actor(replay: tb.Replay, workload: str, size: int = w.INSERT_SIZE) -> Loop:
+    stream, feed = replay.stream(), w.play(workload)
+
+    def add() -> None:
+        for step in itertools.islice(feed, size):
+            stream.add(step)
+
+    loop = Loop(add, size, replay.flush).warm()
+    loop.drain()
+    return loop
+
+
+def window_learner(replay: tb.Replay, workload: str, size: int) -> Loop:
+    """It first fills whatever room the actors have left, since TorchRL's table is full."""
+    fill(replay, workload, w.STEP_CAPACITY[workload])
+    samples = replay.batches(size)
+
+    def learn() -> None:
+        assert next(samples).data["obs"].shape[:2] == (size, w.LENGTH)
+
+    return Loop(learn, size).warm()
+
+
+def fill(replay: tb.Replay, workload: str, steps: int) -> None:
+    """Adds episodes until the table has so many steps. Each is marked, so that it shares no frame with another."""
+    stream, episode = replay.stream(), w.episode(workload)
+    for _ in range(len(replay), steps, w.EPISODE):
+        episode["obs"][:, 0] += 1
+        stream.extend(episode, last=True)
+    replay.flush()
+    assert len(replay) == steps, "the table holds less than its capacity"
+
+
 def produce(queue: tb.Queue) -> None:
     item = np.ones(w.VIDEO_SHAPE, np.float32)
     while True:
@@ -139,6 +172,16 @@ def replay_rates(client: tb.Client, variant: str, workload: str, seconds: float)
     return systems.replay_rates(*roles, seconds, replay, workload, uses=uses)
 
 
+def step_settings(workload: str, *, compress: bool = True) -> dict[str, Any]:
+    return {"frames": {"obs": 2}, "compress": compress} if workload == "films" else {}
+
+
+def window_rates(client: tb.Client, variant: str, workload: str, seconds: float) -> systems.Rates:
+    settings = step_settings(workload, compress=variant != "shm")
+    replay = client.replay("t", capacity=w.STEP_CAPACITY[workload], length=w.LENGTH, **settings)
+    return systems.replay_rates(step_actor, window_learner, seconds, replay, workload, uses=w.WINDOWED)
+
+
 def measure(variant: str, workload: str, seconds: float) -> systems.Rates:
     with _connected(variant) as (broker, client):
         if workload == "store":
@@ -160,6 +203,8 @@ def measure(variant: str, workload: str, seconds: float) -> systems.Rates:
                 return systems.stream_rates(queue.pop, seconds)
         if workload in w.MODELS:
             return weights_rates(client.weights("policy"), workload, seconds)
+        if workload in w.STEP_CAPACITY:
+            return window_rates(client, variant, workload, seconds)
         return replay_rates(client, variant, workload, seconds)
 
 

@@ -1,6 +1,8 @@
 """Reverb by its fastest documented paths: a StructuredWriter, which sends each frame once, and a TrajectoryDataset."""
 
 import itertools
+from collections.abc import Iterator
+from typing import Any
 
 import reverb
 import tensorflow as tf
@@ -15,7 +17,6 @@ _SCALARS = "action", "reward", "done"
 
 
 def actor(address: str, workload: str, size: int) -> Loop:
-    """The writer takes one step at a time whatever the size, and is held back only every 50, which suits it best."""
     stacked = workload == "atari"
     steps = [
         {
@@ -31,8 +32,20 @@ def actor(address: str, workload: str, size: int) -> Loop:
         "next_obs": history["obs"][-w.STACK :] if stacked else history["obs"][-1],
         **{name: history[name][-1] for name in _SCALARS},
     }
+    return _writing(address, pattern, itertools.cycle(steps))
+
+
+def step_actor(address: str, workload: str, size: int) -> Loop:
+    """Every step ends a window, which refers to the steps that the server already has."""
+    systems.keep_freed_memory()
+    feed = w.play(workload)
+    history = structured_writer.create_reference_step(next(feed))
+    return _writing(address, {name: column[-w.LENGTH :] for name, column in history.items()}, feed)
+
+
+def _writing(address: str, pattern: dict[str, Any], feed: Iterator[w.Item]) -> Loop:
+    """The writer takes one step at a time whatever the size, and is held back only every 50, which suits it best."""
     writer = reverb.Client(address).structured_writer([structured_writer.create_config(pattern, _TABLE)])
-    feed = itertools.cycle(steps)
 
     def insert() -> None:
         for step in itertools.islice(feed, w.INSERT_SIZE):
@@ -43,15 +56,8 @@ def actor(address: str, workload: str, size: int) -> Loop:
 
 
 def learner(address: str, workload: str, size: int) -> Loop:
-    like = w.batches(workload)[0]
-    dataset = reverb.TrajectoryDataset(
-        address,
-        _TABLE,
-        shapes={name: tf.TensorShape(column.shape[1:]) for name, column in like.items()},
-        dtypes={name: tf.as_dtype(column.dtype) for name, column in like.items()},
-        max_in_flight_samples_per_worker=2 * w.SAMPLE_SIZE,
-    )
-    samples = dataset.batch(size).prefetch(2).as_numpy_iterator()
+    like = {name: column[0] for name, column in w.batches(workload)[0].items()}
+    samples = _samples(address, like, size, 2 * w.SAMPLE_SIZE)
     client, priorities = reverb.Client(address), w.priorities(size).tolist()
 
     def learn() -> None:
@@ -60,12 +66,36 @@ def learner(address: str, workload: str, size: int) -> Loop:
     return Loop(learn, size).warm()
 
 
+def window_learner(address: str, workload: str, size: int) -> Loop:
+    systems.keep_freed_memory()
+    like = {name: column[: w.LENGTH] for name, column in w.episode(workload).items()}
+    return Loop(_samples(address, like, size, 2 * size).__next__, size).warm()
+
+
+def _samples(address: str, like: w.Item, size: int, in_flight: int) -> Iterator[Any]:
+    dataset = reverb.TrajectoryDataset(
+        address,
+        _TABLE,
+        shapes={name: tf.TensorShape(field.shape) for name, field in like.items()},
+        dtypes={name: tf.as_dtype(field.dtype) for name, field in like.items()},
+        max_in_flight_samples_per_worker=in_flight,
+    )
+    return dataset.batch(size).prefetch(2).as_numpy_iterator()
+
+
 def measure(workload: str, seconds: float) -> systems.Rates:
-    workload, uses = systems.uses_of(workload)
-    sampler, remover = reverb.selectors.Prioritized(w.ALPHA), reverb.selectors.Fifo()
-    table = reverb.Table(_TABLE, sampler, remover, w.CAPACITY[workload], reverb.rate_limiters.MinSize(1))
-    server = reverb.Server([table])
-    return systems.replay_rates(actor, learner, seconds, f"127.0.0.1:{server.port}", workload, uses=uses)
+    if workload in w.STEP_CAPACITY:
+        roles, uses = (step_actor, window_learner), w.WINDOWED
+        server = _serve(reverb.selectors.Uniform(), w.STEP_CAPACITY[workload])
+    else:
+        roles, (workload, uses) = (actor, learner), systems.uses_of(workload)
+        server = _serve(reverb.selectors.Prioritized(w.ALPHA), w.CAPACITY[workload])
+    return systems.replay_rates(*roles, seconds, f"127.0.0.1:{server.port}", workload, uses=uses)
+
+
+def _serve(sampler: Any, capacity: int) -> reverb.Server:
+    table = reverb.Table(_TABLE, sampler, reverb.selectors.Fifo(), capacity, reverb.rate_limiters.MinSize(1))
+    return reverb.Server([table])
 
 
 if __name__ == "__main__":
