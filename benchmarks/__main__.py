@@ -65,7 +65,7 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "monitoring": monitoring.run,
     "stalls": stalls.run,
     "load": load.run,
-    **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong")},
+    **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong", "r2d2")},
 }
 
 
