@@ -8,11 +8,14 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ARGUMENTS = {"dqn": ["20"]}  # enough updates to publish new weights, though not to learn
+SLOW = {"hindsight", "ppo"}  # These train until they have learned.
+EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
-examples = pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.stem)
 
-
-@examples
+@pytest.mark.parametrize(
+    "example",
+    [pytest.param(path, id=path.stem, marks=[pytest.mark.system] if path.stem in SLOW else []) for path in EXAMPLES],
+)
 def test_an_example_runs_cleanly(example, tmp_path):
     command = [sys.executable, example, *ARGUMENTS.get(example.stem, [])]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -21,6 +24,6 @@ def test_an_example_runs_cleanly(example, tmp_path):
     assert result.stdout
 
 
-@examples
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_is_linked_from_the_docs(example):
     assert any(f"examples/{example.name})" in page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
