@@ -15,7 +15,7 @@ from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.schema import Schema
 from tests.fuzz.tape import ODD, Packed, pack
 
-LIMITS = Limits(sample_bytes=1 << 16, resources=12, clients=3, parked_requests=24)
+LIMITS = Limits(sample_bytes=1 << 16, resources=14, clients=3, parked_requests=32)
 MOST_BYTES = 1 << 14  # that a message really carries, whatever it declares
 
 LAYOUTS = [

@@ -180,4 +180,4 @@ def test_neither_end_remembers_more_and_more_frames(rng):
         table.insert(noise(rng, 50, 1, 16))
     (history,) = table.storage.images.writers[table.writer]
     assert history.shape[1] <= 1000
-    assert sum(len(known) for known, _ in table.writer._groups.values()) <= 1000
+    assert sum(map(len, table.writer._known.values())) <= 1000

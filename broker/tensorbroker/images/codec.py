@@ -81,8 +81,8 @@ class ImageCodec:
             self.groups.append(ImageGroup(ragged.LONGEST, _BLOCK, tuple(schema.ragged), tuple(schema.ragged.values())))
             for field in schema.ragged:
                 self.columns[field] = Column(INT64.dtype, (1,), 8)
-        self.fixed = set(range(len(self.columns))).difference(*(group.fields for group in self.groups))
-        """The fields that lie whole in their columns."""
+        self.packed = {field for group in self.groups for field in group.fields}  # Their columns hold only numbers.
+        self.fixed = set(range(len(self.columns))) - self.packed
 
     def split(
         self, value: Value, columns: Sequence[Column], count: int, sizes: Any
@@ -195,15 +195,12 @@ def _values(images: Images, places: Array) -> list[bytes]:
 
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
     """Fills `out` with the images at these positions of `images`, one after another."""
-    array: Any = out.reshape(-1).view(np.uint8)
-    size, data, target = group.image_bytes, images.blocks.reshape(-1).data, array.data
+    size, data = group.image_bytes, images.blocks.reshape(-1).data
     starts = images.starts()[places] * group.block
-    ends = starts + images.lengths[places]
-    at = 0
-    for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+    rows: Any = out.reshape(-1).view(np.uint8).reshape(-1, size)
+    for start, end, row in zip(starts.tolist(), (starts + images.lengths[places]).tolist(), rows, strict=True):
         if end - start == size:
-            target[at : at + size] = data[start:end]
+            row[...] = data[start:end]
         else:
             # On free-threaded Python, cramjam refuses a memoryview as its output.
-            _expand_into(data[start:end], array[at : at + size], size)
-        at += size
+            _expand_into(data[start:end], row, size)

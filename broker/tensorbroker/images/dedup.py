@@ -6,6 +6,7 @@ has been forgotten, costs no more than a second copy.
 
 import itertools
 import struct
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from tensorbroker.wire import INT64, Array, flat_bytes
 # stacks of interleaved environments to overlap, or when it has grown too large.
 _INSERTS, _IMAGES = 8, 256
 _MOST_BYTES, _MOST_IMAGES = 32 << 20, 8192
+_ONE = struct.Struct("<q").pack
 
 
 @dataclass(slots=True, eq=False)
@@ -58,29 +60,32 @@ class Deduplicator:
 
     def __init__(self, first: int = 0) -> None:
         self._next = self._floor = self._generation_start = first
-        self._groups: dict[ImageGroup, tuple[dict[int, _Image], ShiftFinder]] = {}  # Images are keyed by fingerprint.
+        self._known = defaultdict[ImageGroup, dict[int, _Image]](dict)  # Each group's images, by their fingerprints.
+        self._shifts = defaultdict[ImageGroup, ShiftFinder](ShiftFinder)
+        self._new: list[_Image] = []  # The group in hand has gained these images.
         self._inserts = self._bytes = 0
 
     def encode(self, codec: ImageCodec, columns: Sequence[Array], *, continued: bool = False) -> Encoded:
         """`columns` are the table's, perhaps with priorities after them. `continued` rows extend the last insert."""
-        self._inserts += 0 if continued else 1
+        self._inserts += not continued
         self._age()
-        numbered: dict[int, bytes] = {}
+        packed = codec.packed
+        parts = [b"" if index in packed else column.tobytes() for index, column in enumerate(columns)]
         used, new, size = [], [], 0
         for group in codec.groups:
-            before, fields = self._next, [columns[field] for field in group.fields]
+            self._new, fields = [], [columns[field] for field in group.fields]
             if group.ragged:
                 numbers, images = self._number_values(fields)
+            elif fields[0].nbytes < FEWEST_IMAGES * group.image_bytes:
+                numbers, images = self._identify_each(fields, group, codec.compress)
             else:
-                if group not in self._groups:
-                    self._groups[group] = {}, ShiftFinder()
-                few = fields[0].nbytes < FEWEST_IMAGES * group.image_bytes
-                numbers, images = (self._identify_each if few else self._identify)(fields, group, codec.compress)
-            numbered.update(zip(group.fields, numbers, strict=True))
+                numbers, images = self._identify(fields, group, codec.compress)
+            for field, column in zip(group.fields, numbers, strict=False):
+                parts[field] = column
+            for image in self._new:
+                size += len(image.packed) + 64
             used.append(images)
-            new.append([image for image in dict.fromkeys(images) if image.number > before])
-            size += sum([len(image.packed) + 64 for image in new[-1]])
-        parts = [numbered.get(index) or column.tobytes() for index, column in enumerate(columns)]
+            new.append(self._new)
         return Encoded(parts, used, new, codec.groups, self._floor, 2 * (size + sum(map(len, parts))))
 
     def _number_values(self, fields: list[Array]) -> tuple[list[bytes], list[_Image]]:
@@ -88,7 +93,7 @@ class Deduplicator:
         first, width = self._next + 1, len(fields)
         values = itertools.chain.from_iterable(zip(*fields, strict=True))
         images = [_Image(number, value, None) for number, value in enumerate(values, first)]
-        self._next += len(images)
+        self._next, self._new = self._next + len(images), images
         return [_int64(range(first + index, self._next + 1, width)) for index in range(width)], images
 
     def _identify_each(
@@ -106,7 +111,7 @@ class Deduplicator:
 
     def _identify(self, fields: list[Array], group: ImageGroup, compress: bool) -> tuple[list[bytes], list[_Image]]:
         """Like `_identify_each`, but skips each image that is a shifted copy of another in the batch."""
-        shifts, size = self._groups[group][1], group.image_bytes
+        shifts, size = self._shifts[group], group.image_bytes
         fields = [flat_bytes(field).reshape(-1, size) for field in fields]
         originals = shifts.originals(fields)
         is_first, images = originals == np.arange(len(originals)), []
@@ -122,7 +127,7 @@ class Deduplicator:
         return [column.tobytes() for column in by_field], images
 
     def _find(self, field: memoryview, offsets: Iterable[int], group: ImageGroup, compress: bool) -> list[_Image]:
-        known, size, images = self._groups[group][0], group.image_bytes, []
+        known, size, images = self._known[group], group.image_bytes, []
         for at in offsets:
             data = field[at : at + size]
             image = known.get(key := fingerprint(data))
@@ -133,6 +138,7 @@ class Deduplicator:
                 self._next += 1
                 self._bytes += size
                 image = known[key] = _Image(self._next, packed, packed if len(packed) == size else None)
+                self._new.append(image)
             images.append(image)
         return images
 
@@ -140,11 +146,11 @@ class Deduplicator:
         images = self._next - self._generation_start
         if (self._inserts > _INSERTS and images >= _IMAGES) or self._bytes >= _MOST_BYTES or images >= _MOST_IMAGES:
             self._floor, self._generation_start = self._generation_start + 1, self._next
-            for known, _ in self._groups.values():
+            for known in self._known.values():
                 for key in [key for key, image in known.items() if image.number < self._floor]:
                     known.pop(key).raw = None  # A write that is still on its way needs only the packed bytes.
             self._inserts = self._bytes = 0
 
 
 def _int64(numbers: Sequence[int]) -> bytes:
-    return struct.pack(f"<{len(numbers)}q", *numbers)
+    return _ONE(*numbers) if len(numbers) == 1 else struct.pack(f"<{len(numbers)}q", *numbers)

@@ -94,6 +94,10 @@ class Schema:
         plain = plain and type(item) is dict and item.keys() == self._keys.keys()
         self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
         self._last_forms: list[Any] = []
+        is_usual = not any(leaf.ragged or leaf.dtype in EXOTIC for leaf in layout.leaves)
+        self._exact = (
+            [(dtype, shape, _numbers_for(dtype, shape)) for dtype, shape, _ in self.columns] if is_usual else []
+        )
 
     def require(self, other: "Schema") -> None:
         """Raises unless items of `other` fit a table of this schema."""
@@ -123,6 +127,26 @@ class Schema:
         if axes == 1 and all(map(operator.is_, columns, found)):  # The next batch of the same form needs no checks.
             self._last_forms = list(map(_FORM, columns))
         return shape, columns
+
+    def take_exact(self, step: Any) -> list[Array] | None:
+        """The leaves of one step, by column, if each is of NumPy or a number and needs no closer look. Else None."""
+        found: list[Any]
+        if not self._exact:
+            return None
+        if self._keys and type(step) is dict:
+            found = [step.get(key) for key in self._keys] if len(step) == len(self._keys) else []
+        else:
+            by_path = flatten(step)
+            found = [by_path.get(path) for path in self.fields] if len(by_path) == len(self.fields) else []
+        for index, (leaf, (dtype, shape, numbers)) in enumerate(zip(found, self._exact, strict=False)):
+            if (kind := type(leaf)) in numbers:
+                try:
+                    found[index] = np.asarray(leaf, dtype)
+                except OverflowError:
+                    return None
+            elif kind is not np.ndarray or leaf.dtype != dtype or leaf.shape != shape:
+                return None
+        return found or None
 
     def take_part(self, tree: Any, axes: int) -> tuple[tuple[int, ...], dict[int, Array]]:
         """Like `take`, for a tree that has only some of the fields. The keys are the indices of their columns."""
@@ -243,12 +267,19 @@ def _dissect(leaf: Any, path: Path, axes: int, field: Leaf | None = None) -> tup
     if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
         return "scalar", name, np.asarray(leaf)
     if isinstance(leaf, int | float | complex):
-        dtype = STORAGE[field.dtype] if field and field.dtype not in EXOTIC and type(leaf) in _NUMBERS else None
+        dtype = STORAGE[field.dtype] if field and field.dtype not in EXOTIC else None
         try:
-            leaf = np.asarray(leaf, dtype if dtype is not None and np.result_type(dtype, leaf) == dtype else None)
+            leaf = np.asarray(leaf, dtype if dtype is not None and type(leaf) in _numbers_for(dtype, ()) else None)
         except OverflowError:
             raise Invalid(f"{name_of(path)} is {quote(leaf)}, which does not fit the table's {dtype}") from None
     return dissect_at(leaf, path)
+
+
+@functools.lru_cache(maxsize=256)
+def _numbers_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> set[type]:
+    """The types of number that a field takes: NumPy's own for its dtype, and those of Python's that it can hold."""
+    python = {kind for kind in _NUMBERS if np.result_type(dtype, kind()) == dtype}
+    return set() if shape else {*python, dtype.type} if dtype.isnative else python
 
 
 def _require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) -> None:

@@ -5,7 +5,10 @@ from collections.abc import Hashable
 
 from tensorbroker.images.codec import codec_for
 from tensorbroker.protocol import Settings
-from tensorbroker.wire import Header, Limits, schema_of
+from tensorbroker.protocol.steps import MARKS
+from tensorbroker.wire import CHUNK, SMALL, Header, Limits, schema_of
+
+SMALL_TABLE = 4 * CHUNK  # Inserts of images into a table of fewer bytes are never joined.
 
 
 class Pace(enum.Enum):
@@ -27,6 +30,12 @@ class Description:
         self.length: int | None = settings.get("length")
         self.is_limited, self.is_seeded = settings["samples_per_insert"] is not None, "seed" in settings
         self._headers: dict[Hashable, Header] = {}  # The batcher joins writes that have the same header object.
+        self.step_header = self.insert(False, Pace.PACED)
+        self.step_bytes = (self.schema.item_bytes if self.schema else 0) + MARKS.nbytes
+        is_small = (settings["max_bytes"] or SMALL_TABLE) < SMALL_TABLE
+        fits = self.step_bytes < min(CHUNK if self.images else 2 * SMALL, limits.value_bytes // 2)
+        self.joins_steps = fits and not (self.is_limited or self.is_seeded or (self.images and is_small))
+        """Whether a single step has only to be copied, and joined with its neighbours."""
 
     def insert(self, prioritized: bool, pace: Pace) -> Header:
         if (header := self._headers.get(key := (prioritized, pace is Pace.PACED, pace is Pace.APART))) is None:

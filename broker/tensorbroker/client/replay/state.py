@@ -13,7 +13,7 @@ from tensorbroker.client.batcher import WINDOW, Batcher, Write
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
-from tensorbroker.client.replay.description import Description, Pace
+from tensorbroker.client.replay.description import SMALL_TABLE, Description, Pace
 from tensorbroker.client.replay.writes import ColumnBatcher
 from tensorbroker.images.codec import ImageCodec
 from tensorbroker.images.dedup import Deduplicator
@@ -23,6 +23,7 @@ from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, span
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
 _MOST_ROWS = 1 << 18  # A message of more items, however narrow, would hold up the broker's loop.
 _STEP_BYTES = 128  # A step of a table with a `length` costs the broker as much as so many bytes more would.
+_BYTES = np.ndarray.tobytes
 _VALUE_BYTES = 64  # Beside its own bytes, a ragged value takes at most so many in a message.
 
 
@@ -73,6 +74,19 @@ class TableState(ResourceState):
             with self._numbering:  # Images must reach the broker in the order of their numbers.
                 self._add(table, pace, self._image_writes(table.images, table.settings["max_bytes"], header, columns))
 
+    def add_step(self, table: Description, leaves: list[Array]) -> bool:
+        """`add_rows` for one item's leaves, which have no first axis. It declines unless nothing else needs doing."""
+        inserts = self.inserts
+        if table.settings is not self.settings or inserts.failure or self.updates.failure or not inserts.has_credit():
+            return False
+        if table.images is None:
+            inserts.add([Write(table.step_header, 1, list(map(_BYTES, leaves)), table.step_bytes)])
+            return True
+        with self._numbering:
+            encoded = self._deduplicator(table.images).encode(table.images, leaves)
+            inserts.add([Write(table.step_header, 1, encoded, encoded.bytes_held)])
+        return True
+
     def add_updates(self, table: Description, fields: tuple[int, ...] | None, columns: Sequence[Array]) -> None:
         """Queues ids, and their new values of these fields, or with None their priorities."""
         if self.last_request is not None:
@@ -110,14 +124,18 @@ class TableState(ResourceState):
             writes.append(Write(header, len(rows[0]), value, value.size))
         return writes
 
+    def _deduplicator(self, codec: ImageCodec) -> Deduplicator:
+        if (found := self._deduplicators.get(codec.compress)) is None:
+            # The broker may remember an earlier deduplicator's numbers. Those rose more slowly than this clock.
+            found = self._deduplicators[codec.compress] = Deduplicator(time.perf_counter_ns())
+        return found
+
     def _image_writes(
         self, codec: ImageCodec, max_bytes: int | None, header: Header, columns: Sequence[Array]
     ) -> list[Write]:
-        if (deduplicator := self._deduplicators.get(codec.compress)) is None:
-            # The broker may remember an earlier deduplicator's numbers. Those rose more slowly than this clock.
-            deduplicator = self._deduplicators[codec.compress] = Deduplicator(time.perf_counter_ns())
+        deduplicator = self._deduplicator(codec)
         # Even if none of its images repeats or compresses, a message must be small beside the table.
-        alone = max_bytes is not None and max_bytes < 4 * CHUNK
+        alone = max_bytes is not None and max_bytes < SMALL_TABLE
         size = min(self.inserts.message_bytes * 7 // 8, (max_bytes or 8 * CHUNK) // 8)
         writes: list[Write] = []
         for rows in _blocks(columns, size, "steps" in header):

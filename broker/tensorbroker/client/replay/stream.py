@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tensorbroker._errors import Error, Invalid, quote
+from tensorbroker.client.connection import Connection
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description
@@ -32,10 +33,6 @@ class _Place:
 
     def advanced(self, steps: int, last: Array | None, where: Array | None) -> tuple[Array, Array]:
         """The marks of the next so many steps of every environment, time first, and then of the steps after them."""
-        if steps == 1 and last is None and len(self.marks) == 1 and where is None:
-            after = self.marks.copy()
-            after[0, 1] = (after.item(1) + SERIAL_ONE) & SERIAL
-            return self.marks, after
         marks = np.empty((steps + 1, *self.marks.shape), np.int64)
         marks[...], clock = self.marks, np.arange(steps + 1)[:, None] * SERIAL_ONE
         episodes, words = marks[..., 0], marks[..., 1]
@@ -65,6 +62,7 @@ class Stream:
         self._name, self._backend, self._closed = name, backend, False
         self._envs: tuple[int, ...] = () if num_envs is None else (integer("num_envs", num_envs),)
         self._places: dict[TableState, _Place] = {}  # A forked child has another state, and so starts afresh.
+        self._usual: tuple[Connection, Description, _Place] | None = None  # The last step went this way.
 
     def add(
         self, step: Any, last: Any = False, priorities: Any = None, where: Any = None, *, timeout: float | None = None
@@ -73,6 +71,9 @@ class Stream:
 
         `last` marks an episode's final step. `where` picks the environments whose steps are added.
         """
+        is_usual = priorities is None and where is None and (last is False or last is np.False_)
+        if is_usual and self._usual is not None and self._add_usual(step, *self._usual):
+            return
         self._write(step, 0, functools.partial(self._take_one, step, last, priorities, where), True, timeout)
 
     def extend(
@@ -88,7 +89,7 @@ class Stream:
 
     def close(self) -> None:
         """Refuses further steps. It ends no episode, and those that were added go on in the background."""
-        self._closed = True
+        self._closed, self._usual = True, None
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +101,18 @@ class Stream:
         return f"<tensorbroker stream to {quote(self._name)}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_places": {}}
+        return {**self.__dict__, "_places": {}, "_usual": None}
+
+    def _add_usual(self, step: Any, connection: Connection, table: Description, place: _Place) -> bool:
+        """Adds a step of one environment in a third of the time, unless anything about it needs `_write`."""
+        if connection.status.stopped or table.schema is None or (leaves := table.schema.take_exact(step)) is None:
+            return False
+        with place.lock:
+            marks = place.marks
+            if not place.state.add_step(table, [*leaves, marks] if table.length else leaves):
+                return False
+            marks[0, 1] = (marks.item(1) + SERIAL_ONE) & SERIAL
+        return True
 
     def _write(
         self, tree: Any, times: int, take: Callable[[Description, Schema], _Steps], paced: bool, timeout: float | None
@@ -111,10 +123,12 @@ class Stream:
         table, (columns, last, where) = fitted(backend, tree, times + len(self._envs), take, deadline)
         fields = len(table.schema.columns) if table.schema else 0
         prioritized, state = len(columns) > fields, backend.states[0]
+        place = self._places.get(state) or self._places.setdefault(state, _Place(state, *self._envs or (1,)))
+        is_usual = table.joins_steps and not self._envs and len(backend.states) == 1
+        self._usual = (backend.connection, table, place) if is_usual else None
         if table.length is None:
             backend.write(table, _picked(columns, where), prioritized, paced, deadline)
             return
-        place = self._places.get(state) or self._places.setdefault(state, _Place(state, *self._envs or (1,)))
         with place.lock:
             marks, after = place.advanced(len(columns[0]) // len(place.marks), last, where)
             columns.insert(fields, marks)

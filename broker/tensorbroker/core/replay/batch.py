@@ -99,7 +99,9 @@ class Batch:
 
     def _ids(self, slots: Array) -> Array:
         storage = self._storage
-        ids: Array = (slots - storage.first) % storage.slots + (storage.first + self._first_id)
+        oldest = storage.first % storage.slots
+        ids: Array = slots + (self._first_id + storage.first - oldest)
+        np.add(ids, storage.slots, out=ids, where=slots < oldest)
         return ids
 
     def _slots(self, starts: Array) -> tuple[Array, list[Array]]:
