@@ -10,13 +10,15 @@ import tensorbroker as tb
 from tensorbroker_workers import envs
 from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.apex import ALGORITHM
-from tensorbroker_workers.apex.actor import act, epsilon_ladder
+from tensorbroker_workers.apex.actor import act
 from tensorbroker_workers.apex.learner import double_q_returns
 from tensorbroker_workers.apex.network import QNetwork
 from tensorbroker_workers.apex.settings import Settings
-from tensorbroker_workers.apex.table import MIN_PRIORITY, open_table
+from tensorbroker_workers.apex.table import open_table
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.options import changed, parse_changes
+from tensorbroker_workers.q_learning.acting import epsilon_ladder
+from tensorbroker_workers.q_learning.resources import MIN_PRIORITY
 from tests.helpers import until
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tensorbroker_workers.errors import Mistake
 
 _COMPLETE = ("cpu", "cuda")
-# MPS lacks these types. Only observations come in them, and the networks turn those into float32 anyway.
+# MPS lacks these types. Only a network's inputs come in them, and it turns those into float32 anyway.
 _NARROWED = (torch.float64, torch.uint16, torch.uint32, torch.uint64)
 
 

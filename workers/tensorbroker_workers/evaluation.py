@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorbroker_workers.devices import move
+from tensorbroker_workers.devices import move_fields
 from tensorbroker_workers.envs import Env, Envs
-from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.networks import NO_ACTION, Policy
 
 EPISODES = 20
 CONFIRMING_EPISODES = 100
@@ -41,19 +41,26 @@ class Evaluator:
         envs = self._envs[episodes]
         device = next(policy.parameters()).device
         obs, _ = envs.reset(seed=int(self._rng.integers(2**30)))
-        returns, actions = np.zeros(episodes), np.zeros(episodes, np.int64)
+        returns, reward, actions = np.zeros(episodes), np.zeros(episodes), np.full(episodes, NO_ACTION, np.int64)
+        state = torch.zeros(episodes, policy.state_size, device=device)  # It has a row for each episode still playing.
         playing, idle = np.ones(episodes, bool), np.zeros(episodes, int)
         with torch.no_grad():
             while playing.any():
                 if time.monotonic() > until:
                     raise TimeoutError
-                actions[playing] = policy.greedy(move(torch.as_tensor(obs[playing]), device)).cpu().numpy()
+                rows = np.flatnonzero(playing)
+                seen = {"obs": obs[rows], "action": actions[rows], "reward": reward[rows]}
+                step = move_fields({name: torch.as_tensor(each) for name, each in seen.items()}, device)
+                chosen, state = policy.decide(step, state)
+                actions[rows] = chosen.cpu().numpy()
                 obs, reward, terminated, truncated, _ = envs.step(actions)
                 returns[playing] += reward[playing]
                 playing &= ~(terminated | truncated)
                 if self._env.atari:
                     idle = np.where(reward == 0, idle + 1, 0)
                     playing &= idle < ATARI_IDLE_STEPS
+                if not playing[rows].all():
+                    state = state[torch.as_tensor(playing[rows], device=device)]
         return returns
 
     def evaluate(self, policy: Policy, *, until: float = np.inf) -> Evaluation:

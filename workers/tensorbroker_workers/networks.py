@@ -1,6 +1,7 @@
 """The parts of a network that follow from the environment, whatever the algorithm."""
 
 import abc
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -8,13 +9,32 @@ from torch import Tensor, nn
 
 from tensorbroker_workers.envs import Env
 
+NO_ACTION = -1  # This stands for the action that led to an episode's first observation.
+
 
 class Policy(nn.Module, abc.ABC):
     """A network that can be evaluated."""
 
+    state_size = 0
+    """How many numbers the policy carries from one step to the next. They are zero when an episode starts."""
+
+    @abc.abstractmethod
+    def decide(self, step: Mapping[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        """The best action in each of a batch of episodes, and their next states.
+
+        A step holds `obs`, and the `action` and the `reward` that led to it.
+        """
+
+
+class MemorylessPolicy(Policy):
+    """A policy that needs only the latest observation."""
+
     @abc.abstractmethod
     def greedy(self, obs: Tensor) -> Tensor:
         """The best action for each of a batch of observations."""
+
+    def decide(self, step: Mapping[str, Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+        return self.greedy(step["obs"]), state
 
 
 class Torso(nn.Module):

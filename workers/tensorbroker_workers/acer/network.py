@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from tensorbroker_workers.acer.settings import Settings
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.networks import Policy, Torso
+from tensorbroker_workers.networks import MemorylessPolicy, Torso
 
 
-class ActorCritic(Policy):
+class ActorCritic(MemorylessPolicy):
     """Two networks that share nothing, so the scale of the returns can't swamp the policy, and actors need only one."""
 
     def __init__(self, env: Env, settings: Settings) -> None:

@@ -4,12 +4,11 @@ from torch import Tensor, nn
 
 from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.networks import Policy, Torso
+from tensorbroker_workers.networks import MemorylessPolicy, Torso
+from tensorbroker_workers.q_learning.values import dueling
 
 
-class QNetwork(Policy):
-    """Q(s, a) = V(s) + A(s, a) - mean A(s, .)"""
-
+class QNetwork(MemorylessPolicy):
     def __init__(self, env: Env, settings: Settings) -> None:
         super().__init__()
         self.torso = Torso(env, settings.width, layer_norm=settings.layer_norm)
@@ -18,9 +17,7 @@ class QNetwork(Policy):
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.torso(obs)
-        advantage = self.advantage(features)
-        q: Tensor = self.value(features) + advantage - advantage.mean(dim=1, keepdim=True)
-        return q
+        return dueling(self.value(features), self.advantage(features))
 
     def greedy(self, obs: Tensor) -> Tensor:
         return self.forward(obs).argmax(dim=1)
