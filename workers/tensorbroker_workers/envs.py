@@ -14,7 +14,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from tensorbroker_workers import atari, vector_envs
+from tensorbroker_workers import atari, cartpole, vector_envs
 from tensorbroker_workers.errors import Mistake, missing
 from tensorbroker_workers.vector_envs import Envs as Envs
 
@@ -80,7 +80,9 @@ def _register(env_id: str) -> None:
     if env_id in gym.registry:
         return
     try:
-        if env_id.startswith("MinAtar/"):
+        if env_id.startswith(f"{cartpole.NAMESPACE}/"):
+            cartpole.register()
+        elif env_id.startswith("MinAtar/"):
             import minatar.gym
 
             if "MinAtar/Breakout-v1" not in gym.registry:
