@@ -17,6 +17,7 @@ from tests.helpers import until
 PROGRAM = shutil.which("tensorbroker", path=sysconfig.get_path("scripts"))
 ROOT = Path(__file__).parents[2]
 CORRIDOR = "tests.workers.toys:Corridor-v0"
+CUE = "tests.workers.toys:Cue-v0"
 
 
 class Command:

@@ -25,16 +25,9 @@ from tensorbroker_workers.options import changed, parse_changes
 from tests.helpers import until
 
 ALONE = LearnerGroup(torch.device("cpu"))
+pytestmark = pytest.mark.usefixtures("seeded_on_one_thread")
+
 CARTPOLE = envs.find("CartPole-v1")
-
-
-@pytest.fixture(autouse=True)
-def seeded_on_one_thread():
-    torch.manual_seed(0)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # on a busy machine, threads that wait for each other make small updates crawl
-    yield
-    torch.set_num_threads(threads)
 
 
 def uniform(obs):

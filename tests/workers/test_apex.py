@@ -1,14 +1,10 @@
-import contextlib
-import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-import tensorbroker as tb
 from tensorbroker_workers import envs
-from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.apex import ALGORITHM
 from tensorbroker_workers.apex.actor import act
 from tensorbroker_workers.apex.learner import double_q_returns
@@ -20,6 +16,7 @@ from tensorbroker_workers.options import changed, parse_changes
 from tensorbroker_workers.q_learning.acting import epsilon_ladder
 from tensorbroker_workers.q_learning.resources import MIN_PRIORITY
 from tests.helpers import until
+from tests.workers.acting import acting
 
 
 def test_the_ladder_runs_from_epsilon_to_its_eighth_power():
@@ -38,26 +35,11 @@ def test_the_network_picks_the_next_action_and_the_target_values_it():
     assert double_q_returns(lambda _: online, lambda _: target, batch).tolist() == [6, 2]
 
 
-@contextlib.contextmanager
-def actor(client, env, settings):
-    def play():
-        with contextlib.suppress(tb.Finished), torch.no_grad():
-            act(ActorRun(client, env, seed=0), settings)
-
-    thread = threading.Thread(target=play, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        client.finish()
-        thread.join()
-
-
 def test_an_actor_gives_each_transition_its_td_error_under_the_published_weights(client):
     env, settings = envs.find("CartPole-v1"), Settings(min_size=500, alpha=1.0)
     network = QNetwork(env, settings)
     client.weights("policy").publish(network)
-    with actor(client, env, settings):
+    with acting(act, client, env, settings):
         sample = open_table(client, env, settings).sample(256, device="cpu")
 
     batch = sample.data
@@ -72,7 +54,7 @@ def test_an_actor_follows_new_weights(client):
     env = envs.find("CartPole-v1")
     settings = Settings(min_size=256, capacity=256, epsilon=0.0, samples_per_insert=0.0)
     network, replay = QNetwork(env, settings), open_table(client, env, settings)
-    with actor(client, env, settings):
+    with acting(act, client, env, settings):
         for favourite in (0, 1):
             network.advantage.bias.data = 100 * torch.eye(2)[favourite]
             client.weights("policy").publish(network)
@@ -85,7 +67,7 @@ def test_screens_reach_the_learner_as_bytes_through_a_table_of_frames_with_rewar
     settings = replace(ALGORITHM.preset(None, env), num_envs=1, n_step=1, width=4, capacity=1_000, min_size=120)
     replay = open_table(client, env, settings)
     client.weights("policy").publish(QNetwork(env, settings))
-    with actor(client, env, settings):
+    with acting(act, client, env, settings):
         batch = replay.sample(200, device="cpu").data
         assert replay.settings["frames"] == {"obs": frame_dims, "next_obs": frame_dims}
     assert (batch["obs"].dtype, batch["obs"].shape[1:]) == (torch.uint8, env.observations.shape)

@@ -12,7 +12,7 @@ from tensorbroker_workers.options import LearnerOptions
 from tests.helpers import run_script
 
 
-@pytest.mark.parametrize("algorithm", [[], ["apex"], ["acer"]], ids=str)
+@pytest.mark.parametrize("algorithm", [[], ["apex"], ["acer"], ["r2d2"]], ids=str)
 @pytest.mark.parametrize("group", [cli.train, cli.learner, cli.actor], ids=lambda group: group.name)
 def test_each_help_has_examples_that_parse(group, algorithm):
     text = CliRunner().invoke(group, [*algorithm, "--help"]).output

@@ -11,9 +11,8 @@ import torch
 from tensorbroker_workers import algorithms, envs
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.learner_run import digest
-from tensorbroker_workers.options import changed
 from tests.helpers import posix_only, stats_of
-from tests.workers.commands import CORRIDOR, ROOT, command, result
+from tests.workers.commands import CORRIDOR, CUE, ROOT, command, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(300), posix_only]
 
@@ -35,8 +34,8 @@ def learners(torchrun, tmp_path):
     )
 
 
-def actor(algorithm):
-    return command("actor", algorithm, "--env", CORRIDOR)
+def actor(algorithm, env=CORRIDOR):
+    return command("actor", algorithm, "--env", env)
 
 
 def rank(group, number):
@@ -53,7 +52,7 @@ def assert_stopped_as_one(group, out):
     """Both ranks made the updates that the result counts, and hold the weights that were saved."""
     saved = Checkpoint.load(out / "resume.npz")
     algorithm = algorithms.load(saved.plan.algorithm)
-    policy = algorithm.network(envs.find(CORRIDOR), changed(algorithm.presets["control"], saved.plan.settings))
+    policy = algorithm.network(envs.find(saved.plan.env), algorithm.settings_of(saved.plan))
     policy.load_state_dict({name: saved.tensors[f"policy.{name}"] for name in policy.state_dict()})
     ending = f"made {result(out)['updates']:,} updates; weights {digest(policy)}"
     assert sorted(re.findall(r"learner-\d made.*", group.output)) == [f"learner-{n} {ending}" for n in (0, 1)], (
@@ -85,6 +84,13 @@ def test_acer_ranks_share_the_smallest_queue_and_stop_at_a_finish(learners, clie
         assert (group.wait(), player.wait()) == (0, 0), group.output
         assert_stopped_as_one(group, tmp_path)
     assert result(tmp_path)["stopped"] == "finished"
+
+
+def test_r2d2_ranks_reach_the_target_as_one(learners, tmp_path):
+    with actor("r2d2", CUE) as player, learners("r2d2", "--env", CUE) as group:
+        assert (group.wait(), player.wait()) == (0, 0), group.output
+        assert_stopped_as_one(group, tmp_path)
+    assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("target", 1)
 
 
 def test_a_signal_to_one_rank_or_to_torchrun_stops_both_and_a_resumed_group_stays_equal(learners, client, tmp_path):

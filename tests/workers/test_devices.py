@@ -1,6 +1,5 @@
 """The learners on a stand-in for MPS: a CPU that refuses `foreach`, fused optimizers and float64."""
 
-import contextlib
 import threading
 
 import pytest
@@ -8,14 +7,18 @@ import torch
 
 import tensorbroker as tb
 from tensorbroker_workers import algorithms, ddp, devices, envs
-from tensorbroker_workers.actor_run import ActorRun
 from tensorbroker_workers.coordination import Plan
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.evaluation import Evaluator
 from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.networks import Torso
+from tests.workers.acting import acting
 
-SETTINGS = {"apex": {"width": 4, "min_size": 8, "batch_size": 4}, "acer": {"width": 4, "replay_ratio": 1}}
+SETTINGS = {
+    "apex": {"width": 4, "min_size": 8, "batch_size": 4},
+    "acer": {"width": 4, "replay_ratio": 1},
+    "r2d2": {"width": 4, "min_size": 8, "batch_size": 4},
+}
 
 
 @pytest.fixture
@@ -37,20 +40,11 @@ def test_a_learner_updates_and_evaluates_on_a_limited_device(client, limited_dev
             if self.updates == 3:
                 raise tb.Finished
 
-    def act():
-        with contextlib.suppress(tb.Finished), torch.no_grad():
-            algorithm.act(ActorRun(client, env, seed=0), settings)
-
     env, algorithm = envs.find("tests.workers.toys:Gauge-v0"), algorithms.load(name)
     plan = Plan(name, env.id, SETTINGS[name])
     settings, run = algorithm.settings_of(plan), Brief(client, env, plan, ddp.LearnerGroup(torch.device("cpu")))
-    actor = threading.Thread(target=act, name="actor", daemon=True)
-    actor.start()
-    try:
+    with acting(algorithm.act, client, env, settings):
         run.run_loop(lambda: algorithm.learn(run, settings))
-    finally:
-        client.finish()
-        actor.join()
     assert (run.updates, run._state.optimizer.defaults["fused"]) == (3, None)
     assert Evaluator(env, seed=0, target=None).play(run._policy, 2).tolist() == [1, 1]
 

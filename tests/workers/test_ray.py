@@ -12,7 +12,7 @@ import pytest
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.options import LearnerOptions
 from tests.helpers import until
-from tests.workers.commands import CORRIDOR, PROGRAM, result
+from tests.workers.commands import CORRIDOR, CUE, PROGRAM, result
 from tests.workers.ray_cluster import NODES, two_nodes
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400)]
@@ -111,6 +111,12 @@ def test_a_run_reaches_its_target_and_resumes_from_the_files_that_came_back(clus
         assert train.wait() == 0, train.output
     assert result(tmp_path)["curve"] == first["curve"]
     assert Checkpoint.load(tmp_path / "resume.npz").progress["now"]["seconds"] > first["seconds"]
+
+
+def test_r2d2_streams_its_steps_through_a_relay_and_to_a_second_shard(cluster, tmp_path):
+    with cluster.train("r2d2", "--env", CUE, "--actors", 2, "--shards", 2, "--out", tmp_path) as train:
+        assert train.wait() == 0, train.output
+    assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("target", 1)
 
 
 def test_a_dead_relay_and_a_dead_ray_worker_are_replaced_and_a_killed_command_leaves_nothing(cluster, tmp_path):

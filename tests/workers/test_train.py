@@ -17,7 +17,7 @@ from tensorbroker_workers.algorithms import load_policy
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.evaluation import Evaluator
 from tests.helpers import until
-from tests.workers.commands import CORRIDOR, command, result
+from tests.workers.commands import CORRIDOR, CUE, command, result
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -64,9 +64,9 @@ def test_train_says_where_its_page_is_and_names_its_clients(tmp_path):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("algorithm", ["apex", "acer"])
-def test_train_learns_from_shards(tmp_path, algorithm):
-    with command("train", algorithm, "--env", CORRIDOR, "--actors", 1, "--shards", 2, "--out", tmp_path) as train:
+@pytest.mark.parametrize(("algorithm", "env"), [("apex", CORRIDOR), ("acer", CORRIDOR), ("r2d2", CUE)])
+def test_train_learns_from_shards(tmp_path, algorithm, env):
+    with command("train", algorithm, "--env", env, "--actors", 1, "--shards", 2, "--out", tmp_path) as train:
         assert train.wait() == 0, train.output
         assert train.output.count("Live page") == 2
     assert result(tmp_path)["eval_return"] == 1

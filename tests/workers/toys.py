@@ -85,6 +85,55 @@ class Gauge(gym.Env):
         return self.np_random.random(2), 1.0, True, False, {}
 
 
+class Clock(gym.Env):
+    """Shows the time, the episode's length and the last action, and pays the time plus that action.
+
+    An episode of even length terminates, and one of odd length is cut short.
+    """
+
+    observation_space = spaces.Box(-1, 12, (3,))
+    action_space = spaces.Discrete(2)
+
+    def draw_length(self):
+        return self.np_random.integers(1, 13)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.final = 0, self.draw_length()
+        return np.array([0, self.final, -1], np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        over, even = bool(self.time == self.final), bool(self.final % 2 == 0)
+        obs = np.array([self.time, self.final, action], np.float32)
+        return obs, float(self.time + action), over and even, over and not even, {}
+
+
+class Cue(gym.Env):
+    """Shows one of two doors, and then nothing. Taking that door at the third step pays 1."""
+
+    observation_space = spaces.Discrete(3)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.door, self.left = int(self.np_random.integers(2)), 3
+        return self.door, {}
+
+    def step(self, action):
+        self.left -= 1
+        return 2, float(self.left == 0 and action == self.door), self.left == 0, False, {}
+
+
+def blinkered():
+    """CartPole without its velocities as a user might write it, with no bounds by which to scale the rest."""
+    unbounded = spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], unbounded)
+
+
+gym.register("Clock-v0", Clock)
+gym.register("Cue-v0", Cue, reward_threshold=1.0)
+gym.register("Blinkered-v0", blinkered, max_episode_steps=500)
 gym.register("Gauge-v0", Gauge)
 gym.register("Corridor-v0", Corridor, reward_threshold=1.0)
 gym.register("Certain-v0", Lottery, kwargs={"failures": 0.0})

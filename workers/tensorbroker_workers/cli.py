@@ -18,6 +18,7 @@ from tensorbroker_workers.options import ActorOptions, LearnerOptions
 SUMMARIES = {
     "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
     "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
+    "r2d2": "R2D2: recurrent Q-learning from a prioritized table of windows.",
 }
 
 
