@@ -1,6 +1,6 @@
 """Whole training runs through the command line, against their targets.
 
-    python -m benchmarks.learning [cartpole] [acer] [minatar] [pong]
+    python -m benchmarks.learning [cartpole] [acer] [r2d2] [minatar] [pong]
 
 With no name, all of them. Prints a Markdown table, and exits 1 on a miss. The time is that of the whole command, from
 starting its processes to drawing its curve. Run it on an otherwise idle machine.
@@ -22,6 +22,7 @@ from typing import Any
 import click
 
 ACTORS = 2
+HIDDEN_VELOCITIES = "tensorbroker/CartPoleNoVelocity-v0"
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,12 @@ class Case:
 CASES = {
     "cartpole": Case("apex", "CartPole-v1", seeds=5, seconds=180, target=475),
     "acer": Case("acer", "CartPole-v1", seeds=3, seconds=300, target=475),
+    "r2d2": Case("r2d2", HIDDEN_VELOCITIES, seeds=3, seconds=600, target=300),
     "minatar": Case("apex", "MinAtar/Breakout-v1", seeds=1, seconds=1200, target=5),
     "pong": Case("apex", "ALE/Pong-v5", seeds=1, seconds=120, target=None),
 }
+# Each of these runs after the case of its name, so that its return can be given beside that one's.
+BESIDE = {"r2d2": [Case("apex", HIDDEN_VELOCITIES, seeds=1, seconds=600, target=None)]}
 
 
 def train(case: Case, seed: int) -> tuple[dict[str, Any] | None, float]:
@@ -83,7 +87,7 @@ def main(names: tuple[str, ...]) -> None:
     print_row("Agent", "Environment", "Seed", "Seconds", "Return", "Steps", "Updates", "Loss", "Target", "Met")
     print_row("---", "---", *["---:"] * 6, "---", "---")
     missed = False
-    for case in (CASES[name] for name in names or CASES):
+    for case in (case for name in names or CASES for case in (CASES[name], *BESIDE.get(name, []))):
         for seed in range(case.seeds):
             result, seconds = train(case, seed)
             met = result is not None and case.met(result, seconds)
