@@ -47,7 +47,7 @@ def test_a_table_is_as_if_each_insert_had_been_written_at_once(seed, monkeypatch
 
 def test_many_inserts_are_one_write_which_a_sample_does_not_overtake(monkeypatch):
     harness, writes, append = Harness(capacity=100), [], Table.append
-    monkeypatch.setattr(Table, "append", lambda table, rows, *rest: writes.append(1) or append(table, rows, *rest))
+    monkeypatch.setattr(Table, "append", lambda *args, **options: writes.append(1) or append(*args, **options))
     for _ in range(10):
         harness.insert(2)
     assert set(harness.sample(1000)[3].tolist()) == set(range(20))
