@@ -5,18 +5,17 @@ A batch travels as columns, in the order of their paths, so that the order of a 
 
 import contextlib
 import functools
-import math
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, a_type, quote
+from tensorbroker._errors import Invalid, quote
 from tensorbroker._limits import Limits
-from tensorbroker.wire import header, leaves, mismatch, ragged
-from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent, dissect_at
-from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
+from tensorbroker.wire import fitting, header, mismatch, ragged
+from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent
+from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
 from tensorbroker.wire.tree import BranchOf, Path, as_branch, dotted, flatten, map_leaves, name_of, nodes_of
 from tensorbroker.wire.value import ArraySpec, Value
@@ -38,7 +37,6 @@ SAMPLE_INFO = INT64, FLOAT32, FLOAT32
 """The ids, weights and probabilities that lead a sample."""
 
 _RAGGED = Column(np.dtype(object), (), 0)
-_NUMBERS = frozenset({bool, int, float, complex})
 _ARRAYS, _FORM = {np.ndarray}, operator.attrgetter("dtype", "shape")
 
 
@@ -94,10 +92,9 @@ class Schema:
         plain = plain and type(item) is dict and item.keys() == self._keys.keys()
         self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
         self._last_forms: list[Any] = []
-        is_usual = not any(leaf.ragged or leaf.dtype in EXOTIC for leaf in layout.leaves)
-        self._exact = (
-            [(dtype, shape, _numbers_for(dtype, shape)) for dtype, shape, _ in self.columns] if is_usual else []
-        )
+        self._exact = [(dtype, shape, fitting.numbers_for(dtype, shape)) for dtype, shape, _ in self.columns]
+        if any(leaf.ragged or leaf.dtype in EXOTIC for leaf in layout.leaves):
+            self._exact = []
 
     def require(self, other: "Schema") -> None:
         """Raises unless items of `other` fit a table of this schema."""
@@ -107,7 +104,7 @@ class Schema:
             given = other.fields[path]
             if (leaf.ragged or given.ragged) and str(leaf) != str(given):
                 raise Invalid(f"{name_of(path)} is {given}, but the table holds {leaf}")
-            _require_leaf(path, leaf, given.dtype, given.shape)
+            fitting.require_leaf(path, leaf, given.dtype, given.shape)
 
     def take(self, tree: Any, axes: int = 1) -> tuple[tuple[int, ...], list[Array]]:
         """The lengths of a tree's leading axes, and its columns, in which those axes have become one.
@@ -123,7 +120,7 @@ class Schema:
             if by_path.keys() != self.fields.keys():
                 raise self._misfit(tree, "in the batch" if axes else "in the step")
             found = [by_path[path] for path in self.fields]
-        shape, columns = _columns(self.fields, found, axes)
+        shape, columns = fitting.columns_of(self.fields, found, axes)
         if axes == 1 and all(map(operator.is_, columns, found)):  # The next batch of the same form needs no checks.
             self._last_forms = list(map(_FORM, columns))
         return shape, columns
@@ -154,7 +151,9 @@ class Schema:
         if not by_path or not by_path.keys() <= self.fields.keys():
             raise self._misfit(tree, "in the update", whole=False)
         indices = {path: index for index, path in enumerate(self.fields) if path in by_path}
-        shape, columns = _columns({path: self.fields[path] for path in indices}, map(by_path.get, indices), axes)
+        shape, columns = fitting.columns_of(
+            {path: self.fields[path] for path in indices}, map(by_path.get, indices), axes
+        )
         return shape, dict(zip(indices.values(), columns, strict=True))
 
     def build(self, columns: Sequence[Array], revive: Revive) -> Any:
@@ -215,7 +214,7 @@ def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str]
     def entry(leaf: Any, path: Path) -> tuple[Any, ...]:
         if path in named or ragged.text_kind(leaf, axes):
             return ragged.infer(leaf, axes, path).entry
-        kind, dtype, array = _dissect(leaf, path, axes)
+        kind, dtype, array = fitting.dissect(leaf, path, axes)
         return "numpy" if kind == "scalar" else kind, dtype, array.shape[axes:]
 
     entries = [entry(leaf, path) for path, leaf in found.items()]
@@ -230,60 +229,3 @@ def _stopping_at(nodes: Sequence[Any]) -> BranchOf:
 
 def _rank(path: Path) -> list[tuple[bool, Any]]:
     return [(isinstance(key, str), key) for key in path]
-
-
-def _columns(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> tuple[tuple[int, ...], list[Array]]:
-    shape: tuple[int, ...] = ()
-    columns: list[Array] = []
-    for (path, field), array in zip(fields.items(), found, strict=True):
-        if field.ragged:
-            array = ragged.pack(array, axes, path, field)
-        else:
-            dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim >= axes else None
-            if dtype is None:
-                _, dtype, array = _dissect(array, path, axes, field)
-            if dtype != field.dtype or array.shape[axes:] != field.shape:
-                _require_leaf(path, field, dtype, array.shape[axes:])
-        if not axes:
-            columns.append(array[None])
-            continue
-        if columns and array.shape[:axes] != shape:
-            own, first = (" x ".join(f"{length:,}" for length in each) for each in (array.shape[:axes], shape))
-            raise Invalid(f"{name_of(path)} has {own} items, but {name_of(next(iter(fields)))} has {first}")
-        shape = array.shape[:axes]
-        columns.append(array if axes == 1 else array.reshape(math.prod(shape), *array.shape[axes:]))
-    return shape, columns
-
-
-def _dissect(leaf: Any, path: Path, axes: int, field: Leaf | None = None) -> tuple[str, str, Array]:
-    """A leaf's kind, dtype and data. A Python number has no dtype, so it takes its field's if that can hold it."""
-    if axes and (not leaves.is_array(leaf) or leaf.ndim < axes):
-        what = f"a {leaf.ndim}-d array" if hasattr(leaf, "ndim") else a_type(leaf)
-        leading = "first axis is the batch" if axes == 1 else f"first {axes} axes count the items"
-        raise Invalid(
-            f"{name_of(path)} must be an array or a tensor whose {leading}, not {what}; "
-            "for one step, use replay.stream() or tb.NStep, or pass np.array([value])"
-        )
-    if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
-        return "scalar", name, np.asarray(leaf)
-    if isinstance(leaf, int | float | complex):
-        dtype = STORAGE[field.dtype] if field and field.dtype not in EXOTIC else None
-        try:
-            leaf = np.asarray(leaf, dtype if dtype is not None and type(leaf) in _numbers_for(dtype, ()) else None)
-        except OverflowError:
-            raise Invalid(f"{name_of(path)} is {quote(leaf)}, which does not fit the table's {dtype}") from None
-    return dissect_at(leaf, path)
-
-
-@functools.lru_cache(maxsize=256)
-def _numbers_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> set[type]:
-    """The types of number that a field takes: NumPy's own for its dtype, and those of Python's that it can hold."""
-    python = {kind for kind in _NUMBERS if np.result_type(dtype, kind()) == dtype}
-    return set() if shape else {*python, dtype.type} if dtype.isnative else python
-
-
-def _require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) -> None:
-    if dtype != field.dtype:
-        raise Invalid(f"{name_of(path)} has dtype {describe(dtype)}, but the table holds {describe(field.dtype)}")
-    if shape != field.shape:
-        raise Invalid(f"{name_of(path)} has items of shape {shape}, but the table holds {field.shape}")

@@ -45,6 +45,13 @@ def test_a_table_may_hold_nothing_but_text(client):
     assert (len(replay), replay.sample(3).data) == (2, [""] * 3)
 
 
+def test_an_empty_first_batch_does_not_fix_the_fields_without_its_lists(client):
+    replay = client.replay("t", capacity=10, ragged=["tokens"])
+    replay.insert({"n": np.arange(0), "text": [], "tokens": []})
+    replay.insert({"n": np.arange(1), "text": ["a"], "tokens": [np.arange(2)]})
+    assert (len(replay), replay.sample(1).data["text"]) == (1, ["a"])
+
+
 def test_ragged_arrays_are_copies_that_keep_their_dtype_and_kind(connect, shm):
     replay = connect(shm=shm).replay("t", capacity=10, ragged=("graph.nodes", "tokens"))
     nodes = [np.zeros(0), np.arange(6, dtype="f").reshape(2, 3).T, np.ones((200_000, 2), "f")]

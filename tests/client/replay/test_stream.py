@@ -314,3 +314,22 @@ def test_both_autoreset_modes_of_a_real_vector_environment(client, mode):
     assert ((np.diff(obs[..., 1]) > 0) == actions[:, 1:])[sample.mask[:, 1:]].all()
     ends = obs[np.arange(100), sample.mask.sum(axis=1) - 1]
     assert ((sample.mask.sum(axis=1) == 16) | (abs(ends[:, 2]) > 0.2)).all()
+
+
+@one_broker
+@pytest.mark.parametrize("settings", [{}, {"length": 1}, {"length": 1, "frames": {"obs": 1}}], ids=str)
+def test_later_steps_are_copied_and_checked_as_the_first_is(client, settings):
+    """They take a shorter way."""
+    replay = client.replay("t", capacity=100, **settings)
+    stream, step = replay.stream(), {"deep": ({"n": np.int16(0)},), "obs": np.zeros(8, "f")[::2]}
+    for n in range(5):
+        step["deep"][0]["n"], step["obs"][:] = n if n else np.int16(0), n
+        stream.add(step)
+    for bad in {"obs": np.zeros(4)}, {"obs": np.zeros(3, "f")}, {"deep": ({"n": 1 << 20},)}, {"more": 1}:
+        with pytest.raises(tb.Invalid):
+            stream.add(step | bad)
+    (part,) = replay.scan(10)
+    assert part.data["deep"][0]["n"].tolist() == part.data["obs"][:, 3].tolist() == list(range(5))
+    client.finish()
+    with pytest.raises(tb.Finished):
+        until(lambda: stream.add(step))

@@ -61,7 +61,8 @@ class Replay(Handle):
 
         backend, deadline = self._local(), deadline_of(timeout)
         table, columns = fitted(backend, batch, 1, take, deadline)
-        backend.write(table, columns, priorities is not None, paced, deadline)
+        if columns is not None:
+            backend.write(table, columns, priorities is not None, paced, deadline)
 
     def stream(self, num_envs: int | None = None) -> Stream:
         """A writer of steps, in order, from one environment or from a vector of `num_envs`."""

@@ -12,6 +12,7 @@ from tensorbroker.protocol.revisions import TEXT, too_old
 from tensorbroker.protocol.settings import check_priorities
 from tensorbroker.wire import FLOAT64, INT64, Array, Schema, leaves
 from tensorbroker.wire.schema import infer
+from tensorbroker.wire.tree import nodes_of
 
 T = TypeVar("T")
 
@@ -20,10 +21,15 @@ _NOUNS = {"iu": "integers", "fiu": "numbers", "biuf": "flags"}
 
 def fitted(
     backend: Backend[Any], tree: Any, axes: int, take: Callable[[Description, Schema], T], deadline: float | None
-) -> tuple[Description, T]:
-    """The table, and what `take` makes of a tree. The first tree that `take` finds sound fixes the table's fields."""
+) -> tuple[Description, T | None]:
+    """The table, and what `take` makes of a tree. The first tree that `take` finds sound fixes the table's fields.
+
+    It gives None for a tree that has no items, and cannot show what its fields are.
+    """
     backend.raise_failure()
     while (table := backend.describe(deadline)).schema is None:
+        if axes and _is_blank(tree):
+            return table, None
         connection, names = backend.connection, table.settings.get("ragged") or ()
         take(table, schema := infer(tree, connection.status.limits, axes=axes, ragged_names=names))
         if schema.ragged and TEXT in connection.lacked:
@@ -59,6 +65,13 @@ def flags_of(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     if flags.dtype.kind != "b" and ((flags != 0) & (flags != 1)).any():
         raise Invalid(f"{name} must hold flags: True and False, or 1 and 0")
     return flags.astype(bool, copy=False)
+
+
+def _is_blank(tree: Any) -> bool:
+    """Whether a batch is empty, and has an empty list, which may stand for a field of text or of any arrays."""
+    ends = [node for node, branch in nodes_of(tree).values() if not branch]
+    has_list = any(isinstance(node, list) for node in ends)
+    return has_list and all(isinstance(node, list) or getattr(node, "shape", ())[:1] == (0,) for node in ends)
 
 
 def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:

@@ -120,8 +120,10 @@ class Stream:
         if self._closed:
             raise Error("the stream is closed")
         backend, deadline = self._backend(), deadline_of(timeout)
-        table, (columns, last, where) = fitted(backend, tree, times + len(self._envs), take, deadline)
-        fields = len(table.schema.columns) if table.schema else 0
+        table, taken = fitted(backend, tree, times + len(self._envs), take, deadline)
+        if table.schema is None or taken is None:
+            return
+        (columns, last, where), fields = taken, len(table.schema.columns)
         prioritized, state = len(columns) > fields, backend.states[0]
         place = self._places.get(state) or self._places.setdefault(state, _Place(state, *self._envs or (1,)))
         is_usual = table.joins_steps and not self._envs and len(backend.states) == 1

@@ -5,13 +5,63 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker.core.replay.contents import Contents
 from tensorbroker.core.replay.selectors import Selector
 from tensorbroker.core.replay.storage import Storage
-from tensorbroker.protocol import Settings
+from tensorbroker.core.resource import ago
+from tensorbroker.protocol.steps import why_no_window
 from tensorbroker.wire import Array
 
 _PERCENTILES = 0, 1, 10, 50, 90, 99, 100
 _DESCRIBED, _SURVEYED = 100_000, 512  # So many items' priorities stand for all in `percentiles`, and in `spread`.
+
+
+def explain(table: Contents, now: float) -> str:
+    limiter, last_insert = table.limiter, ago(table.inserts.last, now, "insert")
+    if table.inserted < limiter.min_size:
+        return f"{table} holds {table.size:,} of min_size {limiter.min_size:,}; {last_insert}"
+    if not table.choices and (figures := windows(table)):
+        why = why_no_window(figures, table.inserted > table.size)
+        return f"{table} holds {table.size:,} steps and no window: {why}"
+    balance = limiter.balance(table.inserted, table.sampled)
+    side, last = ("behind", ago(table.samples.last, now, "sample")) if balance > 0 else ("ahead of", last_insert)
+    return (
+        f"the rate limiter holds {table}: its learners are {abs(balance):,.0f} samples {side} "
+        f"samples_per_insert {limiter.samples_per_insert:g}, with slack {limiter.slack:,.0f}; {last}"
+    )
+
+
+def stats(table: Contents, now: float) -> dict[str, Any]:
+    storage = table.storage
+    raw, stored = (0, 0) if storage is None else (storage.raw_bytes, storage.stored_bytes)
+    limiter, first = table.limiter, table.inserted - table.size
+    oldest_age, mean_age = table.timeline.ages(first, table.inserted, now)
+    return {
+        "size": table.size,
+        "capacity": table.share["capacity"] if storage is None else storage.slots,
+        "max_bytes": table.share["max_bytes"],
+        "shard": table.settings["shard"] and list(table.settings["shard"]),
+        "fields": {} if storage is None else storage.schema.describe(),
+        "raw_bytes": raw,
+        "stored_bytes": stored,
+        "compression_ratio": raw / stored if stored else 1.0,
+        "inserts": table.inserted,
+        "insert_rate": table.inserts.rate(now),
+        "samples": table.sampled,
+        "sample_rate": table.samples.rate(now),
+        "updates": table.updates.total,
+        "skipped_updates": table.skipped_updates,
+        "evictions": first,
+        "oldest_age": oldest_age,
+        "mean_age": mean_age,
+        "replay_ratio": table.sampled / table.inserted if table.inserted else 0.0,
+        "min_size": limiter.min_size,
+        "samples_per_insert": limiter.samples_per_insert,
+        "slack": limiter.slack,
+        "balance": None if limiter.slack is None else limiter.balance(table.inserted, table.sampled),
+        "priorities": spread(storage, table.selector) if storage else None,
+        "windows": windows(table),
+    }
 
 
 def percentiles(storage: Storage, selector: Selector) -> dict[str, float] | None:
@@ -33,14 +83,14 @@ def spread(storage: Storage, selector: Selector) -> dict[str, float] | None:
     return {"min": least, "median": median, "max": most}
 
 
-def windows(settings: Settings, storage: Storage | None, selector: Selector) -> dict[str, Any] | None:
-    if "length" not in settings:
+def windows(table: Contents) -> dict[str, Any] | None:
+    if not table.length:
         return None
-    figures = {name: settings[name] for name in ("length", "stride", "pad")}
+    storage, figures = table.storage, {name: table.settings[name] for name in ("length", "stride", "pad")}
     if storage is None or (episodes := storage.episodes) is None:
         return figures | dict.fromkeys(("count", "open_episodes", "ended_episodes", "longest_episode"), 0)
     return figures | {
-        "count": selector.choices(storage.first, storage.end),
+        "count": table.choices,
         "open_episodes": episodes.count_open(storage.first),
         "ended_episodes": episodes.ended,
         "longest_episode": episodes.longest,
