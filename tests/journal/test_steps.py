@@ -1,6 +1,8 @@
 """Streams, updates, unpaced inserts and ragged fields across a restart."""
 
+import itertools
 import shutil
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from tensorbroker.journal import table
 from tensorbroker.wire import schema
 from tests.episodes import Model, all_windows, steps, windows_in
-from tests.helpers import numbered, stats_of
+from tests.helpers import PATIENCE, in_thread, numbered, stats_of, until
 from tests.journal.harness import LIMITS, Harness, _columns, crashed, disk_bytes, files_of, flip, records_of
 
 FORMAT_2 = Path(__file__).parent / "fixtures" / "format-2"
@@ -145,3 +147,45 @@ def test_format_2_opens_whole(site, connect):
     _, data = everything(replay)
     assert (data["text"], list(map(len, data["tokens"]))) == ([f"é{n}" for n in range(2, 12)], [*range(2, 12)])
     assert (data["latent"].tolist(), stats_of(replay)["balance"]) == ([0] * 8 + [0.5, 1.5], -9000)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("settings", [{"capacity": 900}, {"max_bytes": 3_000_000, "frames": {"image": 2}}], ids=str)
+def test_kills_amid_streams_and_updates_break_no_episode(client, site, connect, settings):
+    """Files roll, are rewritten and are retired meanwhile, and the writers never pause for the kills."""
+    replay, stop = client.replay("t", length=5, alpha=1, **settings), threading.Event()
+
+    def text(n):
+        return str(n) * (n % 97) * 5
+
+    def write(first):
+        stream = (own := connect(site.address).replay("t")).stream()
+        for n in itertools.count(first):
+            image = np.random.default_rng(n).integers(256, size=(40, 40), dtype=np.uint8)
+            stream.add({**steps(n), "image": image, "text": text(n), "mirror": 0})
+            if stop.is_set():
+                break
+        own.flush()
+
+    writers, mirrored = [in_thread(write, first) for first in (0, 1_000_000)], set()
+    for turn in range(6):
+        until(lambda turn=turn: stats_of(replay).get("inserts", 0) > 500 * (turn + 1))
+        for _ in range(40):
+            sample = replay.sample(8, timeout=PATIENCE)
+            assert (np.diff(windows_in(sample)) == 1).all()
+            replay.update(sample.step_ids, {"mirror": sample.data["n"] + 1})
+            mirrored.update(sample.data["n"].ravel().tolist())
+        site.restart()
+    stop.set()
+    for writer in writers:
+        writer.result(PATIENCE)
+    replay.flush()
+    site.restart()
+    _, data = everything(replay)
+    numbers = data["n"].tolist()
+    assert data["text"] == list(map(text, numbers))
+    assert data["mirror"].tolist() == [(n + 1) * (n in mirrored) for n in numbers]
+    runs = [data["n"][(data["n"] >= 1_000_000) == second] for second in (False, True)]
+    assert all((np.diff(run) == 1).all() for run in runs)
+    assert stats_of(replay)["windows"]["count"] == sum(max(len(run) - 4, 0) for run in runs)
+    assert stats_of(replay)["evictions"] > len(numbers)
