@@ -153,6 +153,7 @@ def test_the_limiter_holds_no_writer_while_no_window_can_be_drawn():
     table = Steps(capacity=100, length=5, samples_per_insert=1, slack=0)
     assert {outcome(table.add([0, 0], [0, 1])) for _ in range(10)} == {"done"}
     assert [outcome(table.add([0])) for _ in range(6)] == ["done"] * 5 + ["waiting"]
+    assert table.table.stats(table.now)["balance"] == 1, "those steps must not leave a debt for one window to pay"
 
 
 def test_a_writer_that_is_gone_leaves_its_windows_and_no_state():

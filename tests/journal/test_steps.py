@@ -65,10 +65,15 @@ def test_a_folder_stays_at_format_1_until_it_needs_2(client, site):
         return (site.path / "FORMAT").read_text()
 
     replay = client.replay("t", capacity=10, samples_per_insert=1)
-    replay.insert(numbered(0, 2), paced=False)
+    replay.insert(numbered(0, 2))
     list(replay.scan(2))
     assert marker() == "tensorbroker 1\n"
     needs = [
+        lambda: (
+            free := client.replay("free", capacity=9, samples_per_insert=1),
+            free.insert(np.ones(2), paced=False),
+            free.flush(),
+        ),
         lambda: (replay.update(replay.sample(1).ids, {"n": np.zeros(1, int)}), replay.flush()),
         lambda: len(client.replay("windows", capacity=10, length=2)),
         lambda: (text := client.replay("text", capacity=10), len(text), text.insert(["a"]), text.flush()),

@@ -56,7 +56,7 @@ def test_too_many_environments_share_a_table_for_any_window_to_be_whole(join, fo
     replay = join().replay("t", capacity=20, length=8)
     replay.stream(10).extend(np.zeros((30, 10)))
     in_thread(replay.sample, 1)
-    assert "raise its capacity" in found("no_windows", "with 10 episodes open")["message"]
+    assert "raise its capacity" in found("no_windows", "open episodes: 10")["message"]
 
 
 def test_the_limiter_starves_a_learner(join, found):

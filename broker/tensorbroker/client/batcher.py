@@ -50,6 +50,10 @@ class Batcher(BackgroundWriter, abc.ABC):
     def message_bytes(self) -> int:
         return min(CHUNK, self._connection.status.limits.value_bytes)
 
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._queue)
+
     def has_credit(self) -> bool:
         return self.queued - self.answered < WINDOW or self.failure is not None
 

@@ -132,6 +132,7 @@ class TableLog(Changes):
     def _append(self, header: Header, values: list[Value], receipts: Receipts) -> None:
         file, storage = self.log.newest, self._storage
         if unpaced := self._table.limiter.unpaced:
+            self._require_format_2()
             header["unpaced"] = unpaced
         self.log.append(header, values, receipts)
         file.add_items(header["start"], header["count"])

@@ -33,13 +33,15 @@ def why_no_window(figures: Mapping[str, Any], evicts: bool) -> str:
     if are_all_short(figures):
         episodes = f"all {ended:,} of its episodes are" if ended > 1 else "its one episode is"
         return (
-            f"{episodes} shorter than length {length:,}, with {longest:,} steps at most; "
+            f"{episodes} shorter than length {length:,}, and the longest has {longest:,}; "
             "create the table with pad=True to keep the windows that an episode's end cuts short, or lower length"
         )
+    if evicts and figures["stride"] > length:
+        return f"its steps are evicted before the next window starts, at stride {figures['stride']:,}; lower that"
     if evicts:
         return (
-            f"its steps are evicted before {length:,} of one episode are there, with "
-            f"{figures['open_episodes']:,} episodes open; raise its capacity, or lower length"
+            f"its steps are evicted before {length:,} of one episode are there (open episodes: "
+            f"{figures['open_episodes']:,}); raise its capacity, or lower length"
         )
     return f"no episode has reached length {length:,} yet"
 

@@ -32,10 +32,11 @@ def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> 
         if not axes:
             columns.append(array[None])
             continue
-        if columns and array.shape[:axes] != shape:
+        # An empty list cannot show the length of its second axis.
+        if columns and array.shape[:axes] != shape and (array.shape[0] or shape[0]):
             own, first = (" x ".join(f"{length:,}" for length in each) for each in (array.shape[:axes], shape))
             raise Invalid(f"{name_of(path)} has {own} items, but {name_of(next(iter(fields)))} has {first}")
-        shape = array.shape[:axes]
+        shape = max(shape, array.shape[:axes])
         columns.append(array if axes == 1 else array.reshape(math.prod(shape), *array.shape[axes:]))
     return shape, columns
 
@@ -47,7 +48,7 @@ def dissect(leaf: Any, path: Path, axes: int, field: Leaf | None = None) -> tupl
         leading = "first axis is the batch" if axes == 1 else f"first {axes} axes count the items"
         raise Invalid(
             f"{name_of(path)} must be an array or a tensor whose {leading}, not {what}; "
-            "for one step, use replay.stream() or tb.NStep, or pass np.array([value])"
+            "pass np.array([value]), or for one step use tb.NStep, or a stream with no num_envs"
         )
     if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
         return "scalar", name, np.asarray(leaf)

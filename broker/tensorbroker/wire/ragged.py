@@ -4,6 +4,7 @@ Users give and get such a field as lists, nested once for each leading axis. In 
 an array of objects, each of which is one item's bytes.
 """
 
+import contextlib
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, a_type
 from tensorbroker.wire import leaves
 from tensorbroker.wire.codec import Revive, dissect_at
-from tensorbroker.wire.dtypes import STORAGE, Array, describe
+from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array, describe
 from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.tree import Path, name_of
 
@@ -46,9 +47,11 @@ def infer(node: Any, axes: int, path: Path) -> Leaf:
     """The field that a node stands for. An empty array says little of its kind, so any other is preferred."""
     if kind := text_kind(node, axes):
         return Leaf(kind, "|u1", (0,), 0, ragged=True)
-    found = [_dissect(value, path) for value in _values(node, axes, path)[1]]
-    if not found:
-        raise Invalid(f"{name_of(path)} is ragged, and the table's first batch must show one of its arrays")
+    typed = [value for value in _values(node, axes, path)[1] if not isinstance(value, list | tuple) or value]
+    if not (found := [_dissect(value, path) for value in typed]):
+        raise Invalid(
+            f"{name_of(path)} is ragged, and an empty list has no dtype to fix it with; pass an array, or like="
+        )
     kind, dtype, array = max(found, key=lambda each: each[2].size > 0)
     field = Leaf(kind, dtype, (0, *array.shape[1:]), 0, ragged=True)
     if not is_sound(field):
@@ -104,6 +107,10 @@ def _bytes_of(value: Any, path: Path, field: Leaf) -> bytes:
             return bytes(value)
         raise Invalid(f"{name_of(path)} holds {a_type(value)}, but the table holds {field}")
     _, dtype, array = _dissect(value, path)
+    if isinstance(value, list | tuple) and dtype != field.dtype and field.dtype not in EXOTIC and array.size:
+        with contextlib.suppress(OverflowError):  # Python's numbers have no dtype, and take the field's if they fit.
+            if np.result_type(own := STORAGE[field.dtype], array.flat[0].item()) == own:
+                dtype, array = field.dtype, np.asarray(value, own)
     if len(array) and (dtype, array.shape[1:]) != (field.dtype, field.shape[1:]):
         raise Invalid(f"{name_of(path)} holds an array of {describe(dtype)} {array.shape}, but the table holds {field}")
     return array.tobytes()

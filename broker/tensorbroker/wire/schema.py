@@ -204,6 +204,12 @@ def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str]
     """The schema of the items in a tree whose leaves have so many leading axes."""
     nodes = {path: node for path, (node, _) in nodes_of(tree).items()}
     named = {path for path in nodes if dotted(path) in ragged_names}
+    for path, node in nodes.items():
+        # Lists are branches, so a list of strings for each item would be read the other way round.
+        if axes and isinstance(node, list | np.ndarray) and ragged.text_kind(node, axes + 1):
+            raise Invalid(
+                f"{name_of(path)} has several strings for each item, but a field of text holds one; join them"
+            )
     branch_of = _stopping_at([node for path, node in nodes.items() if path in named or ragged.text_kind(node, axes)])
     found = flatten(tree, branch_of)
     if unknown := set(ragged_names).difference(map(dotted, found)):

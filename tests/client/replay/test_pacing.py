@@ -69,3 +69,32 @@ def test_the_same_calls_draw_the_same_items(connect, backend, settings):
 
 def test_without_a_seed_tables_draw_differently(client):
     assert drawn(client, "a", 0, False) != drawn(client, "b", 0, False)
+
+
+@one_broker
+def test_a_seed_does_not_make_updates_wait_for_the_inserts_that_the_limiter_holds(client):
+    replay = client.replay("t", capacity=1000, alpha=1, samples_per_insert=8, slack=0, seed=0)
+    replay.insert(numbered(0, 10))
+    ids = replay.sample(1).ids
+    for _ in range(8):
+        replay.insert(numbered(0, 10))
+    replay.update_priorities(ids, [2], timeout=5)
+    replay.update(ids, {"n": np.array([-1])}, timeout=5)
+    until(lambda: stats_of(replay)["updates"] == 2)
+
+
+@one_broker
+def test_unpaced_steps_pass_another_streams_that_are_held_and_stay_in_order_with_their_own(client):
+    replay = client.replay("t", capacity=1000, length=2, samples_per_insert=1, slack=0)
+    held, free = replay.stream(), replay.stream()
+    for start in 0, 4:
+        held.extend(steps(range(start, start + 4)))
+    until_waiting(replay)
+    held.extend(steps([8, 9]), paced=False)
+    for start in range(100, 140, 2):
+        free.extend(steps([start, start + 1]), paced=False, timeout=PATIENCE)
+    free.add(steps(140))
+    assert len(replay) == 44
+    while len(replay) < 51:
+        replay.sample(1)
+    assert stats_of(replay)["windows"]["count"] == 9 + 40

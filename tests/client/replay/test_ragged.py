@@ -48,8 +48,18 @@ def test_a_table_may_hold_nothing_but_text(client):
 def test_an_empty_first_batch_does_not_fix_the_fields_without_its_lists(client):
     replay = client.replay("t", capacity=10, ragged=["tokens"])
     replay.insert({"n": np.arange(0), "text": [], "tokens": []})
+    replay.insert({"n": np.arange(0), "text": np.empty(0, object), "tokens": np.empty(0, object)})
+    with pytest.raises(tb.Invalid, match="an empty list has no dtype"):
+        replay.stream().add({"n": 0, "text": "a", "tokens": []})
     replay.insert({"n": np.arange(1), "text": ["a"], "tokens": [np.arange(2)]})
+    replay.stream(2).extend({"n": np.zeros((0, 2), int), "text": [], "tokens": []})
     assert (len(replay), replay.sample(1).data["text"]) == (1, ["a"])
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_several_strings_for_each_item_are_not_read_the_other_way_round(client, kind):
+    with pytest.raises(tb.Invalid, match="'turns' has several strings for each item"):
+        client.replay("t", capacity=10).insert({"turns": kind([["a0", "b0"], ["a1", "b1"]])})
 
 
 def test_ragged_arrays_are_copies_that_keep_their_dtype_and_kind(connect, shm):
@@ -67,12 +77,17 @@ def test_ragged_arrays_are_copies_that_keep_their_dtype_and_kind(connect, shm):
 
 
 def test_lists_of_numbers_and_regular_arrays_fit_a_ragged_field(client):
-    replay = client.replay("t", capacity=10, ragged="tokens", like={"n": 0, "tokens": np.zeros(5, int), "text": ""})
+    replay = client.replay(
+        "t", capacity=10, ragged="tokens", like={"n": 0, "tokens": np.zeros(5, np.int16), "text": ""}
+    )
     replay.insert({"n": np.arange(2), "tokens": [[1, 2], []], "text": ["a", "b"]})
-    replay.insert({"n": np.arange(2, 4), "tokens": np.array([[3], [4]]), "text": ["c", "d"]})
+    replay.insert({"n": np.arange(2, 4), "tokens": np.int16([[3], [4]]), "text": ["c", "d"]})
     replay.stream().add({"n": 4, "tokens": [5, 6, 7], "text": "e"})
     assert [each.tolist() for each in scanned(replay, "tokens")] == [[1, 2], [], [3], [4], [5, 6, 7]]
-    assert stats_of(replay)["fields"] == {"n": "int64 ()", "text": "str", "tokens": "int64 (n,)"}
+    assert stats_of(replay)["fields"] == {"n": "int64 ()", "text": "str", "tokens": "int16 (n,)"}
+    for tokens in [1 << 20], [0.5]:
+        with pytest.raises(tb.Invalid, match="but the table holds int16"):
+            replay.stream().add({"n": 5, "tokens": tokens, "text": ""})
 
 
 @pytest.mark.parametrize("compress", [True, False])

@@ -196,6 +196,23 @@ def test_a_file_that_does_not_fit_is_refused(client, saved, settings, words):
     assert len(replay) == 0
 
 
+def test_a_file_that_is_refused_gives_no_table_its_settings(client, path):
+    (source := client.replay("source", capacity=10, alpha=1)).insert(numbered(0, 2))
+    source.save(path)
+    for replay in client.replay("t", capacity=10, like={"other": 0}), client.replay("absent", length=2):
+        with pytest.raises(tb.Invalid, match="does not fit"):
+            replay.load(path)
+    assert (client.replay("t").settings["alpha"], stats_of(replay)) == (0, {})
+
+
+@posix_only
+@one_broker
+def test_a_save_keeps_the_mode_of_the_file_that_it_replaces(client, saved):
+    saved.chmod(0o600)
+    client.replay("saved").save(saved)
+    assert saved.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_load_blocks_neither_the_loader_nor_the_actors(connect, path):
     (source := connect().replay("source", capacity=100_000)).insert(numbered(0, 100_000))
     source.save(path)

@@ -81,6 +81,7 @@ def test_a_step_that_does_not_fit_is_named_and_breaks_nothing(client, step, word
     [
         (lambda replay: replay.insert(steps([0])), r"length=2.*stream\(\)"),
         (lambda replay: replay.stream().extend([steps([0]), steps([1])]), "stack these steps"),
+        (lambda replay: replay.stream().extend(np.zeros(0), last=True), "an episode ends with a step"),
         (lambda replay: replay.stream(0), "num_envs must be"),
         (lambda replay: replay.stream(2).add(steps([0, 1, 2])), "num_envs=2, but the first axis of these has 3"),
         (lambda replay: replay.stream(2).extend(steps([[0], [1]])), "num_envs=2, but the second axis of these has 1"),
@@ -209,7 +210,9 @@ def test_a_timeout_says_that_all_episodes_are_too_short(client):
     replay = client.replay("t", capacity=100, length=5)
     for size in 2, 4, 3:
         replay.stream().extend(steps(range(size)), last=True)
-    with pytest.raises(tb.Timeout, match=r"all 3 of its episodes are shorter than length 5, with 4 steps .* pad=True"):
+    with pytest.raises(
+        tb.Timeout, match=r"all 3 of its episodes are shorter than length 5, and the longest has 4; .* pad=True"
+    ):
         replay.sample(1, timeout=0.01)
 
 

@@ -102,3 +102,25 @@ def test_a_bad_batch_leaves_no_part_behind(client):
     with pytest.raises(tb.Invalid, match="alpha=0"):
         client.replay("uniform", capacity=3).update_priorities([1], [1])
     assert len(replay) == 0
+
+
+@pytest.mark.parametrize("sizes", [[10], [3, 17]], ids=["alike", "short and long in turn"])
+@pytest.mark.parametrize("count", [2, 3])
+def test_episodes_fill_the_shards_evenly_whichever_streams_they_come_from(join, addresses, tmp_path, count, sizes):
+    client = join(addresses[:count])
+    replay = client.replay("t", capacity=660, length=2)
+    for size in sizes * (600 // sum(sizes)):
+        with replay.stream() as stream:
+            stream.extend(np.zeros(size), last=True)
+    replay.save(tmp_path / "table")
+    (loaded := client.replay("loaded")).load(tmp_path / "table")
+    assert (len(replay), len(loaded)) == (600, 600)
+
+
+def test_environments_that_never_end_are_spread_evenly(client):
+    replay = client.replay("t", capacity=900, length=2)
+    for stream, envs in [(replay.stream(envs), envs) for envs in (1, 5)]:
+        for _ in range(20):
+            stream.add(np.zeros(envs))
+    replay.flush()
+    assert figures(replay, "size") == [40, 40, 40]

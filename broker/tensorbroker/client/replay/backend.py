@@ -30,22 +30,29 @@ class Backend(Protocol[D]):
             if not state.inserts.is_idle:
                 state.inserts.hurry()
 
-    def write(self, table: D, columns: list[Array], prioritized: bool, paced: bool, deadline: float | None) -> None:
-        """`insert`, for what a user has passed."""
+    def write(
+        self,
+        table: D,
+        columns: list[Array],
+        prioritized: bool,
+        paced: bool,
+        deadline: float | None,
+        after: Sequence[int] = (),
+    ) -> Pace:
+        """`insert`, for what a user has passed. It never passes the inserts up to `after`, in each broker's queue."""
         state, pace = self.states[0], Pace.PACED
         if not state.hinted and table.schema is not None and not table.settings["frames"]:
             state.hinted = True
             hint_at_repeats(state.name, table.schema, columns)
         if paced is not True and not flag("paced", paced) and table.is_limited:
-            # The steps of an episode must stay in order, even behind those that the limiter holds.
-            pace = Pace.APART if not table.length and self._is_held(deadline) else Pace.UNPACED
+            if self._is_behind(held := [each.paced_until for each in self.states]):
+                self.catch_up(deadline)  # Any that are left after this are held by the limiter.
+            pace = Pace.APART if self._is_behind(held) and not self._is_behind(after) else Pace.UNPACED
         self.insert(table, columns, prioritized, pace, deadline)
+        return pace
 
-    def _is_held(self, deadline: float | None) -> bool:
-        """Whether the rate limiter holds an earlier insert of this client."""
-        if any(state.inserts.answered < state.paced_until for state in self.states):
-            self.catch_up(deadline)
-        return any(state.inserts.answered < state.paced_until for state in self.states)
+    def _is_behind(self, ends: Sequence[int]) -> bool:
+        return any(state.inserts.answered < end for state, end in zip(self.states, ends, strict=False))
 
     def open(self, deadline: float | None, **fields: Any) -> Settings:
         """Asks for the table's settings, waiting for its creator. A `schema` among the fields fixes the table's."""
@@ -110,7 +117,7 @@ class SingleBroker(Backend[Description]):
     def insert(
         self, table: Description, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None
     ) -> None:
-        batcher = self._state.batcher(table, pace)
+        batcher = self._state.batcher(pace)
         if not batcher.has_credit():
             self.connection.wait_for(batcher, batcher.has_credit, deadline)
         self._state.add_rows(table, columns, prioritized, pace)
@@ -118,7 +125,7 @@ class SingleBroker(Backend[Description]):
     def update(
         self, table: Description, fields: tuple[int, ...] | None, columns: list[Array], deadline: float | None
     ) -> None:
-        batcher = self._state.batcher(table, None)
+        batcher = self._state.updates
         if not batcher.has_credit():
             self.connection.wait_for(batcher, batcher.has_credit, deadline)
         self._state.add_updates(table, fields, columns)

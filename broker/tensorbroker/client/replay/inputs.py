@@ -68,10 +68,10 @@ def flags_of(name: str, given: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _is_blank(tree: Any) -> bool:
-    """Whether a batch is empty, and has an empty list, which may stand for a field of text or of any arrays."""
+    """Whether a batch is empty, and has a list or an array of objects, which may stand for text or for any arrays."""
     ends = [node for node, branch in nodes_of(tree).values() if not branch]
-    has_list = any(isinstance(node, list) for node in ends)
-    return has_list and all(isinstance(node, list) or getattr(node, "shape", ())[:1] == (0,) for node in ends)
+    is_vague = any(isinstance(node, list) or (type(node) is np.ndarray and node.dtype.hasobject) for node in ends)
+    return is_vague and all(isinstance(node, list) or getattr(node, "shape", ())[:1] == (0,) for node in ends)
 
 
 def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:

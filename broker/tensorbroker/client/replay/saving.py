@@ -14,6 +14,7 @@ from tensorbroker.client.replay import table_file
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description, Pace
 from tensorbroker.client.replay.scan import Page, Scan
+from tensorbroker.images.codec import codec_for
 from tensorbroker.protocol import Settings, settings
 from tensorbroker.wire import CHUNK, Array, Header, header as headers, schema_of
 
@@ -44,10 +45,11 @@ def load(
         saved, _ = next(records)
         backend.catch_up(deadline := deadline_of(timeout))
         backend.raise_failure()
+        _require_fit(backend, path, saved, passed)
         _create(backend, passed, saved["settings"], is_first_use, deadline)
         table = _open(backend, path, saved, deadline)
         # The file's episodes must not go on any that this table has, as those of an earlier load of it.
-        salt = secrets.randbits(54) * len(backend.states)
+        salt = secrets.randbits(62)
         with _progress(f"Loading {quote(path.name)}", reader.size) as show:
             for header, value in records:
                 page = Page.read(saved | header, value, backend.connection.status.limits)
@@ -87,15 +89,24 @@ def _open(backend: Backend[Description], path: Path, saved: Header, deadline: fl
     table = backend.describe(deadline)
     if saved["schema"] is None:
         return table
-    try:
-        if table.length and "length" not in saved["settings"]:
-            raise Invalid("it was saved from a table with no length, so it does not say which steps follow each other")
-        if table.schema is not None:
-            table.schema.require(schema_of(saved["schema"], backend.connection.status.limits))
-    except Invalid as error:
-        raise Invalid(f"{path} does not fit replay {quote(backend.states[0].name)}: {error}") from None
+    _require_fit(backend, path, saved, table.settings)
     backend.open(deadline, schema=saved["schema"])
     return backend.describe(deadline)
+
+
+def _require_fit(backend: Backend[Description], path: Path, saved: Header, own: Settings) -> None:
+    """Raises unless the file's items fit a table with these settings, which may be only some."""
+    if saved["schema"] is None:
+        return
+    schema = schema_of(saved["schema"], limits := backend.connection.status.limits)
+    try:
+        if own.get("length") and "length" not in saved["settings"]:
+            raise Invalid("it was saved from a table with no length, so it does not say which steps follow each other")
+        if own.get("like"):
+            schema_of(own["like"], limits).require(schema)
+        codec_for(schema, own.get("frames"), True)
+    except Invalid as error:
+        raise Invalid(f"{path} does not fit replay {quote(backend.states[0].name)}: {error}") from None
 
 
 def _merged(saved: Settings, passed: Settings) -> Settings:

@@ -45,8 +45,7 @@ class TableState(ResourceState):
         self.hinted = False  # The user has had any hint at `frames=`.
         self.buffers = Buffers(keep=16)  # Samples are unpacked into these.
         self._deduplicators: dict[bool, Deduplicator] = {}  # The keys are the table's `compress`.
-        # Shards take turns by an episode's number, so the first is a multiple of their count.
-        self._episodes = secrets.randbits(55) * (connection.options.shard or (0, 1))[1]
+        self._episodes = secrets.randbits(62)
         self._connection, self._numbering = connection, threading.Lock()
 
     def removed(self) -> None:
@@ -59,15 +58,14 @@ class TableState(ResourceState):
             first, self._episodes = self._episodes, self._episodes + count
         return first
 
-    def batcher(self, table: Description, pace: Pace | None) -> Batcher:
-        """Where an insert goes, or with None an update. With a seed both share one queue, which keeps their order."""
-        return self.updates if pace is Pace.APART or (pace is None and not table.is_seeded) else self.inserts
+    def batcher(self, pace: Pace) -> Batcher:
+        return self.updates if pace is Pace.APART else self.inserts
 
     def add_rows(self, table: Description, columns: Sequence[Array], prioritized: bool, pace: Pace) -> None:
         """Queues columns that have been checked, without waiting for credit."""
         header = table.insert(prioritized, pace)
-        if self.last_request is not None:
-            self._follow(self.last_request)
+        if table.is_seeded:
+            self._keep_order(self.updates)
         if table.images is None:
             self._add(table, pace, self._writes(header, columns))
         elif len(columns[0]):
@@ -89,24 +87,25 @@ class TableState(ResourceState):
 
     def add_updates(self, table: Description, fields: tuple[int, ...] | None, columns: Sequence[Array]) -> None:
         """Queues ids, and their new values of these fields, or with None their priorities."""
-        if self.last_request is not None:
-            self._follow(self.last_request)
-        self.batcher(table, None).add(self._writes(table.update(fields), columns))
+        if table.is_seeded:
+            self._keep_order(self.inserts)
+        self.updates.add(self._writes(table.update(fields), columns))
 
-    def _follow(self, request: Call) -> None:
-        """Waits until the I/O thread has taken a request, which would otherwise send the next write before itself."""
-        if request.state is NEW:
-            taken = threading.Event()
-            self._connection.post(taken.set)
-            self._connection.wait(taken.wait, lambda: None, None)
-        self.last_request = None
+    def _keep_order(self, other: Batcher) -> None:
+        """Waits until the last request and the other batcher's writes are sent, lest the next write pass them."""
+        request, self.last_request = self.last_request, None
+        if other.has_unsent or (request is not None and request.state is NEW):
+            sent = threading.Event()
+            self._connection.post(self._connection.send_backlog)
+            self._connection.post(sent.set)
+            self._connection.wait(sent.wait, lambda: None, None)
 
     def _add(self, table: Description, pace: Pace, writes: list[Write]) -> None:
         if len(writes) > 1:  # If the table is removed halfway, the broker must refuse the rest.
             first, rest = ({**writes[0].header, "continues": each} for each in (False, True))
             writes = [writes[0]._replace(header=first), *(write._replace(header={**rest}) for write in writes[1:])]
         if not (table.is_limited and pace is Pace.PACED):
-            self.batcher(table, pace).add(writes)
+            self.batcher(pace).add(writes)
             return
         # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
         share = WINDOW // _LIMITED_AHEAD

@@ -11,7 +11,7 @@ from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.replay.backend import Backend
-from tensorbroker.client.replay.description import Description
+from tensorbroker.client.replay.description import Description, Pace
 from tensorbroker.client.replay.inputs import fitted, flags_of, priorities_of
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.protocol import integer
@@ -30,6 +30,8 @@ class _Place:
         self.state, self.lock = state, threading.RLock()
         self.marks = np.zeros((envs, 2), np.int64)
         self.marks[:, 0] = state.new_episodes(envs) + np.arange(envs)
+        self.queued: list[int] = []  # Its steps reach so far in each broker's queue of inserts, if that has a limiter.
+        self.went_apart = False  # Its last steps went past other inserts, which the limiter held.
 
     def advanced(self, steps: int, last: Array | None, where: Array | None) -> tuple[Array, Array]:
         """The marks of the next so many steps of every environment, time first, and then of the steps after them."""
@@ -134,8 +136,12 @@ class Stream:
         with place.lock:
             marks, after = place.advanced(len(columns[0]) // len(place.marks), last, where)
             columns.insert(fields, marks)
-            backend.write(table, _picked(columns, where), prioritized, paced, deadline)
-            place.marks = after  # After a Timeout the same steps may be added again, and follow on.
+            if place.went_apart:  # The next steps must not arrive before those.
+                backend.flush(deadline, only_apart=True)
+            pace = backend.write(table, _picked(columns, where), prioritized, paced, deadline, place.queued)
+            place.marks, place.went_apart = after, pace is Pace.APART  # After a Timeout, these stay as they were.
+            if table.is_limited and not place.went_apart:
+                place.queued = [each.inserts.queued for each in backend.states]
 
     def _take_one(
         self, step: Any, last: Any, priorities: Any, where: Any, table: Description, schema: Schema
@@ -155,6 +161,8 @@ class Stream:
             return columns, None, None
         if _is_one_flag(last):
             (final,), last = flags_of("last", last, ()), np.zeros(shape, bool)
+            if final and not len(last):
+                raise Invalid("last=True marks the final step, but there is none; an episode ends with a step")
             last[-1:] = final
         return columns, flags_of("last", last, shape), None
 

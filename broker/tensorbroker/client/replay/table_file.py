@@ -7,6 +7,7 @@ of the others is a page of items, as the broker sent it.
 import contextlib
 import os
 import secrets
+import shutil
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,6 +48,8 @@ def writing(path: Path) -> Iterator[Append]:
 
     try:
         with draft.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
             write(_PREAMBLE.pack(_MAGIC, FORMAT))
             yield append
             file.write(checksum.digest())

@@ -11,7 +11,7 @@ from tensorbroker.client.cluster import raise_any
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.replay.backend import Backend, form_of
 from tensorbroker.client.replay.description import Description, Pace
-from tensorbroker.client.shards.partitioner import Partitioner
+from tensorbroker.client.shards.partitioner import EpisodePartitioner, Partitioner
 from tensorbroker.client.shards.parts import TableParts
 from tensorbroker.client.shards.sampler import Round, Sampler
 from tensorbroker.client.shards.writer import ShardedWriter
@@ -21,16 +21,16 @@ from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Header, Limits, Sche
 
 
 class _ShardedDescription(Description):
-    """It adds each shard's share of the table, and the partitioner, which is used under the backend's lock."""
+    """It adds each shard's share of the table, and the partitioners, which are used under the backend's lock."""
 
     def __init__(self, settings: Settings, parts: TableParts) -> None:
         limits, count = parts.cluster.first.status.limits, len(parts.addresses)
         super().__init__(settings, parts.addresses[0], limits)
         shares = [share_of(settings | {"shard": (index, count)}) for index in range(count)]
         self.shares = [Description(*each, limits) for each in zip(shares, parts.addresses, strict=True)]
-        self.partitioner = Partitioner(
-            list(map(_room, self.shares)), frames=bool(settings["frames"]), seed=settings.get("seed")
-        )
+        seed = settings.get("seed")
+        self.partitioner = Partitioner(list(map(_room, self.shares)), frames=bool(settings["frames"]), seed=seed)
+        self.episodes = EpisodePartitioner(count, seed)
 
 
 class Shards(Backend[_ShardedDescription]):
@@ -61,14 +61,14 @@ class Shards(Backend[_ShardedDescription]):
         self, table: _ShardedDescription, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None
     ) -> None:
         for shard in self._cluster.shards:  # All waits come first, so that a Timeout leaves no part of a batch behind.
-            self._writer.await_credit(shard, self.states[shard.index].batcher(table, pace), deadline)
-        live, partitioner = [shard.index for shard in self._cluster.await_live(deadline)], table.partitioner
+            self._writer.await_credit(shard, self.states[shard.index].batcher(pace), deadline)
+        live = [shard.index for shard in self._cluster.await_live(deadline)]
         with self._lock:
-            dealt = (
-                partitioner.deal_steps(columns[-1 - prioritized], live)
-                if table.length
-                else partitioner.deal(len(columns[0]), live)
-            )
+            dealt: Sequence[tuple[int, slice | Array]]
+            if table.length:
+                dealt = table.episodes.deal(columns[-1 - prioritized], live)
+            else:
+                dealt = table.partitioner.deal(len(columns[0]), live)
             for index, rows in dealt:
                 own = [column[rows] for column in columns]
                 self.states[index].add_rows(table.shares[index], own, prioritized, pace)
@@ -80,10 +80,10 @@ class Shards(Backend[_ShardedDescription]):
         homes = (columns[0] >> SHARD_SHIFT).clip(0, len(self.states) - 1)
         shards = [self._cluster.shards[index] for index in np.flatnonzero(np.bincount(homes))]
         for shard in shards:
-            self._writer.await_credit(shard, self.states[shard.index].batcher(table, None), deadline)
+            self._writer.await_credit(shard, self.states[shard.index].updates, deadline)
         for shard in shards:
             state, own = self.states[shard.index], homes == shard.index
-            if state.batcher(table, None).has_credit() or shard.is_up():
+            if state.updates.has_credit() or shard.is_up():
                 state.add_updates(table.shares[shard.index], fields, [column[own] for column in columns])
             else:
                 self._writer.fail(

@@ -72,7 +72,7 @@ class ShardStats:
             joined = {name: sum(each[name] for each in self._windows) for name in ("open_episodes", "ended_episodes")}
             longest = max(self._windows, key=lambda each: each["longest_episode"])
             why = why_no_window(longest | joined, self._evicts)
-            return f"{table} holds {self._size:,} steps on {where}, and no window: {why}"
+            return f"{table} has no window among its steps on {where}: {why}"
         if self._filling:
             return f"{table} holds {self._size:,} of min_size {self._min_size:,} on {where}; {last}"
         return (

@@ -22,7 +22,7 @@ def explain(table: Contents, now: float) -> str:
         return f"{table} holds {table.size:,} of min_size {limiter.min_size:,}; {last_insert}"
     if not table.choices and (figures := windows(table)):
         why = why_no_window(figures, table.inserted > table.size)
-        return f"{table} holds {table.size:,} steps and no window: {why}"
+        return f"{table} has no window among its steps: {why}"
     balance = limiter.balance(table.inserted, table.sampled)
     side, last = ("behind", ago(table.samples.last, now, "sample")) if balance > 0 else ("ahead of", last_insert)
     return (

@@ -49,7 +49,9 @@ class Table(Contents):
         require_steps(self.name, self.length, bool(args.get("steps")))
         storage = self.require_schema(args["schema"])
         start = self.inserted
-        if not (args.get("unpaced") or self.limiter.may_insert(start, self.sampled) or self._lacks_windows()):
+        is_paced = not args.get("unpaced") and self.limiter.may_insert(start, self.sampled)
+        # Steps that pass only for lack of windows earn no samples, which the first window would have to serve alone.
+        if not (is_paced or args.get("unpaced") or self._lacks_windows()):
             return Wait("insert")
         if request.values is None:
             return RequestEvent.PULL
@@ -60,7 +62,7 @@ class Table(Contents):
                 self.catch_up()
         elif event := self._write(request, value, storage, count):
             return event
-        if args.get("unpaced"):
+        if not is_paced:
             self.limiter.excuse(start, start + count)
         self.inserts.add(count, now)
         self.timeline.add(start, start + count, start + count - self.size, now)
