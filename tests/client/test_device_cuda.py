@@ -68,6 +68,20 @@ def test_samples_arrive_on_the_gpu_and_take_priorities_from_it(client):
     assert mark_of(replay.sample(16, device="cuda").data["obs"].cpu()) == 1
 
 
+def test_windows_are_written_from_the_gpu_sampled_to_it_and_updated_from_it(client):
+    replay = client.replay("r", capacity=8, length=4, stride=4, pad=True, ragged="tokens")
+    with replay.stream() as stream:
+        for time in 1, 2:
+            step = {"latent": torch.full((3,), float(time), device="cuda"), "tokens": torch.arange(time, device="cuda")}
+            stream.add({**step, "mission": "go"}, last=torch.tensor(time == 2, device="cuda"))
+    with replay.batches(1, device="cuda") as batches:
+        sample = next(batches)
+    assert (sample.mask.is_cuda, sample.data["tokens"][0][1].is_cuda, sample.step_ids.is_cuda) == (True, True, False)
+    assert (sample.data["tokens"][0][1].tolist(), sample.data["mission"][0][:2]) == ([0, 1], ["go", "go"])
+    replay.update(sample.step_ids.cuda(), {"latent": sample.data["latent"].requires_grad_() + 1})
+    assert replay.sample(1).data["latent"][0, :, 0].tolist() == [2, 3, 0, 0]
+
+
 def test_every_write_takes_a_cuda_tensor_as_its_pending_kernels_leave_it(client, queue):
     store, replay, weights = client.store(), client.replay("r", capacity=1), client.weights("w")
     routes = [
