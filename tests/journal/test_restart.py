@@ -250,7 +250,7 @@ def test_odd_names_are_ordinary_and_none_reaches_the_file_system(site, client, c
 
 def test_a_second_broker_is_refused_and_the_first_goes_on(site, client):
     client.store()["k"] = 1
-    with pytest.raises(tb.Error, match=re.escape(f"another broker is using {site.path}")):
+    with pytest.raises(tb.Error, match=re.escape(f"another broker (pid {site.broker.pid}) is using {site.path}")):
         tb.serve(data_dir=site.path)
     assert client.store().add("k") == 2
 

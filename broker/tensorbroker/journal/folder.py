@@ -4,6 +4,8 @@ import os
 import re
 from pathlib import Path
 
+import psutil
+
 from tensorbroker import _posix
 from tensorbroker._errors import Error
 from tensorbroker.journal.records import FIRST_FORMAT, FORMAT, too_new
@@ -26,7 +28,7 @@ def claim(path: Path) -> int:
             (path / MARKER).touch(mode=0o600)
         lock = _posix.try_lock(path / MARKER)
         if lock is None:
-            raise Error(f"another broker is using {path}")
+            raise Error(f"another broker ({_holder(path / MARKER)}) is using {path}")
         try:
             if not (path / MARKER).stat().st_size:
                 mark(path, FIRST_FORMAT)
@@ -37,6 +39,15 @@ def claim(path: Path) -> int:
     except OSError as error:
         raise Error(f"cannot keep data in {path}: {error.strerror}") from None
     return lock
+
+
+def _holder(marker: Path) -> str:
+    """Who has the marker open. Asking the system also finds a broker of the first release, and is never stale."""
+    wanted = os.path.realpath(marker)
+    for process in psutil.process_iter(["open_files"]):
+        if any(file.path == wanted for file in process.info["open_files"] or ()):
+            return f"pid {process.pid}"
+    return "of another user, container or host"
 
 
 def mark(path: Path, version: int) -> None:
