@@ -214,10 +214,12 @@ GOOD = {
         ({"obs": {"x": np.zeros((2, 1))}}, r"obs\['x'\] is float64 of shape \(1,\).*float64 of shape \(3,\)"),
         ({"next_obs": {"y": np.zeros((2, 3))}}, r"next_obs\['y'\] is .* it was absent"),
         ({"action": [0.5, 1.0]}, "action is float64.*int64"),
-        ({"action": ["left", "right"]}, "action must hold numbers"),
-        ({"action": [[0], [0, 1]]}, "action can't be made a NumPy array"),
+        ({"action": ["left", "right"]}, "action is text, but at the first step it was int64"),
+        ({"action": [[0], [0, 1]]}, "action must hold .* can't be made a NumPy array"),
         ({"reward": 1.0}, r"reward has shape \(\)"),
-        ({"reward": np.ones((2, 1))}, "reward must be one real number per environment"),
+        ({"reward": np.ones((2, 2))}, "reward must be one number per environment"),
+        ({"reward": [1j, 1]}, "reward must be real numbers"),
+        ({"terminated": np.ones((2, 2))}, "terminated must be one flag per environment"),
         ({"truncated": None}, "truncated must hold numbers"),
         ({"extras": None}, "q is absent"),
         ({"extras": [0.0, 0.0]}, "extras must be a dict"),
@@ -244,3 +246,53 @@ def test_a_vector_without_num_envs_is_refused():
 def test_final_obs_is_refused_outside_same_step():
     with pytest.raises(tb.Invalid, match="same_step"):
         tb.NStep(num_envs=2).add(**GOOD, final_obs=[None, None])
+
+
+@pytest.mark.parametrize("text", [tuple, list, np.array, lambda words: np.array(words, object)])
+def test_text_follows_its_steps_into_a_table(client, text):
+    nstep, replay = tb.NStep(n=2, num_envs=2, autoreset="same_step"), client.replay("t", capacity=8)
+    first, second, third = ({"mission": text([f"a{'!' * time}", f"é{time}"])} for time in range(3))
+    replay.insert(nstep.add(first, text(["go", "stay"]), [0, 0], second, [0, 0], [0, 0]))
+    final_obs = [{"mission": "a long last one"}, None]
+    replay.insert(nstep.add(second, text(["a", "b"]), [0, 0], third, [1, 0], [0, 0], final_obs=final_obs))
+    data = next(replay.scan(8)).data
+    assert (data["obs"]["mission"], data["action"]) == (["a", "a!", "é0"], ["go", "a", "stay"])
+    assert data["next_obs"]["mission"] == ["a long last one", "a long last one", "é2"]
+
+
+def test_a_single_environment_has_text_and_bytes_too():
+    batch = tb.NStep(n=1).add(("go", 3), b"\0", 1.0, ("", 4), False, False)
+    assert (batch["obs"][0].tolist(), batch["action"].tolist(), batch["next_obs"][0].tolist()) == (
+        ["go"],
+        [b"\0"],
+        [""],
+    )
+
+
+@pytest.mark.parametrize("envs", [(), (1,), (3,)])
+def test_rewards_and_flags_may_have_a_last_axis_of_one(envs):
+    nstep, obs = tb.NStep(n=2, gamma=0.5, num_envs=envs[0] if envs else None), np.zeros(envs)
+    nstep.add(obs, obs, np.ones((*envs, 1)), obs, np.zeros((*envs, 1)), np.zeros(envs))
+    batch = nstep.add(obs, obs, np.ones(envs), obs, np.ones((*envs, 1), bool), np.zeros((*envs, 1), bool))
+    assert (batch["reward"].tolist(), batch["discount"].tolist()) == ([1.5, 1] * obs.size, [0, 0] * obs.size)
+
+
+def test_each_part_of_a_vector_reward_is_summed_as_if_alone():
+    rng = np.random.default_rng(0)
+    whole, *parts = (tb.NStep(n=3, gamma=0.9, num_envs=3) for _ in range(4))
+    for _ in range(40):
+        obs, reward, flags = np.zeros(3), rng.random((3, 3)), rng.random((2, 3)) < 0.1
+        alone = [
+            part.add(obs, obs, column, obs, *flags)["reward"] for part, column in zip(parts, reward.T, strict=True)
+        ]
+        assert np.array_equal(whole.add(obs, obs, reward, obs, *flags)["reward"], np.stack(alone, axis=1))
+
+
+def test_later_steps_take_the_dtypes_of_the_first():
+    nstep = tb.NStep(n=1)
+    nstep.add(np.uint8([1]), np.float32([0]), 0, np.uint8([2]), False, False)
+    batch = nstep.add([2], np.array([0.1]), 0.5, [3.0], False, False)
+    assert [batch[key].dtype for key in ("obs", "action", "next_obs")] == [np.uint8, np.float32, np.uint8]
+    assert (batch["action"][0, 0], batch["reward"][0]) == (np.float32(0.1), 0.5)
+    with pytest.raises(tb.Invalid, match=r"obs is int64 .* 256 does not fit uint8; .*like="):
+        nstep.add([256], [0], 0, [3], False, False)

@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 import pytest
-import torch
 
 import tensorbroker as tb
+from tensorbroker.wire.tree import dotted, flatten
 
 X = np.zeros(1)
 
@@ -48,17 +48,15 @@ def test_a_table_that_is_opened_like_another_item(connect):
         len(connect().replay("t", capacity=2, like={"a": (X,)}))
 
 
-def test_load_into(client, case):
+def test_load_into_needs_only_the_dotted_names_to_agree(client, case):
     source, target, source_words, target_words = case
     client.weights("w").publish(source)
-    with refused(f"{source_words} in the weights, but {target_words} in the target"):
-        client.weights("w").subscribe().load_into(target)
-
-
-def test_nested_weights_and_a_module(client):
-    client.weights("w").publish({"0": {"weight": torch.ones(1, 1)}})
-    with refused("the nested keys ['0']['weight'] in the weights, but the one dotted key '0.weight' in the target"):
-        client.weights("w").subscribe().load_into(torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False)))
+    subscriber = client.weights("w").subscribe()
+    if set(map(dotted, flatten(source))) == set(map(dotted, flatten(target))):
+        assert subscriber.load_into(target) == 1
+    else:
+        with refused(f"{source_words} in the weights, but {target_words} in the target"):
+            subscriber.load_into(target)
 
 
 def test_only_on_weights_that_are_a_tuple(client):

@@ -11,9 +11,10 @@ from tensorbroker.core.resource import Context
 from tensorbroker.protocol.revisions import REVISION
 from tensorbroker.protocol.server_session import Session
 from tensorbroker.wire import header, multipart, schema
+from tensorbroker.wire.inference import infer
 from tensorbroker.wire.value import Value, fill, span
 
-ITEM = schema.infer(0, Limits(), axes=0).data  # one int64
+ITEM = infer(0, Limits(), axes=0).data  # one int64
 
 
 def _buffer(session, size, now):

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from tensorbroker._limits import Limits
-from tensorbroker.wire import schema
+from tensorbroker.wire.inference import infer
 from tests.peer import Peer
 
 SIZE = 256
-SCHEMA = schema.infer({"obs": np.zeros(SIZE, np.uint8)}, Limits(), axes=0).data
+SCHEMA = infer({"obs": np.zeros(SIZE, np.uint8)}, Limits(), axes=0).data
 
 
 def squeezed(size):

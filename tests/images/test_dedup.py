@@ -3,12 +3,12 @@ import numpy as np
 from tensorbroker._limits import Limits
 from tensorbroker.images.codec import codec_for
 from tensorbroker.images.dedup import Deduplicator
-from tensorbroker.wire import schema
+from tensorbroker.wire.inference import infer
 
 
 def test_numbers_and_floors_go_on_from_the_first():
     batches = np.random.default_rng(0).integers(0, 256, (40, 30, 64), np.uint8)
-    codec = codec_for(schema.infer({"obs": batches[0]}, Limits(), axes=1), {"obs": 1}, True)
+    codec = codec_for(infer({"obs": batches[0]}, Limits(), axes=1), {"obs": 1}, True)
     early, late = Deduplicator(), Deduplicator(first=1 << 40)
     for batch in batches:
         one, other = early.encode(codec, [batch]), late.encode(codec, [batch])

@@ -9,10 +9,10 @@ from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions
 from tensorbroker.images import codec, heap
 from tensorbroker.protocol.settings import completed
-from tensorbroker.wire import schema
+from tensorbroker.wire.inference import infer
 
 ITEM = {"a": b"", "b": "", "c": np.zeros((1, 2), np.int16)}
-FORM = codec.codec_for(schema.infer(ITEM, Limits(), axes=0, ragged_names=["c"]), None, True)
+FORM = codec.codec_for(infer(ITEM, Limits(), axes=0, ragged_names=["c"]), None, True)
 
 
 def storage_with(**settings):

@@ -11,7 +11,7 @@ from tensorbroker.images import codec as image_codec, dedup
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.images.store import UnknownImage
 from tensorbroker.protocol.settings import completed
-from tensorbroker.wire import schema
+from tensorbroker.wire.inference import infer
 from tensorbroker.wire.value import Value, padding
 
 
@@ -22,7 +22,7 @@ class Table:
         self.settings = completed("replay", {"frames": dict.fromkeys(shapes, 1), **settings})
         self.account = Account(Budget(max_memory), "the table")
         like = {name: np.zeros(shape, np.uint8) for name, shape in shapes.items()}
-        fields = schema.infer(like, Limits(), axes=0)
+        fields = infer(like, Limits(), axes=0)
         form = image_codec.codec_for(fields, self.settings["frames"], self.settings["compress"])
         slots, slot_bytes = dimensions(form, self.settings, 0)
         self.storage = Storage(form, slots, slot_bytes, self.settings, self.account)

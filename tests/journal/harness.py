@@ -17,9 +17,10 @@ from tensorbroker.journal.records import scan
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.protocol.revisions import REVISION
 from tensorbroker.protocol.server_session import Reply, Session
-from tensorbroker.wire import header, multipart, schema
+from tensorbroker.wire import header, multipart
 from tensorbroker.wire.codec import Flat, decode
 from tensorbroker.wire.form import form_of
+from tensorbroker.wire.inference import infer
 from tensorbroker.wire.value import Value, fill, span
 from tests.helpers import PATIENCE, numbered
 
@@ -181,7 +182,7 @@ class Harness:
     def insert(self, start, stop, priorities=None, width=3, via=None, **settings):
         batch = numbered(start, stop, width)
         arrays = [*batch.values(), *([] if priorities is None else [np.asarray(priorities, float)])]
-        fields = {"schema": schema.infer(batch, LIMITS, axes=1).data, "prioritized": priorities is not None}
+        fields = {"schema": infer(batch, LIMITS, axes=1).data, "prioritized": priorities is not None}
         return (via or self.call)("replay.insert", _columns(arrays), count=stop - start, settings=settings, **fields)
 
     def update(self, numbers, priorities):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tensorbroker.journal import table
-from tensorbroker.wire import schema
+from tensorbroker.wire.inference import infer
 from tests.episodes import Model, all_windows, steps, windows_in
 from tests.helpers import PATIENCE, in_thread, numbered, stats_of, until
 from tests.journal.harness import LIMITS, Harness, _columns, crashed, disk_bytes, files_of, flip, records_of
@@ -87,9 +87,7 @@ def test_a_folder_stays_at_format_1_until_it_needs_2(client, site):
 def assign(harness, numbers, value, width):
     ids, batch = np.asarray(numbers) + harness.resource("replay").origin, numbered(0, 1, width)
     columns = _columns([ids, np.full((len(ids), width), value, "f")])
-    return harness.call(
-        "replay.assign", columns, count=len(ids), fields=[1], schema=schema.infer(batch, LIMITS, axes=1).data
-    )
+    return harness.call("replay.assign", columns, count=len(ids), fields=[1], schema=infer(batch, LIMITS, axes=1).data)
 
 
 def observations(harness):

@@ -46,6 +46,11 @@ def test_a_store_keeps_every_kind_of_leaf(writer, reader):
     reader.run("store.check")
 
 
+def test_named_tuples_are_tuples_to_a_release(writer, reader):
+    writer.run("records.write")
+    assert all(fields in (None, ["obs", "reward"]) for fields in reader.run("records.read"))
+
+
 def test_both_versions_add_to_one_counter_and_agree_on_one_value(writer, reader):
     for key, amount, total in ("integer", 2**70, 2**71), ("float", 0.25, 0.5), ("array", [1, 2], [2, 4]):
         assert writer.run("store.add", key, amount) == amount

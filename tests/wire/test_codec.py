@@ -122,8 +122,8 @@ def test_an_awkward_tensor_comes_back_plain_and_equal(tensor):
 
 
 def test_subclasses_come_back_as_their_plain_types():
-    point, level = collections.namedtuple("point", "x y"), enum.IntEnum("level", "low high")
-    tree = collections.OrderedDict(point=point(1, 2), level=level.high, data=bytearray(b"ab"), name=np.str_("n"))
+    point, level = type("point", (tuple,), {}), enum.IntEnum("level", "low high")
+    tree = collections.OrderedDict(point=point((1, 2)), level=level.high, data=bytearray(b"ab"), name=np.str_("n"))
     assert repr(decode(encode(tree))) == repr({"point": (1, 2), "level": 2, "data": b"ab", "name": "n"})
 
 
@@ -137,8 +137,6 @@ def test_lists_that_look_like_the_layouts_own_tags_stay_lists():
     [
         object(),
         {1, 2},
-        np.array([None]),
-        np.array(["text"]),
         np.zeros(1, "datetime64[s]"),
         np.zeros(1, [("field", "f4")]),
         np.ma.masked_array([1], [True]),
@@ -146,7 +144,7 @@ def test_lists_that_look_like_the_layouts_own_tags_stay_lists():
         torch.ones(1, device="meta"),
         {(1, 2): 0},
     ],
-    ids=["object", "set", "objects", "strings", "dates", "records", "masked", "sparse", "meta", "tuple key"],
+    ids=["object", "set", "dates", "records", "masked", "sparse", "meta", "tuple key"],
 )
 def test_what_cannot_travel_is_refused_by_its_path(leaf):
     with pytest.raises(tb.Invalid, match=r"'outer\.1'"):

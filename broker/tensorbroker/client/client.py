@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import secrets
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -20,7 +21,8 @@ from tensorbroker.net.address import DEFAULT, Address
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.protocol import integer, text
 from tensorbroker.protocol.settings import MOST_SHARDS, checked
-from tensorbroker.wire import Limits, schema
+from tensorbroker.wire import Limits
+from tensorbroker.wire.inference import infer
 
 
 class Client:
@@ -63,9 +65,9 @@ class Client:
         varies. With a `seed`, the same calls draw the same items.
         """
         ragged = checked("replay", {"ragged": ragged}).get("ragged")
-        like = None if like is None else schema.infer(like, Limits(), axes=0, ragged_names=ragged or ()).data
         passed = _settings_among(locals())
-        return Replay(self._connector, name, passed, Shards if self._connector.others else SingleBroker)
+        schema = None if like is None else infer(like, Limits(), axes=0, ragged_names=ragged or (), like=True)
+        return Replay(self._connector, name, passed, schema, Shards if self._connector.others else SingleBroker)
 
     def queue(
         self,
@@ -154,6 +156,11 @@ def connect(
     shm: whether large values may use shared memory on the broker's host.
     numpy: whether tensors come back as NumPy arrays.
     """
+    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+        raise Invalid(
+            "gevent has made threads into greenlets, and a client needs a real thread for its sockets; "
+            "use monkey.patch_all(thread=False)"
+        )
     if address is None:
         address = os.environ.get("TENSORBROKER_ADDRESS") or DEFAULT
     if namespace is None:

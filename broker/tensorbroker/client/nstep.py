@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, a_type
-from tensorbroker.wire import Array, mismatch
-from tensorbroker.wire.tree import Path, as_branch, flatten, map_leaves, walk
+from tensorbroker._errors import Invalid
+from tensorbroker.client.step_fields import Leaves, batched, conformed, name, require_same_branches, take_apart
+from tensorbroker.wire import Array
+from tensorbroker.wire.tree import Path, as_branch, map_leaves
 
-_Leaves = dict[Path, Array]
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _FIELDS = ("obs", "action", "reward", "next_obs", "discount")
 
@@ -65,7 +65,7 @@ class NStep:
         self._returns = np.zeros((n, num_envs or 1))
         self._unfinished = np.zeros(num_envs or 1, np.intp)
         self._playing = np.ones(num_envs or 1, bool)  # It is False where the coming step only resets.
-        self._rings: _Leaves = {}
+        self._rings: Leaves = {}
         self._layout: dict[Path, tuple[tuple[int, ...], np.dtype[Any]]] = {}
         self._skeleton: Any = None  # This is the tree of the first step's fields, with empty leaves.
 
@@ -84,8 +84,9 @@ class NStep:
     ) -> dict[str, Any]:
         """Takes one step, and returns the transitions that it completes: perhaps none, as arrays of length 0.
 
-        `obs`, `action`, `next_obs` and each extra may be an array, or dicts and tuples of them; a list is an array. The
+        `obs`, `action`, `next_obs` and each extra may be an array, a string, or a tree of them; a list is an array. The
         first call fixes their shapes and dtypes. Everything is copied, and a call that raises changes nothing.
+        `reward` is a number or a vector of them. It and the flags may also have a last axis of length 1.
 
         Args:
             extras: More fields for the transition that starts at this step, such as the value of `obs`.
@@ -99,20 +100,22 @@ class NStep:
             summed, or 0 after termination) and the extras, under their own names.
         """
         first, last = _name_fields(obs, action, next_obs, extras, next_extras)
-        starts, ends = self._leaves(first), self._leaves(last)
-        reward = self._column("reward", reward)
-        terminated = self._column("terminated", terminated).astype(bool, copy=False)
-        done = terminated | self._column("truncated", truncated).astype(bool, copy=False)
+        (first, starts), (last, ends) = take_apart(first, self._num_envs), take_apart(last, self._num_envs)
+        terminated = self._flags("terminated", terminated)
+        done, reward = terminated | self._flags("truncated", truncated), self._rewards(reward)
+        if self._layout:
+            starts, ends = self._conformed(first | last, starts, ends)
         if final_obs is not None:
-            ends = self._with_final_obs(ends, next_obs, final_obs, done)
-        self._fix_layout(first | last, starts, ends)
+            ends = self._with_final_obs(ends, last["next_obs"], final_obs, done)
+        if not self._layout:
+            self._allocate(first | last, starts, ends, reward)
 
         n, slot = self._n, self._clock % self._n
         self._clock += 1
         for path, leaf in starts.items():
             self._rings[path][slot] = leaf
         self._returns[slot] = 0
-        self._returns += self._powers[(slot - np.arange(n)) % n, None] * reward
+        self._returns += np.multiply.outer(self._powers[(slot - np.arange(n)) % n], reward)
         self._unfinished += self._playing
 
         finished = (self._ages < self._unfinished[:, None]) & (done[:, None] | (self._ages == n - 1))
@@ -126,70 +129,80 @@ class NStep:
 
         rows = {path: ring[slots, envs] for path, ring in self._rings.items()}
         rows |= {path: leaf[envs] for path, leaf in ends.items()}
-        batch: dict[str, Any] = map_leaves(lambda path, _: rows[path], first | last, _branch_of)
+        batch: dict[str, Any] = map_leaves(lambda path, _: rows[path], first | last)
         batch["reward"] = self._returns[slots, envs].astype(np.float32)
         batch["discount"] = self._powers[ages + 1].astype(np.float32)
         batch["discount"][terminated[envs]] = 0
         return batch
 
-    def _leaves(self, fields: dict[str, Any]) -> _Leaves:
-        """Every leaf, as an array whose first axis is the environments."""
-        return {path: self._batched(path, leaf) for path, leaf, _ in walk(fields, _branch_of)}
+    def _flags(self, argument: str, value: Any) -> Array:
+        flags = self._real_numbers(argument, value)
+        if flags.ndim != 1:
+            raise self._misshapen(argument, "one flag", flags)
+        return flags.astype(bool, copy=False)
 
-    def _batched(self, path: Path, value: Any) -> Array:
-        leaf = _as_array(path, value)
-        if self._num_envs is None:
-            return leaf[None]
-        if leaf.shape[:1] != (self._num_envs,):
-            raise Invalid(f"{_name(path)} has shape {leaf.shape}, but its first axis must be num_envs={self._num_envs}")
-        return leaf
-
-    def _column(self, name: str, value: Any) -> Array:
-        column = self._batched((name,), value)
-        if column.ndim != 1 or column.dtype.kind == "c":
-            shape = column.shape if self._num_envs else column.shape[1:]
-            raise Invalid(
-                f"{name} must be one real number per environment, with num_envs={self._num_envs}; "
-                f"it is {column.dtype} of shape {shape}"
+    def _rewards(self, value: Any) -> Array:
+        rewards = self._real_numbers("reward", value)
+        if self._layout and rewards.shape != self._returns.shape[1:]:
+            before = self._returns.shape[2:]
+            raise self._misshapen(
+                "reward", f"of shape {before}, as it was at the first step," if before else "one number", rewards
             )
-        return column
+        return rewards
 
-    def _with_final_obs(self, ends: _Leaves, next_obs: Any, final_obs: Any, done: Array) -> _Leaves:
+    def _real_numbers(self, argument: str, value: Any) -> Array:
+        array = batched((argument,), value, self._num_envs)
+        if array.dtype.kind in "cO":
+            raise self._misshapen(argument, "real numbers", array)
+        array = array if array.dtype.kind in "biuf" else array.astype(np.float32)
+        return array[:, 0] if array.shape[1:] == (1,) else array
+
+    def _misshapen(self, argument: str, wanted: str, array: Array) -> Invalid:
+        shape = array.shape if self._num_envs else array.shape[1:]
+        found = "text" if array.dtype.hasobject else f"{array.dtype} of shape {shape}"
+        return Invalid(f"{argument} must be {wanted} per environment, with num_envs={self._num_envs}; it is {found}")
+
+    def _with_final_obs(self, ends: Leaves, next_obs: Any, final_obs: Any, done: Array) -> Leaves:
         if self._mode != "same_step":
             raise Invalid(f"final_obs is for autoreset='same_step', and this is {self._mode!r}")
         if self._num_envs is None:
             final_obs = [final_obs]
-        elif not isinstance(final_obs, np.ndarray | list | tuple) or len(final_obs) != self._num_envs:
+        elif not hasattr(final_obs, "__len__") or isinstance(final_obs, Mapping) or len(final_obs) != self._num_envs:
             raise Invalid(f"final_obs must be an array with an entry for each of num_envs={self._num_envs}")
         patched = {path: leaf.copy() for path, leaf in ends.items() if path[0] == "next_obs"}
-        for env in done.nonzero()[0]:
-            final = flatten({"next_obs": final_obs[env]}, _branch_of)
-            if final_obs[env] is not None and not final.keys() >= patched.keys():
+        for env in done.nonzero()[0].tolist():
+            tree, final = (None, {}) if final_obs[env] is None else take_apart({"next_obs": final_obs[env]}, None)
+            if tree is not None and not final.keys() >= patched.keys():
                 places = f"in final_obs for environment {env}", "as it was passed"
-                _require_same_branches({"next_obs": final_obs[env]}, {"next_obs": next_obs}, places)
+                require_same_branches(tree, {"next_obs": next_obs}, places)
             for path, leaf in patched.items():
-                if final.get(path) is None or np.shape(final[path]) != leaf.shape[1:]:
-                    raise Invalid(f"final_obs has no {_name(path)} of shape {leaf.shape[1:]} for environment {env}")
-                leaf[env] = _as_array(path, final[path])
+                if path not in final or final[path].shape[1:] != leaf.shape[1:]:
+                    raise Invalid(f"final_obs has no {name(path)} of shape {leaf.shape[1:]} for environment {env}")
+                leaf[env : env + 1] = conformed(path, final[path], leaf.shape[1:], leaf.dtype, "outside final_obs")
         return ends | patched
 
-    def _fix_layout(self, fields: dict[str, Any], starts: _Leaves, ends: _Leaves) -> None:
-        """Allocates the rings at the first step, and holds later steps to the same fields, shapes and dtypes."""
-        layout = {path: (leaf.shape[1:], leaf.dtype) for path, leaf in (starts | ends).items()}
-        if not self._layout:
-            self._rings = {path: np.empty((self._n, *leaf.shape), leaf.dtype) for path, leaf in starts.items()}
-            self._layout, self._skeleton = layout, map_leaves(lambda *_: np.empty(0), fields, _branch_of)
-        if layout != self._layout:
-            _require_same_branches(fields, self._skeleton, ("now", "at the first step"))
-            path = next(path for path in layout | self._layout if layout.get(path) != self._layout.get(path))
-            now, before = (
-                f"{each[path][1]} of shape {each[path][0]}" if path in each else "absent"
-                for each in (layout, self._layout)
-            )
-            raise Invalid(f"{_name(path)} is {now}, but at the first step it was {before}")
+    def _allocate(self, fields: dict[str, Any], starts: Leaves, ends: Leaves, reward: Array) -> None:
+        self._rings = {path: np.empty((self._n, *leaf.shape), leaf.dtype) for path, leaf in starts.items()}
+        self._returns = np.zeros((self._n, *reward.shape))
+        self._layout = {path: (leaf.shape[1:], leaf.dtype) for path, leaf in (starts | ends).items()}
+        self._skeleton = map_leaves(lambda *_: np.empty(0), fields)
+
+    def _conformed(self, fields: dict[str, Any], starts: Leaves, ends: Leaves) -> tuple[Leaves, Leaves]:
+        """Holds a step to the fields, shapes and dtypes of the first."""
+        layout = self._layout
+        if odd := (starts | ends).keys() ^ layout.keys():
+            require_same_branches(fields, self._skeleton, ("now", "at the first step"))
+            path = next(path for path in (*starts, *ends, *layout) if path in odd)
+            now, before = ("absent", "present") if path in layout else ("present", "absent")
+            raise Invalid(f"{name(path)} is {now}, but at the first step it was {before}")
         if starts.keys() != self._rings.keys():
             path = next(iter(starts.keys() ^ self._rings.keys()))
-            raise Invalid(f"{_name(path)} has moved between extras and next_extras since the first step")
+            raise Invalid(f"{name(path)} has moved between extras and next_extras since the first step")
+        starts, ends = (
+            {path: conformed(path, leaf, *layout[path], "at the first step") for path, leaf in each.items()}
+            for each in (starts, ends)
+        )
+        return starts, ends
 
 
 def _name_fields(
@@ -200,38 +213,13 @@ def _name_fields(
     for argument, more, fields in (("extras", extras, first), ("next_extras", next_extras, last)):
         if more is None:
             continue
-        if not isinstance(more, Mapping):
+        if not isinstance(named := as_branch(more), Mapping):
             raise Invalid(f"{argument} must be a dict of named fields, not {type(more).__name__}")
-        for name, tree in more.items():
-            if name in _FIELDS or name in first:
-                raise Invalid(f"{argument} has {name!r}, which is already a field of the transition; rename it")
-            fields[name] = tree
+        for key, tree in named.items():
+            if key in _FIELDS or key in first:
+                raise Invalid(f"{argument} has {key!r}, which is already a field of the transition; rename it")
+            fields[key] = tree
     return first, last
-
-
-def _require_same_branches(given: Any, known: Any, places: tuple[str, str]) -> None:
-    """Raises if the paths differ in a way that naming one of them would not explain."""
-    if causes := mismatch.compare(given, known, places, _branch_of, _name).causes:
-        raise Invalid("; ".join(causes[:10]))
-
-
-def _branch_of(node: Any) -> Any:
-    """Here a list is a leaf, since it stands for an array."""
-    return None if isinstance(node, list) else as_branch(node)
-
-
-def _as_array(path: Path, value: Any) -> Array:
-    try:  # A tensor is told by its `detach`, so that torch need not be imported.
-        array: Array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise Invalid(f"{_name(path)} can't be made a NumPy array: {error}") from None
-    if array.dtype.kind not in "biufc":
-        raise Invalid(f"{_name(path)} must hold numbers, but is {a_type(value)} of dtype {array.dtype}")
-    return array
-
-
-def _name(path: Path) -> str:
-    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "the step"
 
 
 def _is_count(value: object) -> bool:

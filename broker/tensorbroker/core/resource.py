@@ -98,6 +98,7 @@ class Resource(abc.ABC):
 
     kind: ClassVar[str]
     schema: bytes | None = None  # Only a table has one, once its fields are fixed.
+    tuple_names: bytes | None = None  # A table may have these beside its schema. The broker only keeps them.
     finished = False  # Only a queue can be finished by itself.
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
@@ -111,6 +112,11 @@ class Resource(abc.ABC):
         self.readers, self.writers = WaitStats(now), WaitStats(now)
         self.account = Account(self.context.budget, str(self), self.kind)
         self.origin = self.context.new_origin(now)
+
+    @property
+    def structure(self) -> dict[str, bytes | None]:
+        """The schema and any names, as fields of a header."""
+        return {"schema": self.schema, "tuple_names": self.tuple_names} if self.tuple_names else {"schema": self.schema}
 
     def __str__(self) -> str:
         return f"{self.kind} {quote(self.name)}"

@@ -73,7 +73,7 @@ def _volume(path: Path, writer: DiskWriter, owner: Resource | None, origin: int,
             "name": owner.name,
             **({"finished": True} if owner.finished else {}),
         }
-        return {**names, "settings": owner.settings, "schema": owner.schema, "replaces": replaces}
+        return {**names, "settings": owner.settings, **owner.structure, "replaces": replaces}
 
     return Volume(path / folder.volume_name(owner.kind if owner else folder.OWN, origin), writer, identity)
 

@@ -194,6 +194,8 @@ class TableRecovery:
     def begin(self, header: Header) -> None:
         if header.get("schema"):
             self._table.require_schema(header["schema"])
+        if type(header.get("tuple_names")) is bytes:
+            self._table.tuple_names = header["tuple_names"]
 
     def apply(self, file: File, record: Record, *, may_skip: bool) -> None:
         header, table = record.header, self._table

@@ -42,7 +42,14 @@ ADDED: dict[str, int] = dict.fromkeys(
 A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.
 """
 
-HINTS = {"replay.insert continues", "queue.get runs", "queue.get waiting", "store.get cache", "store.keys cache"}
+HINTS = {
+    "replay.insert continues",
+    "replay.open tuple_names",
+    "queue.get runs",
+    "queue.get waiting",
+    "store.get cache",
+    "store.keys cache",
+}
 """Fields that are sent to a peer of any revision, since one that ignores them does no worse than it always did."""
 
 

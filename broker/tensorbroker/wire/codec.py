@@ -7,12 +7,12 @@ import numpy as np
 
 from tensorbroker._errors import Invalid
 from tensorbroker._limits import Limits
-from tensorbroker.wire import casting, deferred, header, leaves
+from tensorbroker.wire import casting, deferred, header, leaves, records, refusals
 from tensorbroker.wire.casting import narrows
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import Layout, Leaf, parse
 from tensorbroker.wire.selection import select as select
-from tensorbroker.wire.tree import Path, from_tagged, name_of, outline, to_tagged, walk, zip_leaves
+from tensorbroker.wire.tree import Path, as_sendable, dotted, map_leaves, name_of, outline, to_tagged, zip_leaves
 from tensorbroker.wire.value import Value, flat_bytes, snapshot
 
 Revive = Callable[[Leaf, Array], Any]
@@ -22,16 +22,25 @@ class Flat:
     """A tree taken apart into its layout and views of its leaves.
 
     With `tie`, aliases share one leaf. With `cast`, arrays of wider floats take that dtype. A leaf that is cast, or
-    is on a device, is `Deferred`: nothing reads it before the snapshot.
+    is on a device, is `Deferred`: nothing reads it before the snapshot. Unless it is `named`, the value leaves out the
+    `names` of its named tuples.
     """
 
-    def __init__(self, tree: Any, limits: Limits, *, tie: bool = False, cast: str | None = None) -> None:
+    def __init__(
+        self, tree: Any, limits: Limits, *, tie: bool = False, cast: str | None = None, named: bool = True
+    ) -> None:
         self._cast = cast
         self._entries: list[tuple[Any, ...]] = []
         self._arrays: list[Any] = []
         self._seen: dict[Hashable, tuple[int, Any]] | None = {} if tie else None
         self._plain_types = leaves.array_types()
-        self.data = header.dumps((to_tagged(tree, self._add, limits, self._plain_types), self._entries))
+        tuples: list[tuple[Path, Any]] = []
+        tagged = to_tagged(tree, self._add, limits, self._plain_types, tuples)
+        self.names = records.pack_names(tuples) if tuples else None
+        if self.names and named:
+            self._entries.append(("bytes", "|u1", (len(self.names),), "cast"))
+            self._arrays.append(np.frombuffer(self.names, np.uint8))
+        self.data = header.dumps((tagged, self._entries))
         self.layout = parse(self.data, limits)
         self.arrays: list[Array] = [self._arrays[index] for index in self.layout.order]
 
@@ -63,7 +72,9 @@ def dissect_at(leaf: Any, path: Path) -> tuple[str, str, Array]:
     try:
         return leaves.dissect(leaf)
     except Invalid as error:
-        raise Invalid(f"{name_of(path)}: {error}") from None
+        is_quantized = refusals.is_packed(dotted(path))
+        cause = f"a quantized module cannot be sent; {refusals.QUANTIZED}" if is_quantized else error
+        raise Invalid(f"{name_of(path)}: {cause}") from None
 
 
 def _identity(tensor: Any, plain_types: set[type]) -> Hashable:
@@ -71,7 +82,7 @@ def _identity(tensor: Any, plain_types: set[type]) -> Hashable:
 
     A null pointer says nothing, and nor does that of a subclass, so such a tensor is tied only to itself.
     """
-    plain = type(tensor) in plain_types and not tensor.is_nested
+    plain = type(tensor) in plain_types and not tensor.is_nested and not tensor.is_quantized
     if not plain or (address := leaves.address(tensor)) is None:
         return id(tensor)
     return tensor.device, address, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
@@ -111,7 +122,7 @@ def decode_whole(data: bytearray, layout: Layout, revive: Revive) -> Any:
         array: Array = np.ndarray(leaf.shape, STORAGE[leaf.dtype], data, offset)
         is_plain = leaf.kind == "numpy" and leaf.dtype not in EXOTIC and revive in (as_sent, as_numpy)
         found.append(array if is_plain else revive(leaf, array))
-    return from_tagged(layout.tree, found)
+    return layout.build(found)
 
 
 def copied(value: Value) -> Value:
@@ -123,7 +134,7 @@ def copied(value: Value) -> Value:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two trees are equal: arrays and tensors in dtype, shape and bits, everything else by `==`."""
-    walk(second)  # This refuses a tree that holds itself, which would otherwise just differ.
+    second = map_leaves(lambda path, leaf: as_sendable(leaf, path), second)
     return all(_same_leaf(*pair) for _, pair in zip_leaves([first, second]))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from tensorbroker._errors import Invalid
 from tensorbroker.wire import leaves
 from tensorbroker.wire.dtypes import STORAGE, Array, wire_name
+from tensorbroker.wire.refusals import unsendable
 
 _BLOCK = 1 << 24  # A device casts or packs about this many elements at a time, which bounds its temporaries.
 
@@ -58,7 +59,7 @@ class OnDevice(Deferred):
         try:
             tensor = self._tensor.detach()
             if leaves.lacks_memory(tensor):
-                raise leaves.unsendable(tensor, "it has no memory")
+                raise unsendable(tensor)
             if leaves.address(tensor) is None:
                 # A lazy device cannot copy into given memory, so it costs a copy of one tensor at a time.
                 np.copyto(out, leaves.dissect(tensor.to(host.dtype))[2])
@@ -71,4 +72,4 @@ class OnDevice(Deferred):
         except Invalid as error:
             raise Invalid(f"{self._name}: {error}") from None
         except (TypeError, RuntimeError) as error:
-            raise Invalid(f"{self._name}: {leaves.unsendable(self._tensor, error)}") from None
+            raise Invalid(f"{self._name}: {unsendable(self._tensor, error)}") from None

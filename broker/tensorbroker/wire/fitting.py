@@ -1,20 +1,16 @@
 """Holds the leaves that a user passes to the fields of a table, and names the first that does not fit."""
 
-import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, a_type, quote
-from tensorbroker.wire import leaves, ragged
-from tensorbroker.wire.codec import dissect_at
-from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array, describe
+from tensorbroker._errors import Invalid, a_type
+from tensorbroker.wire import numbers, ragged
+from tensorbroker.wire.dtypes import NAMES, Array, describe
 from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.tree import Path, name_of
-
-_NUMBERS = frozenset({bool, int, float, complex})
 
 
 def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> tuple[tuple[int, ...], list[Array]]:
@@ -23,12 +19,10 @@ def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> 
     for (path, field), array in zip(fields.items(), found, strict=True):
         if field.ragged:
             array = ragged.pack(array, axes, path, field)
-        else:
-            dtype = NAMES.get(array.dtype) if type(array) is np.ndarray and array.ndim >= axes else None
-            if dtype is None:
-                _, dtype, array = dissect(array, path, axes, field)
-            if dtype != field.dtype or array.shape[axes:] != field.shape:
-                require_leaf(path, field, dtype, array.shape[axes:])
+        elif type(array) is not np.ndarray or NAMES.get(array.dtype) != field.dtype or array.ndim < axes:
+            array = _column(array, path, axes, field)
+        elif array.shape[axes:] != field.shape:
+            require_leaf(path, field, field.dtype, array.shape[axes:])
         if not axes:
             columns.append(array[None])
             continue
@@ -41,31 +35,34 @@ def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> 
     return shape, columns
 
 
-def dissect(leaf: Any, path: Path, axes: int, field: Leaf | None = None) -> tuple[str, str, Array]:
-    """A leaf's kind, dtype and data. A Python number has no dtype, so it takes its field's if that can hold it."""
-    if axes and (not leaves.is_array(leaf) or leaf.ndim < axes):
-        what = f"a {leaf.ndim}-d array" if hasattr(leaf, "ndim") else a_type(leaf)
+def _column(given: Any, path: Path, axes: int, field: Leaf) -> Array:
+    is_list = isinstance(given, list | tuple)
+    if axes and (is_list or (type(given) is np.ndarray and given.dtype.hasobject and given.ndim)) and not len(given):
+        given = np.empty((0,) * axes + field.shape, bool)
+    _, dtype, array = dissect(given, path, axes)
+    if is_list and array.shape[axes:] != field.shape:
+        raise Invalid(
+            f"{name_of(path)} is {a_type(given)} of {len(given):,}, which makes items of shape {array.shape[axes:]}, "
+            f"but the table holds an array of shape {field.shape}"
+        )
+    require_leaf(path, field, field.dtype, array.shape[axes:])
+    return numbers.fit_field(array, dtype, field.dtype, path)
+
+
+def dissect(leaf: Any, path: Path, axes: int) -> numbers.Numbers:
+    """A leaf's kind, dtype and data, if it has so many leading axes."""
+    try:
+        found = numbers.dissect(leaf)
+    except Invalid as error:
+        raise Invalid(f"{name_of(path)}: {error}") from None
+    if found[2].ndim < axes:
+        what = f"a {found[2].ndim}-d array" if hasattr(leaf, "ndim") else a_type(leaf)
         leading = "first axis is the batch" if axes == 1 else f"first {axes} axes count the items"
         raise Invalid(
-            f"{name_of(path)} must be an array or a tensor whose {leading}, not {what}; "
-            "pass np.array([value]), or for one step use tb.NStep, or a stream with no num_envs"
+            f"{name_of(path)} must be an array, a tensor or a list whose {leading}, not {what}; "
+            "pass [value], or for one step use tb.NStep, or a stream with no num_envs"
         )
-    if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
-        return "scalar", name, np.asarray(leaf)
-    if isinstance(leaf, int | float | complex):
-        dtype = STORAGE[field.dtype] if field and field.dtype not in EXOTIC else None
-        try:
-            leaf = np.asarray(leaf, dtype if dtype is not None and type(leaf) in numbers_for(dtype, ()) else None)
-        except OverflowError:
-            raise Invalid(f"{name_of(path)} is {quote(leaf)}, which does not fit the table's {dtype}") from None
-    return dissect_at(leaf, path)
-
-
-@functools.lru_cache(maxsize=256)
-def numbers_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> set[type]:
-    """The types of number that a field takes: NumPy's own for its dtype, and those of Python's that it can hold."""
-    python = {kind for kind in _NUMBERS if np.result_type(dtype, kind()) == dtype}
-    return set() if shape else {*python, dtype.type} if dtype.isnative else python
+    return found
 
 
 def require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) -> None:

@@ -4,6 +4,7 @@ A form is a layout in which each Python number stands for any number of its type
 that layout, and then its numbers, packed in the tree's order. Rows lie end to end, with no alignment.
 """
 
+import copy
 import functools
 import struct
 from collections.abc import Callable, Sequence
@@ -17,7 +18,17 @@ from tensorbroker.wire import header
 from tensorbroker.wire.codec import Flat, Revive
 from tensorbroker.wire.dtypes import NAMES, STORAGE, Array
 from tensorbroker.wire.layout import Leaf, parse
-from tensorbroker.wire.tree import NUMBERS, from_tagged, lift_scalars, lower_scalars, map_leaves, sign
+from tensorbroker.wire.records import classes_in
+from tensorbroker.wire.tree import (
+    LISTED,
+    NUMBERS,
+    from_named,
+    from_tagged,
+    lift_scalars,
+    lower_scalars,
+    map_leaves,
+    sign,
+)
 from tensorbroker.wire.value import Frame, Value
 
 _LONGEST = 16 << 10  # A form has at most so many bytes.
@@ -33,6 +44,8 @@ Place = tuple[Value, int, int]
 class Form:
     """It never changes, so any thread may use it."""
 
+    names: Array | None = None  # A writer's own copy of a form has these, to add to each row.
+
     def __init__(self, data: bytes, limits: Limits) -> None:
         self.data, self.layout = data, parse(data, limits)
         layout, self._scalars = self.layout, list[Any]()
@@ -40,7 +53,7 @@ class Form:
         self._holes = [index for index, scalar in enumerate(self._scalars) if type(scalar) in NUMBERS]
         self._numbers = struct.Struct("<" + "".join(_CODES[type(self._scalars[hole])] for hole in self._holes))
         self.stride = layout.size + self._numbers.size
-        fixed = all(leaf.kind in ("numpy", "torch", "scalar") for leaf in layout.leaves)
+        fixed = all(leaf.kind in ("numpy", "torch", "scalar") for leaf in layout.leaves[: -layout.has_names or None])
         if not fixed or list in map(type, self._scalars) or len(data) > _LONGEST or self.stride >= SHARED:
             raise Invalid("a form must be of a small tree of arrays, numbers and short strings")
         self._entries = [leaf.entry for leaf in layout.leaves]
@@ -82,7 +95,7 @@ class Form:
     def item(self, row: bytearray, revive: Revive) -> Any:
         """The tree of one row. It shares the row's memory."""
         arrays = [np.ndarray(shape, dtype, row, offset) for shape, dtype, offset in self._arrays]
-        return from_tagged(self._tree, [*map(revive, self.layout.leaves, arrays), *self._scalars_in(row)])
+        return self._build([*map(revive, self.layout.leaves, arrays), *self._scalars_in(row)], row)
 
     def stack(self, runs: Sequence[tuple[Frame, int]], allocate: Callable[..., Array], revive: Revive) -> Any:
         """One tree of all the rows in some runs, each given with its count, with a new first axis on each leaf."""
@@ -97,7 +110,13 @@ class Form:
                 np.ndarray(count, field.dtype, out, start * leaf.nbytes)[...] = field
                 start += count
             columns.append(revive(leaf, out))
-        return from_tagged(self._tree, columns)
+        return self._build(columns, runs[0][0])
+
+    def _build(self, leaves: list[Any], row: Frame) -> Any:
+        if not self.layout.has_names:
+            return from_tagged(self._tree, leaves)
+        start = self.layout.offsets[-1]
+        return from_named(self._tree, leaves, classes_in(bytes(row[start : start + self.layout.leaves[-1].nbytes])))
 
     @functools.cached_property
     def _columns(self) -> list[tuple[Any, Any, Any]]:
@@ -112,6 +131,8 @@ class Form:
             return leaf._replace(kind=kind), np.dtype(row), STORAGE[leaf.dtype]  # type: ignore[call-overload]
 
         columns, offset = list(map(column, self.layout.leaves, self.layout.offsets)), self.layout.size
+        if self.layout.has_names:
+            columns[-1] = None, None, None
         for scalar in self._scalars:
             if type(scalar) in NUMBERS:
                 dtype = np.dtype("<" + _CODES[type(scalar)])
@@ -158,9 +179,11 @@ class Forms:
             if type(form) is not Form:
                 if len(self._known) > _KNOWN:
                     self._known.clear()
-                self._known[key] = form = True if form is None else form and _form_for(tree, limits)
+                self._known[key] = form = True if form is None else form and _form_for(tree, arrays, limits)
                 if type(form) is not Form:
                     return None, None
+            if form.names is not None:
+                arrays.append(form.names)
             if form.stride >= _MID_SIZED and place and (where := place(form.stride)):
                 form.pack_into(where[0].frames[0], where[1], arrays, numbers)
                 return form, where
@@ -169,9 +192,15 @@ class Forms:
             return None, None
 
 
-def _form_for(tree: Any, limits: Limits) -> Form | bool:
-    blank = map_leaves(lambda _, leaf: type(leaf)() if type(leaf) in NUMBERS else leaf, tree)
+def _form_for(tree: Any, arrays: list[Array], limits: Limits) -> Form | bool:
+    if any(array.dtype.kind in LISTED for array in arrays):
+        return False
     try:
-        return form_of(Flat(blank, limits).data, limits)
+        flat = Flat(map_leaves(lambda _, leaf: type(leaf)() if type(leaf) in NUMBERS else leaf, tree), limits)
+        form = form_of(flat.data, limits)
     except Error:
         return False
+    if flat.names:  # Trees whose names are equally long have one form.
+        form = copy.copy(form)
+        form.names = np.frombuffer(flat.names, np.uint8)
+    return form

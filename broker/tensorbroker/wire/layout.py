@@ -2,7 +2,8 @@
 
 It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form that `tree.py` describes.
 The entry of a leaf that was cast from a wider dtype ends with "cast". In a table's schema, that of a field whose size
-varies ends with "ragged".
+varies ends with "ragged". If the tree has named tuples, their names (`records.py`) are a last leaf of bytes, to which
+the tree does not refer. It too ends with "cast", which is the one mark that the first release lets through.
 
 The broker's loop parses the layout of every value that arrives. A large model has many leaves but few distinct
 entries, so each of those is checked once, and the result is cached.
@@ -23,7 +24,8 @@ from tensorbroker.wire import header
 from tensorbroker.wire.cache import SizedCache
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
-from tensorbroker.wire.tree import check_tagged, from_tagged
+from tensorbroker.wire.records import classes_in
+from tensorbroker.wire.tree import check_tagged, from_named, from_tagged
 
 MAX_DIMENSIONS = 32
 CACHE_BYTES = 32 << 20  # A process keeps at most this much memory in parsed large layouts.
@@ -63,6 +65,7 @@ class Layout:
     memory: int  # This bounds the bytes that a large layout takes in the cache.
     _tree: Any
     plain_array: tuple[tuple[int, ...], Any] | None  # If the tree is just a NumPy array, these are its shape and dtype.
+    has_names: bool  # The last leaf holds the names of the tree's named tuples.
 
     @property
     def tree(self) -> Any:
@@ -73,9 +76,11 @@ class Layout:
         """A copy of the tagged form, which the caller may change."""
         return _unpack_tree(self.data)
 
-    def build(self, leaves: Sequence[Any]) -> Any:
-        """The tree, with `leaves` in their places."""
-        return from_tagged(self.tree, leaves)
+    def build(self, leaves: Sequence[Any], names: bytes | None = None) -> Any:
+        """The tree, with `leaves` in their places. Its tuples take these `names`, or its own if those were revived."""
+        if self.has_names and type(leaves[-1]) is bytes:
+            names = leaves[-1]
+        return from_named(self.tree, leaves, classes_in(names)) if names else from_tagged(self.tree, leaves)
 
 
 def place(sizes: Iterable[int]) -> tuple[list[int], int]:
@@ -116,7 +121,8 @@ def _parse(data: bytes, limits: Limits) -> Layout:
     memory = 0 if small else len(data) + 96 * len(leaves) + sum([320 + 48 * len(leaf.shape) for leaf in distinct])
     is_plain = tree == ["leaf", 0] and len(leaves) == 1 and leaves[0].kind == "numpy" and leaves[0].dtype not in EXOTIC
     plain_array = (leaves[0].shape, STORAGE[leaves[0].dtype]) if is_plain else None
-    return Layout(data, leaves, order, offsets, size, memory, tree if small else None, plain_array)
+    has_names = bool(leaves) and leaves[-1].cast and leaves[-1].kind == "bytes"
+    return Layout(data, leaves, order, offsets, size, memory, tree if small else None, plain_array, has_names)
 
 
 _parse_cached = functools.lru_cache(maxsize=128)(_parse)

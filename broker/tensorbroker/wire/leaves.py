@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, a_type
+from tensorbroker._errors import Invalid
 from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array
+from tensorbroker.wire.refusals import unsendable
 
 KINDS = frozenset({"numpy", "torch", "scalar", "complex", "bytes", "str"})
 _EAGER_DEVICES = frozenset({"cpu", "cuda", "meta", "mps", "xpu"})  # On a lazy device, a null pointer is no fault.
+_DLPACK_CPU = 1
 
 
 def is_tensor(thing: object) -> bool:
@@ -22,6 +24,27 @@ def is_tensor(thing: object) -> bool:
 
 def is_array(thing: object) -> bool:
     return isinstance(thing, np.ndarray) or is_tensor(thing)
+
+
+def is_foreign(thing: object) -> bool:
+    """Whether it is an array of another library, or stands for one."""
+    has_protocol = hasattr(thing, "__array__") or hasattr(thing, "__dlpack__") or hasattr(thing, "__array_interface__")
+    return has_protocol and not isinstance(thing, np.generic | type) and not is_array(thing)
+
+
+def from_foreign(thing: Any) -> Array:
+    """Its data on the host. A library that will not download by itself, as CuPy will not, may still through DLPack."""
+    try:
+        if hasattr(thing, "__array__") or not hasattr(thing, "__dlpack__"):
+            try:
+                return np.asarray(thing)
+            except TypeError:
+                if not hasattr(thing, "__dlpack__"):
+                    raise
+        is_on_host = thing.__dlpack_device__()[0] == _DLPACK_CPU
+        return np.from_dlpack(thing) if is_on_host else np.from_dlpack(thing, device="cpu")
+    except Exception as error:  # Another library may raise anything.
+        raise unsendable(thing, error.__context__ or error) from None
 
 
 def array_types() -> set[type]:
@@ -64,23 +87,22 @@ def dissect(leaf: Any) -> tuple[str, str, Array]:
         return "torch", *_dissect_tensor(leaf)
     if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str | bytes):
         if type(leaf).__name__ == "MaskedArray":
-            raise Invalid("a masked array would lose its mask; send its data and its mask as two leaves")
+            raise unsendable(leaf)
         kind, array = "numpy" if isinstance(leaf, np.ndarray) else "scalar", np.asarray(leaf)
         if array.dtype in NAMES:
             return kind, NAMES[array.dtype], array
         if array.dtype.name in EXOTIC:  # These dtypes come from ml_dtypes.
             return kind, array.dtype.name, array.view(STORAGE[array.dtype.name])
-        raise Invalid(f"the dtype {array.dtype} is not numeric")
+        raise unsendable(array)
     if isinstance(leaf, complex):
         return "complex", NAMES[np.dtype(complex)], np.asarray(leaf)
     if isinstance(leaf, bytes | bytearray):
         return "bytes", "|u1", np.frombuffer(leaf, np.uint8)
     if isinstance(leaf, str):
         return "str", "|u1", np.frombuffer(leaf.encode(errors="surrogatepass"), np.uint8)
-    raise Invalid(
-        f"{a_type(leaf)} cannot be sent, as nothing is pickled; trees are dicts, lists and tuples "
-        "of arrays, tensors, numbers, strings, bytes and None"
-    )
+    if is_foreign(leaf):
+        return dissect(from_foreign(leaf))
+    raise unsendable(leaf)
 
 
 @functools.cache
@@ -89,14 +111,10 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def unsendable(tensor: Any, reason: object) -> Invalid:
-    return Invalid(f"a {tensor.layout} tensor of {tensor.dtype} on {tensor.device} cannot be sent: {reason}")
-
-
 def _dissect_tensor(tensor: Any) -> tuple[str, Array]:
     # Given a null pointer, torch would make an array of arbitrary memory, and raise nothing.
     if lacks_memory(tensor) and not tensor._is_zerotensor():
-        raise unsendable(tensor, "it has no memory")
+        raise unsendable(tensor)
     try:
         name = dtype_name(tensor.dtype)
         if name in EXOTIC:

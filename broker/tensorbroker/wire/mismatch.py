@@ -54,7 +54,8 @@ def describe(node: Any, branch: Any) -> str:
         return "an array" if is_array(node) else "None" if node is None else a_type(node)
     if isinstance(keys := outline(branch), int):
         return f"{'a list' if isinstance(branch, list) else 'a tuple'} of {keys}"
-    return f"{'a dict' if node is branch else 'a module'} with the keys {quote(list(keys or ()))}"
+    what = "a dict" if node is branch else "a module" if type(branch) is dict else a_type(node)
+    return f"{what} with the keys {quote(list(keys or ()))}"
 
 
 def _kind(branch: Any) -> str:

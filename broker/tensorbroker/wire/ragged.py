@@ -4,18 +4,17 @@ Users give and get such a field as lists, nested once for each leading axis. In 
 an array of objects, each of which is one item's bytes.
 """
 
-import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded, a_type
-from tensorbroker.wire import leaves
+from tensorbroker.wire import leaves, numbers
 from tensorbroker.wire.codec import Revive, dissect_at
-from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array, describe
+from tensorbroker.wire.dtypes import STORAGE, Array, describe
 from tensorbroker.wire.layout import Leaf
-from tensorbroker.wire.tree import Path, name_of
+from tensorbroker.wire.tree import Path, as_sendable, name_of
 
 LONGEST = 64 << 20  # One item holds at most so many bytes of one such field.
 
@@ -87,7 +86,10 @@ def _values(node: Any, axes: int, path: Path) -> tuple[tuple[int, ...], list[Any
     """The lengths of a node's leading axes, and what lies below them."""
     shape, values = list[int](), [node]
     for _ in range(axes):
+        values = [as_sendable(value, path) if leaves.is_foreign(value) else value for value in values]
         for value in values:
+            if leaves.is_tensor(value) and not leaves.is_dense(value):
+                dissect_at(value, path)
             if not isinstance(value, list | tuple) and not (leaves.is_array(value) and value.ndim):
                 raise Invalid(f"{name_of(path)} must be a list with an entry for each item, not {a_type(value)}")
         lengths = set(map(len, values)) or {0}
@@ -107,21 +109,18 @@ def _bytes_of(value: Any, path: Path, field: Leaf) -> bytes:
             return bytes(value)
         raise Invalid(f"{name_of(path)} holds {a_type(value)}, but the table holds {field}")
     _, dtype, array = _dissect(value, path)
-    if isinstance(value, list | tuple) and dtype != field.dtype and field.dtype not in EXOTIC and array.size:
-        with contextlib.suppress(OverflowError):  # Python's numbers have no dtype, and take the field's if they fit.
-            if np.result_type(own := STORAGE[field.dtype], array.flat[0].item()) == own:
-                dtype, array = field.dtype, np.asarray(value, own)
-    if len(array) and (dtype, array.shape[1:]) != (field.dtype, field.shape[1:]):
+    if not len(array):
+        return b""
+    if array.shape[1:] != field.shape[1:]:
         raise Invalid(f"{name_of(path)} holds an array of {describe(dtype)} {array.shape}, but the table holds {field}")
-    return array.tobytes()
+    return numbers.fit_field(array, dtype, field.dtype, path).tobytes()
 
 
-def _dissect(value: Any, path: Path) -> tuple[str, str, Array]:
-    if isinstance(value, list | tuple):
-        try:
-            value = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise Invalid(f"{name_of(path)} holds a list that is no array: {error}") from None
-    if not leaves.is_array(value) or not value.ndim:
+def _dissect(value: Any, path: Path) -> numbers.Numbers:
+    try:
+        found = numbers.dissect(value) if not isinstance(value, str | bytes | None) else None
+    except Invalid as error:
+        raise Invalid(f"{name_of(path)} holds {a_type(value)} that is no array: {error}") from None
+    if found is None or not found[2].ndim:
         raise Invalid(f"{name_of(path)} is ragged, so each item needs an array with a first axis, not {a_type(value)}")
-    return dissect_at(value, path)
+    return found

@@ -3,21 +3,21 @@
 A batch travels as columns, in the order of their paths, so that the order of a dict's keys does not matter.
 """
 
-import contextlib
 import functools
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid
 from tensorbroker._limits import Limits
-from tensorbroker.wire import fitting, header, mismatch, ragged
-from tensorbroker.wire.codec import Flat, Revive, as_numpy, as_sent
+from tensorbroker.wire import fitting, mismatch, numbers, ragged
+from tensorbroker.wire.codec import Revive, as_numpy, as_sent
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
-from tensorbroker.wire.tree import BranchOf, Path, as_branch, dotted, flatten, map_leaves, name_of, nodes_of
+from tensorbroker.wire.leaves import is_array
+from tensorbroker.wire.tree import Path, as_branch, dotted, find_columns, flatten, name_of
 from tensorbroker.wire.value import ArraySpec, Value
 
 
@@ -63,8 +63,11 @@ def arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec], 
 class Schema:
     """A table's fields. Any thread may use it: only the cache `_last_forms` changes, in one assignment."""
 
-    def __init__(self, data: bytes, limits: Limits) -> None:
-        self.data = data
+    def __init__(self, data: bytes, limits: Limits, tuple_names: bytes | None = None) -> None:
+        self.data, self.tuple_names = (
+            data,
+            tuple_names,
+        )  # The names are those of `records.py`, and are no part of `data`.
         self._layout = layout = parse(data, limits)
         item = layout.build([_LeafIndex(index) for index in range(len(layout.leaves))])
         found = flatten(item)
@@ -81,6 +84,7 @@ class Schema:
             for leaf in self.fields.values()
         ]
         self.ragged = {index: leaf for index, leaf in enumerate(self.fields.values()) if leaf.ragged}  # By column.
+        self._branches = {path[:depth] for path in found for depth in range(len(path))}
         self.names = [dotted(path) for path in self.fields]
         self.item_bytes = sum(column.nbytes for column in self.columns)  # This leaves out the ragged fields.
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
@@ -92,7 +96,10 @@ class Schema:
         plain = plain and type(item) is dict and item.keys() == self._keys.keys()
         self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
         self._last_forms: list[Any] = []
-        self._exact = [(dtype, shape, fitting.numbers_for(dtype, shape)) for dtype, shape, _ in self.columns]
+        self._exact = [
+            (dtype, shape, {} if shape or dtype.hasobject else numbers.sure_fits(dtype))
+            for dtype, shape, _ in self.columns
+        ]
         if any(leaf.ragged or leaf.dtype in EXOTIC for leaf in layout.leaves):
             self._exact = []
 
@@ -116,9 +123,10 @@ class Schema:
             if axes == 1 and set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
                 return (len(found[0]),), found
         else:
-            by_path = flatten(tree, self._branch_of(tree))
+            by_path: dict[Path, Any] = {}
+            skeleton = find_columns(tree, self._is_column, by_path, axes > 0)
             if by_path.keys() != self.fields.keys():
-                raise self._misfit(tree, "in the batch" if axes else "in the step")
+                raise self._misfit(skeleton, "in the batch" if axes else "in the step")
             found = [by_path[path] for path in self.fields]
         shape, columns = fitting.columns_of(self.fields, found, axes)
         if axes == 1 and all(map(operator.is_, columns, found)):  # The next batch of the same form needs no checks.
@@ -135,21 +143,22 @@ class Schema:
         else:
             by_path = flatten(step)
             found = [by_path.get(path) for path in self.fields] if len(by_path) == len(self.fields) else []
-        for index, (leaf, (dtype, shape, numbers)) in enumerate(zip(found, self._exact, strict=False)):
-            if (kind := type(leaf)) in numbers:
-                try:
-                    found[index] = np.asarray(leaf, dtype)
-                except OverflowError:
+        for index, (leaf, (dtype, shape, fits)) in enumerate(zip(found, self._exact, strict=False)):
+            if (kind := type(leaf)) in fits:
+                least, most = fits[kind]
+                if not least <= leaf <= most:
                     return None
+                found[index] = np.asarray(leaf, dtype)
             elif kind is not np.ndarray or leaf.dtype != dtype or leaf.shape != shape:
                 return None
         return found or None
 
     def take_part(self, tree: Any, axes: int) -> tuple[tuple[int, ...], dict[int, Array]]:
         """Like `take`, for a tree that has only some of the fields. The keys are the indices of their columns."""
-        by_path = flatten(tree, self._branch_of(tree))
+        by_path: dict[Path, Any] = {}
+        skeleton = find_columns(tree, self._is_column, by_path, axes > 0)
         if not by_path or not by_path.keys() <= self.fields.keys():
-            raise self._misfit(tree, "in the update", whole=False)
+            raise self._misfit(skeleton, "in the update", whole=False)
         indices = {path: index for index, path in enumerate(self.fields) if path in by_path}
         shape, columns = fitting.columns_of(
             {path: self.fields[path] for path in indices}, map(by_path.get, indices), axes
@@ -163,7 +172,7 @@ class Schema:
         revived: list[Any] = [None] * len(columns)
         for index, leaf, column in zip(self._indices, self.fields.values(), columns, strict=True):
             revived[index] = ragged.unpack(column, leaf, revive) if leaf.ragged else revive(leaf, column)
-        return self._layout.build(revived)
+        return self._layout.build(revived, self.tuple_names)
 
     def describe(self) -> dict[str, str]:
         return dict(zip(self.names, map(str, self.fields.values()), strict=True))
@@ -171,19 +180,15 @@ class Schema:
     def _skeleton(self) -> Any:
         return self._layout.build([np.empty(0)] * len(self.fields))
 
-    def _branch_of(self, tree: Any) -> BranchOf:
-        """What is a branch in this tree, where the lists of a ragged field are not."""
-        nodes = []
-        for path in (path for path, leaf in self.fields.items() if leaf.ragged) if self.ragged else ():
-            with contextlib.suppress(LookupError, TypeError):  # The caller will find that the field is missing.
-                nodes.append(functools.reduce(operator.getitem, path, tree))
-        return _stopping_at(nodes)
+    def _is_column(self, path: Path, node: Sequence[Any]) -> bool:
+        """A list where the table has a field is a column, unless it holds dicts. So is one that is no branch there."""
+        if path in self.fields:
+            return not (node and isinstance(as_branch(node[0]), Mapping))
+        return path not in self._branches and bool(node) and as_branch(node[0]) is None and not is_array(node[0])
 
     def _misfit(self, given: Any, place: str, *, whole: bool = True) -> Invalid:
         """The error for a tree whose paths are not the table's."""
-        causes, extra, absent = mismatch.compare(
-            given, self._skeleton(), (place, "in the table"), self._branch_of(given)
-        )
+        causes, extra, absent = mismatch.compare(given, self._skeleton(), (place, "in the table"))
         causes += [f"{name_of(path)} ({self.fields[path]}) is missing" for path in absent if whole]
         causes += [f"{name_of(path)} is not a field" for path in extra]
         causes = causes or [f"there is no field {place}"]
@@ -196,41 +201,8 @@ class _LeafIndex(int):
 
 
 @functools.lru_cache(maxsize=64)
-def schema_of(data: bytes, limits: Limits) -> Schema:
-    return Schema(data, limits)
-
-
-def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str] = ()) -> Schema:
-    """The schema of the items in a tree whose leaves have so many leading axes."""
-    nodes = {path: node for path, (node, _) in nodes_of(tree).items()}
-    named = {path for path in nodes if dotted(path) in ragged_names}
-    for path, node in nodes.items():
-        # Lists are branches, so a list of strings for each item would be read the other way round.
-        if axes and isinstance(node, list | np.ndarray) and ragged.text_kind(node, axes + 1):
-            raise Invalid(
-                f"{name_of(path)} has several strings for each item, but a field of text holds one; join them"
-            )
-    branch_of = _stopping_at([node for path, node in nodes.items() if path in named or ragged.text_kind(node, axes)])
-    found = flatten(tree, branch_of)
-    if unknown := set(ragged_names).difference(map(dotted, found)):
-        raise Invalid(
-            f"ragged names {quote(min(unknown))}, which is not among the fields {quote([*map(dotted, found)])}"
-        )
-
-    def entry(leaf: Any, path: Path) -> tuple[Any, ...]:
-        if path in named or ragged.text_kind(leaf, axes):
-            return ragged.infer(leaf, axes, path).entry
-        kind, dtype, array = fitting.dissect(leaf, path, axes)
-        return "numpy" if kind == "scalar" else kind, dtype, array.shape[axes:]
-
-    entries = [entry(leaf, path) for path, leaf in found.items()]
-    skeleton = Flat(map_leaves(lambda path, leaf: np.empty(0), tree, branch_of), limits).layout.tree
-    return schema_of(header.dumps((skeleton, entries)), limits)
-
-
-def _stopping_at(nodes: Sequence[Any]) -> BranchOf:
-    known = set(map(id, nodes))
-    return (lambda node: None if id(node) in known else as_branch(node)) if nodes else as_branch
+def schema_of(data: bytes, limits: Limits, tuple_names: bytes | None = None) -> Schema:
+    return Schema(data, limits, tuple_names)
 
 
 def _rank(path: Path) -> list[tuple[bool, Any]]:

@@ -52,7 +52,7 @@ def _plan(data: bytes, keys: frozenset[str], limits: Limits) -> _Plan:
         return _Plan(None, whole.size, [], [], key_bytes)
     numbers: dict[int, int] = {}
     tree = {key: renumber(node, numbers) if key in keys else None for key, node in tree.items()}
-    kept = list(numbers)
+    kept = list(numbers) + [len(whole.leaves) - 1] * whole.has_names
     leaves = [whole.leaves[index] for index in kept]
     order, offsets, size = arrange(leaves)
     starts: list[int] = []

@@ -1,21 +1,36 @@
 """Every walk over a tree: a user's, or its tagged form in a layout. No other module says what a branch is.
 
-A branch is a mapping, a list or a tuple, and anything else is a leaf. A caller that draws the line elsewhere passes
-its own `branch_of`. Every walk over a user's tree descends through `_children`, which refuses a tree that is too deep.
+A branch is a mapping, a list, a tuple, or a record that can be seen as a mapping (`records.py`), and anything else is a
+leaf. A caller that draws the line elsewhere passes its own `branch_of`. Every walk over a user's tree descends through
+`_children`, which refuses a tree that is too deep.
 
 In the tagged form a mapping is a dict, a small scalar is itself, and anything else is an array that starts with a tag:
 `["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
 """
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Iterator, KeysView, Mapping, Sequence
+import dataclasses
+import functools
+import sys
+from collections.abc import (
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    MutableMapping,
+    MutableSequence,
+    Sequence,
+)
 from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker._limits import DEEPEST, Limits
-from tensorbroker.wire.leaves import array_types, dissect, is_array
+from tensorbroker.wire.leaves import array_types, dissect, from_foreign, is_array, is_foreign
+from tensorbroker.wire.records import Classes, Entries, Fields, is_named_tuple, is_tensordict
 
 Path = tuple[Any, ...]
 BranchOf = Callable[[Any], Any]
@@ -23,12 +38,16 @@ Slot = tuple[Path, Any, Any]
 """A leaf's path, the leaf, and the branch that holds it. No branch holds a tree that is one leaf."""
 
 NUMBERS = frozenset({bool, int, float})
+LISTED = "OUST"  # An array of these kinds of dtype, which are objects and text, travels as a list.
 
 _SEQUENCES = list, tuple
 _BRANCHES = dict, list, tuple, Mapping
+_USUAL_BRANCHES = frozenset({dict, list, tuple})
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _KEYS = frozenset({str, int})
-_USUAL_LEAVES = _SCALARS | {np.ndarray}  # They are ruled out first, since asking about Mapping is slow.
+_USUAL_LEAVES = _SCALARS | {np.ndarray}
+_NOT_RECORDS = "__array__", "__dlpack__", "named_parameters"  # A dataclass with one of these is an array or a module.
+_COLUMN = np.empty(0)
 _INLINE_TEXT = 256  # Longer strings and bytes are leaves, which keeps headers small.
 _LONGEST_SIGNATURE = 400  # This also bounds the depth of `sign`, which adds two entries at each level.
 
@@ -43,7 +62,35 @@ def name_of(path: Path) -> str:
 
 def as_branch(node: Any) -> Any:
     """The mapping, list or tuple that holds a node's children, or None if the node is a leaf."""
-    return node if type(node) not in _USUAL_LEAVES and isinstance(node, _BRANCHES) else None
+    kind: Any = type(node)
+    if kind in _USUAL_LEAVES:
+        return None
+    return node if kind in _USUAL_BRANCHES else _opener(kind)(node)
+
+
+@functools.lru_cache(maxsize=256)
+def _opener(kind: type) -> BranchOf:
+    if is_tensordict(kind):
+        return Entries
+    if issubclass(kind, _BRANCHES):
+        return lambda node: node
+    if dataclasses.is_dataclass(kind) and not any(hasattr(kind, name) for name in _NOT_RECORDS):
+        return Fields
+    return lambda node: None
+
+
+def as_sendable(leaf: Any, path: Path) -> Any:
+    """Another library's array as NumPy's, an array of objects or text as a list, and any other leaf as it is."""
+    try:
+        leaf = from_foreign(leaf) if is_foreign(leaf) else leaf
+    except Invalid as error:
+        raise Invalid(f"{name_of(path)}: {error}") from None
+    return leaf.tolist() if isinstance(leaf, np.ndarray) and leaf.dtype.kind in LISTED else leaf
+
+
+def can_set(branch: Any) -> bool:
+    """Whether a child of this branch may be replaced."""
+    return not branch.is_frozen if isinstance(branch, Fields) else isinstance(branch, MutableMapping | MutableSequence)
 
 
 def outline(node: Any) -> KeysView[Any] | int | None:
@@ -108,26 +155,63 @@ def map_leaves(
     keep_types: bool = False,
     path: Path = (),
 ) -> Any:
-    """A new tree of `function(path, leaf)`, in plain dicts, lists and tuples.
+    """A new tree of `function(path, leaf)`, in dicts, lists, tuples and named tuples.
 
-    With `keep_types`, named tuples and other subclasses keep their types. A mapping that is not a dict is then a leaf,
+    With `keep_types`, records and subclasses keep their types too. Any other mapping that is not a dict is then a leaf,
     since there is no known way to copy one.
     """
     branch = branch_of(tree)
-    if branch is None or (keep_types and not isinstance(branch, dict | list | tuple)):
+    if branch is None or (keep_types and not isinstance(branch, dict | list | tuple | Fields | Entries)):
         return function(path, tree)
     mapped = {}
     for key, child in _children(branch, len(path)):
         mapped[key] = map_leaves(function, child, branch_of, keep_types, (*path, key))
+    return _same_type(branch, mapped) if keep_types else _plain(branch, mapped)
+
+
+def _plain(branch: Any, children: dict[Any, Any]) -> Any:
+    if type(branch) is dict or not isinstance(branch, _SEQUENCES):
+        return children
+    make = list if isinstance(branch, list) else branch._make if is_named_tuple(branch) else tuple  # type: ignore[attr-defined]
+    return make(children.values())
+
+
+def _same_type(branch: Any, children: dict[Any, Any]) -> Any:
     if isinstance(branch, _SEQUENCES):
-        plain = list if isinstance(branch, list) else tuple
-        make = getattr(branch, "_make", type(branch)) if keep_types else plain
-        return make(list(mapped.values()))
-    if keep_types:
-        branch = copy.copy(branch)
-        branch.update(mapped)
-        return branch
-    return mapped
+        return getattr(branch, "_make", type(branch))(list(children.values()))
+    if isinstance(branch, Entries):
+        made = sys.modules["tensordict"].TensorDict(children, batch_size=branch.owner.batch_size)
+        return getattr(branch.owner, "from_tensordict", lambda plain: plain)(made)
+    made = copy.copy(branch.owner if isinstance(branch, Fields) else branch)
+    holder = as_branch(made)
+    for key, child in children.items():
+        holder[key] = child
+    return made
+
+
+def find_columns(
+    tree: Any, is_column: Callable[[Path, Any], bool], found: dict[Path, Any], batch: bool, path: Path = ()
+) -> Any:
+    """Adds the leaves to `found`, and with them each list or plain tuple that `is_column` picks.
+
+    It returns the tree as `map_leaves` would, with an empty array in the place of each such list.
+    """
+    branch = as_branch(tree)
+    if branch is None:
+        found[path] = tree
+        return tree
+    if type(branch) is not dict:
+        if isinstance(branch, _SEQUENCES) and not is_named_tuple(branch) and is_column(path, branch):
+            found[path] = tree
+            return _COLUMN
+        branch = Entries(tree, batch) if type(branch) is Entries else branch
+    children = {}
+    for key, child in _children(branch, len(path)):
+        if type(child) is np.ndarray:
+            found[(*path, key)] = children[key] = child
+        else:
+            children[key] = find_columns(child, is_column, found, batch, (*path, key))
+    return _plain(branch, children)
 
 
 def zip_leaves(trees: Sequence[Any], path: Path = ()) -> Iterator[tuple[Path, Sequence[Any]]]:
@@ -141,25 +225,34 @@ def zip_leaves(trees: Sequence[Any], path: Path = ()) -> Iterator[tuple[Path, Se
         yield from zip_leaves([branch[key] for branch in branches], (*path, key))
 
 
-def to_tagged(node: Any, number: Callable[[Path, Any], int], limits: Limits, arrays: set[type], path: Path = ()) -> Any:
-    """The tagged form of a tree. `number` gives each leaf that is no small scalar its index."""
+def to_tagged(
+    node: Any, number: Callable[[Path, Any], int], limits: Limits, arrays: set[type], named: list[Any], path: Path = ()
+) -> Any:
+    """The tagged form of a tree. `number` gives each leaf that is no small scalar its index.
+
+    `named` gains each named tuple, with its path.
+    """
     if type(node) in arrays or isinstance(node, np.generic):
-        return "leaf", number(path, node)
-    if node is None or isinstance(node, (bool, float)):
+        if type(node) is not np.ndarray or node.dtype.kind not in LISTED:
+            return "leaf", number(path, node)
+    elif node is None or isinstance(node, (bool, float)):
         return node
-    if isinstance(node, int):
+    elif isinstance(node, int):
         return node if -(1 << 63) <= node < 1 << 64 else ("int", hex(node))
-    if isinstance(node, (str, bytes)) and len(node) <= _INLINE_TEXT and node.isascii():
+    elif isinstance(node, (str, bytes)) and len(node) <= _INLINE_TEXT and node.isascii():
         return node
     branch = as_branch(node)
     if branch is None:
-        return "leaf", number(path, node)
+        plain = as_sendable(node, path)
+        return ("leaf", number(path, node)) if plain is node else to_tagged(plain, number, limits, arrays, named, path)
     limits.check("tree_depth", len(path) + 1, "levels in one tree")
     children = _children(branch, len(path))
     if isinstance(branch, _SEQUENCES):
-        tagged = [to_tagged(child, number, limits, arrays, (*path, index)) for index, child in children]
+        tagged = [to_tagged(child, number, limits, arrays, named, (*path, index)) for index, child in children]
+        if is_named_tuple(branch):
+            named.append((path, branch))
         return ("list" if isinstance(branch, list) else "tuple", *tagged)
-    return {_key(key, path): to_tagged(child, number, limits, arrays, (*path, key)) for key, child in children}
+    return {_key(key, path): to_tagged(child, number, limits, arrays, named, (*path, key)) for key, child in children}
 
 
 def _key(key: Any, path: Path) -> str | int:
@@ -218,6 +311,19 @@ def from_tagged(node: Any, leaves: Sequence[Any]) -> Any:
         return int(node[1], 16)
     children = [from_tagged(child, leaves) for child in node[1:]]
     return children if node[0] == "list" else tuple(children)
+
+
+def from_named(node: Any, leaves: Sequence[Any], classes: Classes | None) -> Any:
+    """`from_tagged`, for a tree that has named tuples."""
+    if classes and type(node) is dict:
+        return {key: from_named(child, leaves, classes.get(key)) for key, child in node.items()}
+    if not classes or type(node) is not list or node[0] not in ("list", "tuple"):
+        return from_tagged(node, leaves)
+    children = [from_named(child, leaves, classes.get(index)) for index, child in enumerate(node[1:])]
+    if node[0] == "list":
+        return children
+    own = classes.get(None)
+    return own._make(children) if own and len(own._fields) == len(children) else tuple(children)
 
 
 def renumber(node: Any, numbers: dict[int, int]) -> Any:

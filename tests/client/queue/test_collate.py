@@ -51,8 +51,8 @@ def test_stack_matches_fields_by_key_whatever_their_order(queue):
 
 @pytest.mark.parametrize(
     "other",
-    [np.zeros(3), np.zeros(2, np.float32), {"x": 1}, 0.0, None],
-    ids=["shape", "dtype", "dict", "float", "None"],
+    [np.zeros(3), {"x": 1}, 0.0, None],
+    ids=["shape", "dict", "float", "None"],
 )
 def test_stack_refuses_items_that_differ_by_the_field_and_loses_none(queue, other):
     with pytest.raises(tb.Invalid, match=r"'obs'.*collate=\"list\""):

@@ -114,15 +114,14 @@ def test_overwriting_the_source_right_after_insert_changes_nothing(connect, shm,
     ("change", "words"),
     [
         ({"obs": np.zeros((2, 4), np.float32)}, ["'obs'", "(4,)", "(3,)"]),
-        ({"obs": np.zeros((2, 3), np.float64)}, ["'obs'", "float64", "float32"]),
-        ({"obs": np.zeros((2, 3), ">f4")}, ["'obs'", ">f4", "float32"]),
+        ({"obs": np.full((2, 3), 1e300)}, ["'obs'", "float64", "float32"]),
         ({"obs": np.zeros((5, 3), np.float32)}, ["'obs'", "5", "'n'", "2"]),
         ({"obs": None}, ["'obs'", "missing"]),
         ({"reward": np.zeros(2)}, ["'reward'", "not a field"]),
         ({"obs": np.float32(1)}, ["'obs'", "first axis"]),
-        ({"obs": np.array(["a", "b"])}, ["'obs'", "not numeric"]),
+        ({"obs": np.array(["a", "b"])}, ["'obs'", "text"]),
     ],
-    ids=["shape", "dtype", "byte order", "length", "missing", "extra", "scalar", "text"],
+    ids=["shape", "dtype", "length", "missing", "extra", "scalar", "text"],
 )
 def test_a_batch_that_does_not_fit_names_the_field_and_leaves_nothing_behind(client, change, words):
     replay = client.replay("t", capacity=10)
@@ -135,7 +134,7 @@ def test_a_batch_that_does_not_fit_names_the_field_and_leaves_nothing_behind(cli
     assert contents(replay) == [0, 1]
 
 
-@pytest.mark.parametrize("batch", [{}, None, 3, "text", [1, 2], {"a": np.ones(2), "b": np.ones(3)}], ids=repr)
+@pytest.mark.parametrize("batch", [{}, None, 3, "text", [1, None], {"a": np.ones(2), "b": np.ones(3)}], ids=repr)
 def test_a_refused_first_batch_does_not_fix_the_fields(client, batch):
     replay = client.replay("t", capacity=10)
     with pytest.raises(tb.Invalid):

@@ -109,7 +109,7 @@ def test_windows_of_text_beside_frames_are_lists_of_lists(client, compress):
         ({"text": "ab"}, "'text' must be a list with an entry for each item"),
         ({"text": ["a"]}, "'text' has 1 items, but 'n' has 2"),
         ({"x": [np.zeros((1, 2)), np.zeros((1, 3))]}, r"'x' holds an array of float64 \(1, 3\), .* float64 \(n, 2\)"),
-        ({"x": [np.zeros((1, 2), "f")] * 2}, "'x' holds an array of float32"),
+        ({"x": [np.zeros((1, 2), complex)] * 2}, "'x' has dtype complex128"),
         ({"x": np.zeros(2)}, "'x' is ragged, so each item needs an array with a first axis"),
         ({"x": [[[1], [1, 2]], []]}, "'x' holds a list that is no array"),
     ],

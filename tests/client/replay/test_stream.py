@@ -62,7 +62,7 @@ def test_without_a_length_each_step_is_an_item(client):
     ("step", "words"),
     [
         ({"n": 0.5}, "'n' has dtype float64, but the table holds uint8"),
-        ({"n": 256}, "'n' is 256, which does not fit the table's uint8"),
+        ({"n": 256}, "'n' .* 256 does not fit uint8"),
         ({"n": np.zeros(2, np.uint8)}, r"'n' has items of shape \(2,\)"),
         ({"m": 1}, "'n' .* is missing"),
     ],
@@ -88,7 +88,7 @@ def test_a_step_that_does_not_fit_is_named_and_breaks_nothing(client, step, word
         (lambda replay: replay.stream(2).extend({"a": np.zeros(2)}), "'a' must be .* first 2 axes"),
         (lambda replay: replay.stream(2).add({"a": np.zeros(2)}, last=[True]), r"last has shape \(1,\)"),
         (lambda replay: replay.stream(2).add({"a": np.zeros(2)}, where=[0, 2]), "where must hold flags"),
-        (lambda replay: replay.stream().add({"a": 1}, last="no"), "last must be flags"),
+        (lambda replay: replay.stream().add({"a": 1}, last="no"), "last must be .* flags"),
         (lambda replay: replay.stream().add({"a": 1}, priorities=1), "samples uniformly"),
     ],
 )
@@ -328,7 +328,7 @@ def test_later_steps_are_copied_and_checked_as_the_first_is(client, settings):
     for n in range(5):
         step["deep"][0]["n"], step["obs"][:] = n if n else np.int16(0), n
         stream.add(step)
-    for bad in {"obs": np.zeros(4)}, {"obs": np.zeros(3, "f")}, {"deep": ({"n": 1 << 20},)}, {"more": 1}:
+    for bad in {"obs": np.full(4, 1e300)}, {"obs": np.zeros(3, "f")}, {"deep": ({"n": 1 << 20},)}, {"more": 1}:
         with pytest.raises(tb.Invalid):
             stream.add(step | bad)
     (part,) = replay.scan(10)

@@ -65,7 +65,7 @@ def test_one_id_takes_one_step(client):
     ("fields", "words"),
     [
         ({"nope": np.zeros(2)}, "'nope' is not a field"),
-        ({"obs": np.zeros((2, 3))}, "'obs' has dtype float64"),
+        ({"obs": np.full((2, 3), 1e300)}, "'obs' has dtype float64"),
         ({"obs": np.zeros((2, 4), "f")}, r"'obs' has items of shape \(4,\)"),
         ({"obs": np.zeros((3, 3), "f")}, "'obs' has 3 items, but 'n' has 2"),
         ({"n": np.zeros(3, int)}, r"the ids have shape \(2,\)"),

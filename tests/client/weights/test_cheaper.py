@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-import tensorbroker as tb
 from tests.helpers import in_child, posix_only, stats_of
 from tests.proxy import REPLIES
 
@@ -40,16 +39,6 @@ def test_numpy_floats_are_cast_and_nothing_else_is(client):
         assert (found["wide"].tolist(), found["one"]) == ([[1.0, 4.0], [3.0, 5.0]], 1.0)
         assert all(found[key] == source[key] for key in ("rate", "half", "count", "phase"))
     assert (latest.data["wide"].dtype, latest.meta) == (np.float32, 1.001)
-
-
-def test_only_a_cast_version_may_differ_from_its_target_and_only_among_floats(client):
-    weights = client.weights("w")
-    weights.publish(np.ones(2, np.float16), cast="float16")
-    with pytest.raises(tb.Invalid, match=r"float16 \(2,\) in the weights, but float32"):
-        weights.subscribe().load_into(np.zeros(2, np.float32))
-    weights.publish(np.ones(2, np.float32), cast="float16")
-    with pytest.raises(tb.Invalid, match="but int32"):
-        weights.subscribe().load_into(np.zeros(2, np.int32))
 
 
 @posix_only

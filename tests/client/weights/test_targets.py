@@ -170,11 +170,17 @@ def test_a_users_own_layer_called_module_keeps_its_name(weights):
     assert list(weights.subscribe().latest().data) == ["module.weight"]
 
 
+def with_integers():
+    layer = nn.Linear(4, 2)
+    layer.bias = nn.Parameter(torch.zeros(2, dtype=torch.int64), requires_grad=False)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("last", "words"),
     [
         (nn.Linear(4, 9), r"'2\.weight' is float32 \(2, 4\) in the weights, but float32 \(9, 4\) in the target"),
-        (nn.Linear(4, 2).double(), r"'2\.weight' is float32 .* but float64"),
+        (with_integers(), r"'2\.bias' is float32 .* but int64 .* does not fit"),
         (nn.Linear(4, 2, bias=False), r"the target lacks '2\.bias'"),
         (nn.Sequential(nn.Linear(4, 2)), r"the weights lack '2\.0\.weight'"),
     ],

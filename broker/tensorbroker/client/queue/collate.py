@@ -7,10 +7,11 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.buffers import Buffers
-from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves, mismatch
-from tensorbroker.wire.codec import as_sent, decode
+from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves, mismatch, numbers
+from tensorbroker.wire.codec import as_sent, decode, dissect_at
+from tensorbroker.wire.dtypes import STORAGE
 from tensorbroker.wire.form import form_of
-from tensorbroker.wire.tree import Path, map_leaves, name_of, outline, zip_leaves
+from tensorbroker.wire.tree import Path, as_sendable, map_leaves, name_of, outline, zip_leaves
 
 
 class _Unstacked:
@@ -56,24 +57,42 @@ def _stack_leaves(path: Path, nodes: Sequence[Any], buffers: Buffers, revive: Re
     first, form = nodes[0], _form(nodes[0])
     for node in nodes:
         if _form(node) != form:
-            cause = _difference(path, first, node)
-            raise Invalid(f'cannot stack {name_of(path)}: {cause}; use collate="list" for items that vary')
-    if isinstance(first, _Unstacked):
-        out = buffers.take((len(nodes), *first.leaf.shape), first.array.dtype)
-        np.stack([node.array for node in nodes], out=out)
-        return revive(first.leaf._replace(kind="torch" if first.leaf.kind == "torch" else "numpy"), out)
-    if isinstance(first, int | float | complex) and (array := np.array(nodes)).dtype in NAMES:
-        return revive(Leaf("numpy", NAMES[array.dtype], array.shape, array.nbytes), array)
-    return list(nodes)
+            raise _unstackable(path, _difference(path, first, node))
+    if not any(type(node) is _Unstacked for node in nodes):
+        if type(form) is tuple and (array := np.array(nodes)).dtype in NAMES:
+            return revive(Leaf("numpy", NAMES[array.dtype], array.shape, array.nbytes), array)
+        return list(nodes)
+    try:
+        kind, dtype, arrays = numbers.unify([_numbers(node) for node in nodes])
+    except Invalid as error:
+        raise _unstackable(path, error) from None
+    leaf = next(node.leaf for node in nodes if type(node) is _Unstacked)
+    out = buffers.take((len(nodes), *leaf.shape), STORAGE[dtype])
+    np.stack(arrays, out=out)
+    return revive(leaf._replace(kind=kind, dtype=dtype), out)
+
+
+def _unstackable(path: Path, cause: object) -> Invalid:
+    return Invalid(f'cannot stack {name_of(path)}: {cause}; use collate="list" for items that vary')
+
+
+def _numbers(node: Any) -> numbers.Numbers:
+    return (node.leaf.kind, node.leaf.dtype, node.array) if type(node) is _Unstacked else numbers.dissect(node)
 
 
 def _form(node: Any) -> object:
-    """What the nodes at one path must share: the words for a leaf, or a branch's outline."""
-    if isinstance(node, _Unstacked):
+    """What the nodes at one path must share: the shape of numbers, a branch's outline, or else None."""
+    if type(node) is _Unstacked:
+        return node.leaf.shape
+    return () if isinstance(node, int | float | complex) else outline(node)
+
+
+def _words(node: Any) -> str:
+    if type(node) is _Unstacked:
         return str(node.leaf)
-    if (keys := outline(node)) is not None:
-        return keys
-    return "a number" if isinstance(node, int | float | complex) else "text or None"
+    if outline(node) is not None:
+        return mismatch.describe(node, node)
+    return "text or None" if _form(node) is None else "a number"
 
 
 def _difference(path: Path, first: Any, other: Any) -> str:
@@ -83,17 +102,16 @@ def _difference(path: Path, first: Any, other: Any) -> str:
         causes = mismatch.compare(next(trees), next(trees), places, name=lambda rest: name_of(path + rest)).causes
         alone = [key for key in first | other if (key in first) != (key in other)]
         return "; ".join([*causes[:3], f"only some items have the keys {quote(alone)}"])
-    one, another = (_form(node) if outline(node) is None else mismatch.describe(node, node) for node in (first, other))
-    return f"one item has {one} and another {another}"
+    return f"one item has {_words(first)} and another {_words(other)}"
 
 
 def revive_arrays(tree: Any, revive: Revive) -> Any:
     """What a user's collate function returned, with its arrays and tensors passed through `revive`."""
 
     def revive_leaf(path: Path, leaf: Any) -> Any:
-        if not leaves.is_array(leaf):
+        if not (leaves.is_array(leaf) or leaves.is_foreign(leaf)) or isinstance(as_sendable(leaf, path), list):
             return leaf
-        kind, dtype, array = leaves.dissect(leaf)
+        kind, dtype, array = dissect_at(leaf, path)
         return revive(Leaf(kind, dtype, array.shape, array.nbytes), np.require(array, requirements=["C", "W"]))
 
     return map_leaves(revive_leaf, tree, keep_types=True)

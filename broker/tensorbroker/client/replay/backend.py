@@ -165,5 +165,6 @@ class SingleBroker(Backend[Description]):
 
 def form_of(reply: Header, limits: Limits) -> tuple[ImageCodec, list[Column]]:
     """How the items in the reply to a sample travel, and the columns of one."""
-    codec = codec_for(schema_of(reply["schema"], limits), reply.get("frames"), reply.get("compress", True))
+    schema = schema_of(reply["schema"], limits, reply.get("tuple_names"))
+    codec = codec_for(schema, reply.get("frames"), reply.get("compress", True))
     return codec, sample_columns(codec.columns, reply.get("length"))

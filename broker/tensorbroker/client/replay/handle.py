@@ -36,11 +36,15 @@ class Replay(Handle):
 
     _kind = "replay"
 
-    def __init__(self, connector: Connector, name: str, passed: Settings, make_backend: MakeBackend) -> None:
+    def __init__(
+        self, connector: Connector, name: str, passed: Settings, like: Schema | None, make_backend: MakeBackend
+    ) -> None:
         super().__init__(connector, name)
-        connectors = connector, *connector.others
+        passed = passed | {"like": like and like.data}
+        names = {"tuple_names": like.tuple_names} if like and like.tuple_names else {}
         self._addresses = [
-            declare(each, TableState, name, passed | {"shard": each.options.shard}) for each in connectors
+            declare(each, TableState, name, passed | {"shard": each.options.shard}) | names
+            for each in (connector, *connector.others)
         ]
         self._address, self._make_backend = self._addresses[0], make_backend
 

@@ -1,26 +1,29 @@
 """Checks what users pass to a table, and turns it into columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description
 from tensorbroker.protocol.revisions import TEXT, too_old
 from tensorbroker.protocol.settings import check_priorities
-from tensorbroker.wire import FLOAT64, INT64, Array, Schema, leaves
-from tensorbroker.wire.schema import infer
-from tensorbroker.wire.tree import nodes_of
+from tensorbroker.wire import FLOAT64, INT64, Array, Schema, numbers
+from tensorbroker.wire.inference import infer
+from tensorbroker.wire.records import is_named_tuple
+from tensorbroker.wire.tree import as_branch, nodes_of, outline
 
 T = TypeVar("T")
+Take = Callable[[Description, Schema], T]
 
 _NOUNS = {"iu": "integers", "fiu": "numbers", "biuf": "flags"}
+_STACK_THEM = "stack them into one tree, or add each to a stream()"
 
 
 def fitted(
-    backend: Backend[Any], tree: Any, axes: int, take: Callable[[Description, Schema], T], deadline: float | None
+    backend: Backend[Any], tree: Any, axes: int, take: Take[T], deadline: float | None
 ) -> tuple[Description, T | None]:
     """The table, and what `take` makes of a tree. The first tree that `take` finds sound fixes the table's fields.
 
@@ -30,12 +33,50 @@ def fitted(
     while (table := backend.describe(deadline)).schema is None:
         if axes and _is_blank(tree):
             return table, None
-        connection, names = backend.connection, table.settings.get("ragged") or ()
+        _fix_fields(backend, table, tree, axes, take, deadline)
+    try:
+        return table, take(table, table.schema)
+    except Invalid as error:
+        raise _explained(error, tree, axes) from None
+
+
+def _fix_fields(
+    backend: Backend[Any], table: Description, tree: Any, axes: int, take: Take[Any], deadline: float | None
+) -> None:
+    connection, names = backend.connection, table.settings.get("ragged") or ()
+    try:
         take(table, schema := infer(tree, connection.status.limits, axes=axes, ragged_names=names))
         if schema.ragged and TEXT in connection.lacked:
             raise too_old(connection.lacked[TEXT], TEXT)
-        backend.open(deadline, schema=schema.data)
-    return table, take(table, table.schema)
+        backend.open(
+            deadline, schema=schema.data, **({"tuple_names": schema.tuple_names} if schema.tuple_names else {})
+        )
+    except Invalid as error:
+        if not backend.open(deadline)["like"]:  # Otherwise another writer was first, and the tree may fit its fields.
+            raise _explained(error, tree, axes) from None
+    else:
+        if axes and is_list_of_steps(tree):
+            log.warning(
+                "replay %s was given a list of %d like records as a batch, and takes the first axis of each of their "
+                "arrays for its items; if they are steps, %s",
+                *(quote(backend.states[0].name), len(tree), _STACK_THEM),
+            )
+
+
+def is_list_of_steps(tree: Any) -> bool:
+    """Whether it is a list of dicts or records that all have the same keys."""
+    if not isinstance(tree, list) or not tree:
+        return False
+    is_record = is_named_tuple(tree[0]) or isinstance(as_branch(tree[0]), Mapping)
+    return is_record and all(outline(step) == outline(tree[0]) for step in tree)
+
+
+def _explained(error: Invalid, tree: Any, axes: int) -> Invalid:
+    return (
+        Invalid(f"this looks like a list of steps: {_STACK_THEM} ({error})")
+        if axes and is_list_of_steps(tree)
+        else error
+    )
 
 
 def ids_of(given: Any, backend: Backend[Any], table: Description, *, any_shape: bool = False) -> Array:
@@ -81,14 +122,11 @@ def _are_low_bits(number: int, sampled: Array | None, within: int) -> bool:
 
 
 def _array(name: str, given: Any, kinds: str) -> Array:
-    """An array, from a list, an array or a tensor on any device."""
-    if type(given) is not np.ndarray:
-        if leaves.is_tensor(given):
-            given = given.detach().cpu()
-            given = (given.double() if given.is_floating_point() else given).numpy()
+    """An array, from a list, or from any library and device."""
+    if type(given) is not np.ndarray or given.dtype.kind in "OV":
         try:
-            given = np.asarray(given)
-        except (ValueError, TypeError, RuntimeError) as error:
+            given = numbers.plain(given)
+        except Invalid as error:
             raise Invalid(f"{name} must be a list, an array or a tensor of {_NOUNS[kinds]}: {error}") from None
     if given.dtype.kind not in kinds and given.size:
         raise Invalid(f"{name} must be {_NOUNS[kinds]}, not {given.dtype}")

@@ -20,12 +20,13 @@ from tensorbroker.wire import CHUNK, Array, Header, header as headers, schema_of
 
 _PAGE_BYTES = 4 * CHUNK  # A frame that two pages use is in the file twice, so pages are large.
 _PAGE_FIELDS = "count", "sections"
+_STRUCTURE = "schema", "tuple_names"
 
 
 def save(scan: Scan, path: Path) -> None:
     saved = {name: value for name, value in scan.table["settings"].items() if name != "shard"}
     with table_file.writing(path) as append, _progress(f"Saving {quote(path.name)}", scan.total) as show:
-        append({"settings": saved, "schema": scan.table["schema"]}, None)
+        append({"settings": saved, **{key: scan.table[key] for key in _STRUCTURE if key in scan.table}}, None)
         done, schema = 0, scan.table["schema"]
         for header, value in scan.pages(_PAGE_BYTES):
             own = {} if header["schema"] == schema else {"schema": header["schema"]}
@@ -90,7 +91,7 @@ def _open(backend: Backend[Description], path: Path, saved: Header, deadline: fl
     if saved["schema"] is None:
         return table
     _require_fit(backend, path, saved, table.settings)
-    backend.open(deadline, schema=saved["schema"])
+    backend.open(deadline, **{key: saved[key] for key in _STRUCTURE if key in saved})
     return backend.describe(deadline)
 
 

@@ -38,7 +38,8 @@ class Page(NamedTuple):
     @classmethod
     def read(cls, header: Header, value: Value, limits: Limits) -> "Page":
         settings = header["settings"]
-        codec = codec_for(schema_of(header["schema"], limits), settings["frames"], settings["compress"])
+        schema = schema_of(header["schema"], limits, header.get("tuple_names"))
+        codec = codec_for(schema, settings["frames"], settings["compress"])
         is_prioritized, has_marks = bool(settings["alpha"]), "length" in settings
         form = [INT64, *[FLOAT64] * is_prioritized, *codec.columns, *[MARKS] * has_marks]
         (ids, *columns), images = codec.split(value, form, header["count"], header["sections"])

@@ -42,6 +42,7 @@ class TableState(ResourceState):
         self.last_request: Call | None = None  # If the table has a seed, this is the last request for a sample.
         self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.
         self.sampled_ids: Array | None = None  # These are the ids of the last sample.
+        self.tuple_names: bytes | None = None  # These go with `settings`, should the table have to be made again.
         self.hinted = False  # The user has had any hint at `frames=`.
         self.buffers = Buffers(keep=16)  # Samples are unpacked into these.
         self._deduplicators: dict[bool, Deduplicator] = {}  # The keys are the table's `compress`.
@@ -50,7 +51,15 @@ class TableState(ResourceState):
 
     def removed(self) -> None:
         super().removed()
-        self.buffers, self._deduplicators = Buffers(keep=16), {}
+        self.buffers, self._deduplicators, self.tuple_names = Buffers(keep=16), {}, None
+
+    def opening(self, address: Header, deadline: float | None = None, **fields: Any) -> Call:
+        return super().opening({"tuple_names": self.tuple_names, **address}, deadline, **fields)
+
+    def _opened(self, call: Call) -> None:
+        if call.error is None:
+            self.tuple_names = call.result.get("tuple_names")
+        super()._opened(call)
 
     def new_episodes(self, count: int) -> int:
         """The first of so many consecutive numbers that no other episode has."""

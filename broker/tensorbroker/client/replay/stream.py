@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from tensorbroker.client.connection import Connection
 from tensorbroker.client.options import deadline_of
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description, Pace
-from tensorbroker.client.replay.inputs import fitted, flags_of, priorities_of
+from tensorbroker.client.replay.inputs import fitted, flags_of, is_list_of_steps, priorities_of
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.protocol import integer
 from tensorbroker.protocol.settings import require_prioritized
@@ -85,7 +85,7 @@ class Stream:
 
         `last` is a flag for each step, or True for the final step alone. With `paced=False` the steps earn no samples.
         """
-        if isinstance(steps, list) and steps and all(isinstance(step, Mapping) for step in steps):
+        if is_list_of_steps(steps):
             raise Invalid("extend takes one tree whose leaves have time first; stack these steps, or add each")
         self._write(steps, 1, functools.partial(self._take_many, steps, last, priorities), paced, timeout)
 

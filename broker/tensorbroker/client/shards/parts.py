@@ -49,6 +49,8 @@ class TableParts:
         removal = origin.last_removal
         wanted = {shard: settings | {"shard": shard.connection.options.shard} for shard in self.cluster.shards}
         del wanted[source]
+        for shard in wanted:
+            self.states[shard.index].tuple_names = origin.tuple_names
         calls = {shard: self._opening(shard, settings=header.dumps(wanted[shard])) for shard in wanted if shard.is_up()}
         answers = self.cluster.ask(calls, deadline)
         raise_any(answers.values())

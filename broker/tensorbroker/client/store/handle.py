@@ -13,7 +13,11 @@ from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of, is_long_past
 from tensorbroker.protocol import ABSENT, Call, listing
 from tensorbroker.wire import Value, codec, leaves
+from tensorbroker.wire.dtypes import describe
 from tensorbroker.wire.layout import parse
+from tensorbroker.wire.numbers import fit
+from tensorbroker.wire.refusals import unsendable
+from tensorbroker.wire.tree import as_sendable
 
 _RAISE: Any = object()
 _SET = -1  # This stands for the revision of a key of which the client knows only that it is set.
@@ -68,9 +72,11 @@ class Store(Handle, MutableMapping[str, Any]):
     def add(self, key: str, amount: Any = 1, *, timeout: float | None = None) -> Any:
         """Adds a number or an array to a key atomically, and returns the sum. An absent key starts at 0."""
         deadline = deadline_of(timeout)
-        amount = amount.item() if isinstance(amount, np.generic) else amount
+        amount = amount.item() if isinstance(amount, np.generic) else as_sendable(amount, ())
         if not _is_summable(amount):
             raise Invalid(f"the amount must be a number, an array or a tensor, not {quote(amount)}")
+        if leaves.is_tensor(amount) and not leaves.is_dense(amount):
+            raise unsendable(amount)
         if _fits_a_header(amount):
             connection = self._connector.connection
             result = connection.call(self._header("add", key=_key(key), amount=amount), (), deadline).result
@@ -101,7 +107,7 @@ class Store(Handle, MutableMapping[str, Any]):
         """
         connection, deadline = self._connector.connection, deadline_of(timeout)
         limits = connection.connected(deadline)
-        wanted = None if like is None else codec.Flat(like, limits)
+        wanted = None if like is None else codec.Flat(like, limits, named=False)
         if wanted and (not wanted.arrays or any(leaf.kind not in ("numpy", "torch") for leaf in wanted.layout.leaves)):
             raise Invalid("like must be an array, a tensor, or a tree of them")
         absent = not self._has(_key(key), deadline)
@@ -128,8 +134,8 @@ class Store(Handle, MutableMapping[str, Any]):
             raise Invalid(
                 f"the shared buffer {quote(key)} is {has}, as like is, but in other branches or under other keys"
             )
-        value.layout = wanted.data
-        return codec.decode(value, limits)
+        layout = wanted.layout
+        return layout.build(list(map(codec.as_sent, layout.leaves, codec.arrays_of(value, layout))), wanted.names)
 
     def pop(self, key: str, default: Any = _RAISE) -> Any:
         """Atomic: of several clients that pop one value, one gets it."""
@@ -265,10 +271,15 @@ def _sum(key: str, current: Any, amount: Any) -> Any:
         raise Invalid(f"key {quote(key)} holds {quote(current)}, which is not a number or an array")
     if leaves.is_array(current) and leaves.is_array(amount):
         (kind, has, one), (_, given, other) = leaves.dissect(current), leaves.dissect(amount)
-        if (has, one.shape) != (given, other.shape):
-            held, offered = (f"{array.dtype} {array.shape}" for array in (one, other))
-            raise Invalid(f"key {quote(key)} holds {held}, but the amount is {offered}")
-        amount = leaves.revive(kind, given, other.copy())
+        misfit = (
+            f"key {quote(key)} holds {describe(has)} {one.shape}, but the amount is {describe(given)} {other.shape}"
+        )
+        if one.shape != other.shape:
+            raise Invalid(misfit)
+        try:
+            amount = leaves.revive(kind, has, fit(other, given, has).copy())
+        except Invalid as error:
+            raise Invalid(f"{misfit}, and {error}") from None
     try:
         total = current + (amount.detach() if leaves.is_tensor(amount) else amount)
     except (OverflowError, TypeError, RuntimeError) as error:

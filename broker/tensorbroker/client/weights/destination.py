@@ -12,18 +12,30 @@ import numpy as np
 from tensorbroker._errors import Invalid, a_type
 from tensorbroker.wire import CHUNK, Array, Leaf, Value, casting, flat_bytes, leaves
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
+from tensorbroker.wire.refusals import first_line
 
 
 class Stored:
-    """A leaf of the weights: where it lies in the value, and for an array the dtype and shape that a target needs."""
+    """A leaf of the weights: where it lies in the value, and for an array its dtype and shape.
 
-    __slots__ = ("form", "leaf", "part", "plain")
+    One that had to be converted lies in a value of its `own`.
+    """
 
-    def __init__(self, leaf: Leaf, offset: int) -> None:
+    __slots__ = ("form", "leaf", "own", "part", "plain")
+
+    def __init__(self, leaf: Leaf, offset: int, own: Value | None = None) -> None:
+        self.own = own
         self.leaf, self.part = leaf, (offset, STORAGE[leaf.dtype], leaf.shape, leaf.nbytes)
         self.form = (describe(leaf.dtype), leaf.shape) if leaf.kind in ("numpy", "torch") else None
         # This is the dtype and shape of a NumPy array that takes the leaf as it is.
         self.plain = (self.part[1], leaf.shape) if self.form and leaf.nbytes and leaf.dtype not in EXOTIC else None
+
+    @classmethod
+    def of(cls, dtype: str, array: Array) -> "Stored":
+        return cls(Leaf("numpy", dtype, array.shape, array.nbytes), 0, Value(b"", array.nbytes, [flat_bytes(array)]))
+
+    def array(self, value: Value) -> Array:
+        return (self.own or value).array(*self.part)
 
 
 Destination = tuple[Any, Stored, str, Array | None]
@@ -41,9 +53,12 @@ def plain_destination(target: Any, source: Stored) -> Destination | None:
     if not (source.plain and target.is_cpu):
         return None
     try:
+        if target.shape != source.plain[1]:  # A tensor that NumPy has seen can no longer be resized by its module.
+            return None
         array = target.detach().numpy()
-        fits = (array.dtype, array.shape) == source.plain
-        fits = fits and target.data_ptr() != target.storage_offset() * array.itemsize  # Its pointer is not null.
+        fits = (
+            array.dtype == source.plain[0] and target.data_ptr() != target.storage_offset() * array.itemsize
+        )  # Its pointer is not null.
     except (TypeError, RuntimeError):
         return None
     return (target, source, source.leaf.dtype, array) if fits else None
@@ -94,19 +109,15 @@ def _try_a_copy(target: Any, source: Stored, value: Value) -> None:
     torch = sys.modules["torch"]
     try:
         with torch.no_grad():
-            sent = leaves.to_tensor(source.leaf.dtype, value.array(*source.part)).to(target.device, target.dtype)
+            sent = leaves.to_tensor(source.leaf.dtype, source.array(value)).to(target.device, target.dtype)
             trial = target.clone()
             trial.copy_(sent)
             kept = type(trial) is type(target) and bool(((trial == sent) | (sent != sent)).all())
             kept = kept and not _is_expanded(target)
     except Exception as error:  # A subclass may raise anything.
-        raise Invalid(f"is {a_type(target)} in the target, which cannot be filled: {_first_line(error)}") from None
+        raise Invalid(f"is {a_type(target)} in the target, which cannot be filled: {first_line(error)}") from None
     if not kept:
         raise Invalid(f"is {a_type(target)} in the target, which does not keep what is copied into it")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
 
 
 def write(destinations: Iterable[Destination], value: Value) -> None:
@@ -115,11 +126,11 @@ def write(destinations: Iterable[Destination], value: Value) -> None:
     for target, source, dtype, array in destinations:
         if array is None:
             if source.leaf.nbytes:
-                write_tensor(target, leaves.to_tensor(source.leaf.dtype, value.array(*source.part)))
+                write_tensor(target, leaves.to_tensor(source.leaf.dtype, source.array(value)))
             continue
         if not isinstance(target, np.ndarray) and not target.is_inference():
             torch.autograd.graph.increment_version(target)
-        if frame is not None and dtype == source.leaf.dtype:
+        if frame is not None and dtype == source.leaf.dtype and source.own is None:
             offset, stored, shape, _ = source.part
             array[...] = np.ndarray(shape, stored, frame, offset)
         else:
@@ -133,7 +144,7 @@ def write_tensor(target: Any, source: Any) -> None:
 
 
 def write_array(value: Value, source: Stored, dtype: str, array: Array) -> None:
-    sent, (offset, stored, _, nbytes) = source.leaf.dtype, source.part
+    value, sent, (offset, stored, _, nbytes) = source.own or value, source.leaf.dtype, source.part
     if dtype == sent and nbytes <= CHUNK:
         array[...] = value.array(*source.part)
     elif not array.flags.c_contiguous:

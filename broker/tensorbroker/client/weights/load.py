@@ -1,39 +1,44 @@
 """Fills a module or a tree in place from a version of weights. Nothing is written until everything can be."""
 
 import functools
-from collections.abc import Mapping, MutableMapping, MutableSequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
 from tensorbroker._errors import Invalid, a_type, quote
+from tensorbroker.client.weights import conversion
 from tensorbroker.client.weights.destination import Destination, Stored, destination, plain_destination, write
-from tensorbroker.client.weights.indirect import Indirect, indirect
+from tensorbroker.client.weights.indirect import ABSENT, EXTRA_STATE, ModuleState
+from tensorbroker.client.weights.matching import match
 from tensorbroker.client.weights.overlap import conflicts
-from tensorbroker.client.weights.state_dict import is_module, plain_state
-from tensorbroker.wire import Limits, Value, casting, codec, leaves, mismatch
-from tensorbroker.wire.dtypes import STORAGE, describe
+from tensorbroker.client.weights.state_dict import around_modules, is_module
+from tensorbroker.wire import Limits, Value, codec, leaves, mismatch
 from tensorbroker.wire.layout import parse
-from tensorbroker.wire.tree import Path, Slot, as_branch, find_arrays, flatten, map_leaves, name_of, walk
-
-_FLOATS = {describe(name) for name in STORAGE if casting.is_float(name)}
-
-
-class _Writes(NamedTuple):
-    """What a load has checked: the arrays to fill, and each other leaf's path, new value and holder."""
-
-    arrays: list[Destination]
-    others: list[Slot]
-
-    def apply(self, value: Value) -> None:
-        write(self.arrays, value)
-        for path, leaf, holder in self.others:
-            holder[path[-1]] = leaf
+from tensorbroker.wire.records import Entries
+from tensorbroker.wire.refusals import is_packed
+from tensorbroker.wire.tree import (
+    Path,
+    Slot,
+    as_branch,
+    can_set,
+    dotted,
+    find_arrays,
+    flatten,
+    map_leaves,
+    name_of,
+    nodes_of,
+    walk,
+)
 
 
 def anchors(target: Any) -> list[Any]:
     """The modules and arrays that make a target what it is, however often the dict around them is built anew."""
-    return find_arrays(target, is_module)
+    if found := find_arrays(target, is_module):
+        return found
+    if any(map(leaves.is_foreign, flatten(target).values())):
+        raise Invalid(f"the target holds no arrays of NumPy or torch, and {conversion.IMMUTABLE}")
+    raise Invalid(f"the target must be a module or a tree of arrays, not {a_type(target)}")
 
 
 def select(tree: Any, only: tuple[str, ...] | None) -> Any:
@@ -47,23 +52,13 @@ def select(tree: Any, only: tuple[str, ...] | None) -> Any:
     return {key: tree[key] for key in only}
 
 
-def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None) -> None:
-    keyed = only is not None and isinstance(target, Mapping) and any(key in target for key in only)
-    if only and keyed:
-        target = {key: target[key] for key in only if key in target}
+def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None, strict: bool) -> None:
+    named = around_modules(target) if only else None
+    keyed = only is not None and isinstance(named, Mapping) and any(key in named for key in only)
+    if only and named and keyed:
+        target = {key: named[key] for key in only if key in named}
     bare = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
-    tree, sources = _sources(value.layout, limits, only, bare)
-    modules: list[Indirect] = []
-    slots = walk(target, functools.partial(_branch_of, modules))
-    known = [slot for slot in slots if slot[0] in sources]
-    writes, problems = _check(known, sources, value)
-    if not len(known) == len(slots) == len(sources):
-        problems = _path_problems(tree, target) + problems
-    if problems:
-        raise _misfit(problems)
-    if modules:
-        writes = _load_indirect(modules, writes, value)
-    writes.apply(value)
+    _Load(target, *_sources(value.layout, limits, only, bare), value, strict).run()
 
 
 @functools.lru_cache(maxsize=16)
@@ -75,91 +70,172 @@ def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, bare: bo
     return tree, flatten(tree)
 
 
-def _branch_of(modules: list[Indirect], node: Any) -> Any:
-    """Here a module is a branch. It joins `modules` if writing to its state would not fill it."""
-    if not is_module(node):
-        return as_branch(node)
-    state = node.state_dict(keep_vars=True)
-    plain = plain_state(node, state)
-    if found := indirect(node, state, plain):
-        modules.append(found)
-    return plain
+class _Load:
+    """One load: the writes that it has checked, and what stands in its way. Its paths are the target's."""
+
+    def __init__(self, target: Any, tree: Any, sources: dict[Path, Any], value: Value, strict: bool) -> None:
+        self._target, self._tree, self._value, self._strict = target, tree, value, strict
+        self._states: list[ModuleState] = []
+        self._arrays: dict[Path, Destination] = {}
+        self._others: list[Slot] = []  # These are the other leaves, each with its new value.
+        self._faults: dict[Path, str] = {}
+        self._missing: list[Path] = []
+        self._unexpected: list[Path] = []  # These paths are the weights'.
+        slots = walk(target, self._branch_of)
+        self._pairs: dict[Path, Path] = {}
+        if len(slots) != len(sources) or [slot for slot in slots if slot[0] not in sources]:
+            self._pairs = match([slot[0] for slot in slots], sources)
+            self._missing = [slot[0] for slot in slots if slot[0] not in self._pairs]
+            taken = set(self._pairs.values())
+            self._unexpected = [path for path in sources if path not in taken]
+            slots = [slot for slot in slots if slot[0] in self._pairs]
+            sources = {path: sources[source] for path, source in self._pairs.items()}
+        self._check(slots, sources)
+
+    def run(self) -> None:
+        misfits = self._problems() if self._faults or self._missing or self._unexpected else None
+        modules = self._modules() if misfits is not None or any(each.is_indirect for each in self._states) else {}
+        if misfits is not None:
+            for path, state in modules.items():
+                self._hand_over(path, state)
+            if problems := self._problems():
+                raise _misfit(problems)
+        paths = list(self._arrays)
+        if groups := conflicts(list(self._arrays.values()), self._value):
+            shared = [_names([paths[index] for index in group]) for group in groups]
+            raise _misfit(
+                [f"elements of {names} share memory in the target, but differ in the weights" for names in shared]
+            )
+        if indirect := {path: state for path, state in modules.items() if state.is_indirect}:
+            self._load_indirect(indirect, misfits or [])
+        self._write(self._arrays, self._others)
+
+    def _branch_of(self, node: Any) -> Any:
+        """Here a module is a branch."""
+        if is_module(node):
+            self._states.append(ModuleState(node))
+            return self._states[-1].plain
+        branch = as_branch(node)
+        if type(branch) is Entries and any(
+            leaves.is_tensor(each) and each is not branch[key] for key, each in branch.items()
+        ):
+            raise _misfit([f"{a_type(node)} gives out copies of its tensors; load into its contiguous()"])
+        return branch
+
+    def _modules(self) -> dict[Path, ModuleState]:
+        paths = [path for path, leaf, _ in walk(self._target, around_modules) if is_module(leaf)]
+        return dict(zip(paths, self._states, strict=True))
+
+    def _check(self, slots: list[Slot], sources: dict[Path, Any]) -> None:
+        arrays, value, plain_types = self._arrays, self._value, leaves.array_types()
+        for path, current, holder in slots:
+            source = sources[path]
+            if (
+                type(source) is Stored
+                and type(current) in plain_types
+                and (found := plain_destination(current, source))
+            ):
+                arrays[path] = found
+                continue
+            try:
+                if leaves.is_array(current):
+                    arrays[path] = destination(current, conversion.for_array(current, source, value), value)
+                    continue
+                new = conversion.for_other(current, source, value)
+                if can_set(holder):
+                    self._others.append((path, new, holder))
+                elif not codec.same(new, current):
+                    raise Invalid("cannot be set in place")
+            except Invalid as error:
+                self._faults[path] = f"{name_of(path)} {error}"
+
+    def _hand_over(self, at: Path, state: ModuleState) -> None:
+        """Leaves each entry that does not fit to the module's own code, where it has any for that entry."""
+        nodes, depth = nodes_of(self._tree), len(at)
+        sent = branch if isinstance(branch := nodes.get(at, (None, None))[1], dict) else {}
+        twins = match([(key,) for key in state.plain], [(key,) for key in sent])
+        unfit = {path[depth] for path in (*self._faults, *self._missing) if path[:depth] == at}
+        unused = {path[depth] for path in self._unexpected if path[:depth] == at and len(path) > depth}
+        entries: dict[str, Path | None] = {}
+        for key in state.plain:
+            twin = twins.get((key,))
+            if key in unfit or (twin and twin[0] in unused):
+                source = at + twin if twin else self._pairs.get((*at, key))
+                entries |= {key: source} if source or self._strict else {}
+        if self._strict:
+            entries |= {key: (*at, key) for key in unused - {twin[0] for twin in twins.values()} if type(key) is str}
+        for key, source in entries.items():
+            if state.loads_itself(key):
+                state.handed[key] = (
+                    ABSENT if source is None else self._copy(nodes[source][0], key.endswith(EXTRA_STATE))
+                )
+                self._forget((*at, key), source)
+
+    def _copy(self, tree: Any, as_sent: bool) -> Any:
+        def revive(path: Path, leaf: Any) -> Any:
+            if type(leaf) is not Stored:
+                return leaf
+            array = leaf.array(self._value).copy()
+            return (
+                codec.as_sent(leaf.leaf, array)
+                if as_sent or not leaf.form
+                else leaves.to_tensor(leaf.leaf.dtype, array)
+            )
+
+        return map_leaves(revive, tree)
+
+    def _forget(self, path: Path, source: Path | None) -> None:
+        """Drops all that is known of the leaves below a path, and below its source in the weights."""
+        self._arrays = {own: each for own, each in self._arrays.items() if not _is_below(own, [path])}
+        self._faults = {own: each for own, each in self._faults.items() if not _is_below(own, [path])}
+        self._others = [slot for slot in self._others if not _is_below(slot[0], [path])]
+        self._missing = [own for own in self._missing if not _is_below(own, [path])]
+        self._unexpected = [own for own in self._unexpected if source is None or not _is_below(own, [source])]
+
+    def _problems(self) -> list[str]:
+        faults = list(self._faults.values())
+        if any(is_packed(dotted(path)) for path in self._missing):
+            return [f"it is quantized; {conversion.UNQUANTIZED}"]
+        is_idle = not (self._arrays or self._others or faults or any(state.handed for state in self._states))
+        if not (self._missing or self._unexpected) or not (self._strict or is_idle):
+            return faults
+        sent = map_leaves(lambda _, leaf: np.empty(0) if type(leaf) is Stored else leaf, self._tree)
+        states = {id(state.module): state.plain for state in self._states}
+        places = "in the weights", "in the target"
+        causes = mismatch.compare(sent, self._target, places, lambda node: states.get(id(node), as_branch(node))).causes
+        problems = causes[:4] if is_idle else []
+        problems += [f"the weights lack {_names(self._missing)}"] if self._missing else []
+        problems += [f"the target lacks {_names(self._unexpected)}"] if self._unexpected else []
+        return problems + (faults or (["they have no key in common"] if is_idle else ["strict=False loads the rest"]))
+
+    def _load_indirect(self, modules: dict[Path, ModuleState], misfits: list[str]) -> None:
+        """Fills these modules before the rest of the target, so that only they need undoing."""
+        for state in modules.values():
+            try:
+                state.back_up()
+            except Invalid as error:
+                raise _misfit([f"{a_type(state.module)} cannot be filled: {error}"]) from None
+        arrays = {path: self._arrays.pop(path) for path in list(self._arrays) if _is_below(path, modules)}
+        others = [slot for slot in self._others if _is_below(slot[0], modules)]
+        self._others = [slot for slot in self._others if not _is_below(slot[0], modules)]
+        self._write(arrays, others)
+        for state in modules.values():
+            try:
+                state.load()
+            except Exception as error:  # The module's own code may raise anything.
+                for written in modules.values():
+                    written.restore()
+                reason = f"{a_type(state.module)} refused them with {a_type(error)}: {' '.join(str(error).split())}"
+                raise _misfit([*misfits[:8], reason]) from error
+
+    def _write(self, arrays: dict[Path, Destination], others: list[Slot]) -> None:
+        write(arrays.values(), self._value)
+        for path, leaf, holder in others:
+            holder[path[-1]] = leaf
 
 
-def _check(slots: list[Slot], sources: dict[Path, Any], value: Value) -> tuple[_Writes, list[str]]:
-    """The writes that the slots need, and what is wrong with those that cannot be made."""
-    writes, paths, problems, plain_types = _Writes([], []), [], [], leaves.array_types()
-    for path, current, holder in slots:
-        source = sources[path]
-        if type(source) is Stored and type(current) in plain_types and (found := plain_destination(current, source)):
-            writes.arrays.append(found)
-            paths.append(path)
-            continue
-        try:
-            if leaves.is_array(current):
-                _require_form(current, source)
-                writes.arrays.append(destination(current, source, value))
-                paths.append(path)
-            elif type(source) is Stored and source.form:
-                raise Invalid(f"is {source.leaf} in the weights, but {a_type(current)} in the target")
-            elif isinstance(holder, MutableMapping | MutableSequence):
-                if type(source) is Stored:
-                    source = codec.as_sent(source.leaf, value.array(*source.part).copy())
-                writes.others.append((path, source, holder))
-            elif type(source) is Stored or source != current:
-                raise Invalid("cannot be set in place")
-        except Invalid as error:
-            problems.append(f"{name_of(path)} {error}")
-    for group in conflicts(writes.arrays, value):
-        names = _names([paths[index] for index in group])
-        problems.append(f"elements of {names} share memory in the target, but differ in the weights")
-    return writes, problems
-
-
-def _require_form(current: Any, source: Any) -> None:
-    if not isinstance(current, np.ndarray) and not leaves.is_dense(current):
-        layout = str(current.layout).removeprefix("torch.")
-        kind = "a nested" if current.is_nested else "an uninitialized" if layout == "strided" else f"a {layout}"
-        raise Invalid(f"is {kind} tensor in the target, which cannot be filled in place")
-    sent = source.form if type(source) is Stored else None
-    has = leaves.dtype_name(current.dtype), current.shape
-    if has != sent and not (sent and source.leaf.cast and has[0] in _FLOATS and has[1] == sent[1]):
-        found = source.leaf if sent else "not an array"
-        raise Invalid(f"is {found} in the weights, but {has[0]} {tuple(has[1])} in the target")
-
-
-def _path_problems(tree: Any, target: Any) -> list[str]:
-    sent = map_leaves(lambda _, leaf: np.empty(0) if type(leaf) is Stored else leaf, tree)
-    places = "in the weights", "in the target"
-    causes, unexpected, missing = mismatch.compare(sent, target, places, functools.partial(_branch_of, []))
-    problems = causes[:4] + ([f"the weights lack {_names(missing)}"] if missing else [])
-    return problems + ([f"the target lacks {_names(unexpected)}"] if unexpected else [])
-
-
-def _load_indirect(modules: list[Indirect], writes: _Writes, value: Value) -> _Writes:
-    """Fills these modules before the rest of the target, so that only they need undoing. Returns the other writes."""
-    arrays = {id(leaf) for module in modules for _, leaf, _ in module.slots}
-    holders = {id(holder) for module in modules for _, _, holder in module.slots}
-    own, rest = _Writes([], []), _Writes([], [])
-    for each in writes.arrays:
-        (own if id(each[0]) in arrays else rest).arrays.append(each)
-    for slot in writes.others:
-        (own if id(slot[2]) in holders else rest).others.append(slot)
-    for module in modules:
-        try:
-            module.back_up()
-        except Invalid as error:
-            raise _misfit([f"{a_type(module.module)} cannot be filled: {error}"]) from None
-    own.apply(value)
-    for module in modules:
-        try:
-            module.load()
-        except Exception as error:  # The module's own code may raise anything.
-            for written in modules:
-                written.restore()
-            reason = " ".join(str(error).split())
-            raise _misfit([f"{a_type(module.module)} refused them with {a_type(error)}: {reason}"]) from error
-    return rest
+def _is_below(path: Path, tops: Collection[Path]) -> bool:
+    return any(path[: len(top)] == top for top in tops)
 
 
 def _misfit(problems: list[str]) -> Invalid:

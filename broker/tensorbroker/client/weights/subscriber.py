@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorbroker._errors import Invalid, Timeout, Unavailable
+from tensorbroker._errors import Timeout, Unavailable
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
@@ -63,27 +63,30 @@ class Subscriber:
         self._state: _Local | None = None
         self._local()
 
-    def load_into(self, target: Any, *, wait: bool = False, timeout: float | None = None) -> int | None:
+    def load_into(
+        self, target: Any, *, wait: bool = False, strict: bool = True, force: bool = False, timeout: float | None = None
+    ) -> int | None:
         """Fills a module or a tree of arrays in place. Returns the version, or None if this target has the newest.
 
-        With `wait`, it waits for a version that this target lacks.
+        With `wait`, it waits for a version that this target lacks. With `force`, the target counts as lacking all. With
+        `strict=False`, only the keys that both have are loaded.
         """
         local, deadline = self._local(), deadline_of(timeout)
         anchors = load.anchors(target)
-        if not anchors:
-            raise Invalid(f"the target must be a module or a tree of arrays, not a {type(target).__name__}")
         key = tuple(map(id, anchors))
-        while found := self._newer(local, have := self._stamp_of(key), wait, deadline):
+        while True:
+            have = self._stamp_of(key)
+            if not (found := self._newer(local, NOTHING if force else have, wait, deadline)):
+                return None
             with local.lock:
                 if self._stamp_of(key) != have:  # Another thread filled the target first.
                     continue
                 _, watchers = self._loaded.pop(key, (None, None))  # An interrupt leaves the target to be loaded again.
-                load.load(target, found.tree, local.connection.status.limits, self._only)
+                load.load(target, found.tree, local.connection.status.limits, self._only, strict)
                 forget = functools.partial(self._loaded.pop, key)  # A dead reference calls this with itself.
                 self._loaded[key] = found.stamp, watchers or [weakref.ref(anchor, forget) for anchor in anchors]
                 self.version = found.stamp[1]
                 return found.stamp[1]
-        return None
 
     def latest(self, min_version: int = 1, *, timeout: float | None = None) -> Version:
         """A copy of the newest version, once that is at least `min_version`."""

@@ -31,7 +31,7 @@ class Batch:
         """Raises if the batch would be too large, before anything is drawn. Ragged fields count at their mean size."""
         self._table, self._storage, self._first_id, self._info, self._count = table, storage, first_id, info, count
         codec, self._length = storage.codec, storage.episodes.length if storage.episodes else None
-        self._result = {"schema": storage.schema.data, **result, **({"length": self._length} if self._length else {})}
+        self._result = {**table.structure, **result, **({"length": self._length} if self._length else {})}
         self._form = [*info, *sample_columns(storage.schema.columns, self._length)]
         self._packed = bool(codec.groups and (codec.compress or storage.schema.ragged))  # The learner expands them.
         self._size, rows = measure(self._form, count), count * (self._length or 1)

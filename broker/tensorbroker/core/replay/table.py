@@ -18,6 +18,8 @@ from tensorbroker.wire.schema import SAMPLE_INFO, split
 
 WRONG_VERB = "a shard is sampled with replay.draw, and any other table with replay.sample"
 
+_LONGEST_NAMES = 1 << 16
+
 
 class Table(Contents):
     """It serves the requests, and has no state beyond its contents."""
@@ -32,7 +34,12 @@ class Table(Contents):
     def on_open(self, request: Request, now: float) -> Outcome:
         if offered := request.args.get("schema"):
             self.require_schema(offered)
-        return Reply({"settings": self.settings, "schema": self.schema})
+        if (names := request.args.get("tuple_names")) and self.schema and not self.tuple_names:
+            if type(names) is not bytes or len(names) > _LONGEST_NAMES:
+                raise Invalid(f"the field 'tuple_names' must be up to {_LONGEST_NAMES:,} bytes, not {quote(names)}")
+            self.tuple_names = names
+            self.context.change_log.defined(self)
+        return Reply({"settings": self.settings, **self.structure})
 
     def on_len(self, request: Request, now: float) -> Outcome:
         return Reply({"len": self.size})
@@ -183,7 +190,7 @@ class Table(Contents):
         stop, reply = min(stop, start + count, self.inserted), Reply({"count": 0})
         if self.storage is not None and start < stop:
             reply = pages.page(self.storage, self.selector, self.first_id, start, stop, size)
-        reply.result |= {"schema": self.schema, "settings": self.settings}
+        reply.result |= {**self.structure, "settings": self.settings}
         return reply
 
     def on_weigh(self, request: Request, now: float) -> Outcome:
