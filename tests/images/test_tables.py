@@ -356,3 +356,13 @@ def test_a_sequence_is_not_taken_for_an_image(client, caplog, shape, overlap, hi
             {"obs": np.stack([film[: shape[0]], film[1 if overlap else shape[0] :][: shape[0]]])}
         )
     assert [hint in message for message in caplog.messages] == [True] * bool(hint)
+
+
+@pytest.mark.parametrize("size", [1, 40, 64 << 10, (64 << 10) + 1])
+def test_frames_that_do_not_compress_are_expanded_among_those_that_do(client, size):
+    frames = np.arange(8, dtype=np.uint8).repeat(size).reshape(8, size)
+    frames[3] = np.random.default_rng(0).integers(256, size=size)
+    replay = client.replay("t", capacity=8, frames={"obs": 1})
+    replay.insert({"obs": frames, "n": np.arange(8)})
+    data = replay.sample(200).data
+    assert np.array_equal(data["obs"], frames[data["n"]])

@@ -36,10 +36,10 @@ class Buffers:
     def _reuse(self, size: int) -> Array:
         for _ in range(len(self._free)):
             try:
-                memory = self._free.popleft()
+                memory = self._free.pop()  # The newest is the likeliest to be in a cache still.
             except IndexError:  # Another thread took the last buffer.
                 break
             if len(memory) == size:
                 return memory
-            self._free.append(memory)
+            self._free.appendleft(memory)
         return np.empty(size, np.uint8)

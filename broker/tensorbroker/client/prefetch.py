@@ -31,6 +31,8 @@ class Source(abc.ABC, Generic[T]):
     state: ResourceState
     is_hasty = False
     """Whether the consumer leaves no time to overlap a request. It then gets several at once, as it runs out."""
+    together = 1
+    """So many batches are asked for at once, by `request_several`, since a message costs more than a small batch."""
 
     @abc.abstractmethod
     def advance(self, deadline: float | None) -> None:
@@ -51,7 +53,7 @@ class Source(abc.ABC, Generic[T]):
         return self.state.is_outdated(call)
 
     def request_several(self, most: int) -> Call:
-        """For a hasty consumer: one call for as many batches as are ready, up to `most`."""
+        """One call for as many batches as are ready, up to `most`."""
         raise NotImplementedError
 
     def split(self, call: Call) -> list[Call]:
@@ -87,8 +89,8 @@ class Source(abc.ABC, Generic[T]):
 
 
 class _Pending(Generic[T]):
-    def __init__(self, call: Call, *, several: bool = False, ready: bool = False) -> None:
-        self.call, self.several = call, several
+    def __init__(self, call: Call, *, several: int = 0, ready: bool = False) -> None:
+        self.call, self.several = call, several  # With `several`, the reply has to be split into up to so many batches.
         self.ready = ready  # The batch is prepared, or is quick enough for the consumer to prepare.
         self.outcome: Staged[T] | Exception | None = None
         self.in_hand = False  # The consumer has the batch.
@@ -193,7 +195,8 @@ class _Prefetcher(Generic[T]):
         return self._ahead[0]
 
     def _fetch_several(self, *, wait: bool) -> None:
-        pending = self._append(_Pending[T](self._source.request_several(self._prefetch + 1), several=True))
+        most = self._prefetch + 1
+        pending = self._append(_Pending[T](self._source.request_several(most), several=most))
         try:
             self.connection.carry(pending.call, wait=wait)
         except BaseException:
@@ -210,10 +213,12 @@ class _Prefetcher(Generic[T]):
     def _top_up(self, depth: int) -> None:
         if self._ahead and not self._ahead[-1].posted:  # Ctrl-C came first. It must still go before any later one.
             self._post(self._ahead[-1])
-        while len(self._ahead) < depth:
-            call = self._source.request()
+        source, room = self._source, depth - sum([pending.several or 1 for pending in self._ahead])
+        several = source.together if source.together > 1 else 0
+        for _ in range(room // source.together):
+            call = source.request_several(several) if several else source.request()
             call.lane = PREFETCH
-            self._post(self._append(_Pending[T](call)))
+            self._post(self._append(_Pending[T](call, several=several)))
 
     def _append(self, pending: _Pending[T]) -> _Pending[T]:
         pending.call.on_done = functools.partial(self._arrived, pending)

@@ -12,6 +12,7 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded
 from tensorbroker.images.codec import ImageGroup, Images
 from tensorbroker.wire import Array
+from tensorbroker.wire.gather import take_rows
 
 LENGTH_BITS = 27
 _LARGEST_PAGE = 1 << 20
@@ -113,7 +114,7 @@ class Arena:
     def gather_raw(self, addresses: Array, out: Array) -> None:
         """Copies images into `out`. The group must not be compressed, so that a block is an image."""
         rows = out.reshape(-1).view(np.uint8).reshape(-1, self.group.block)
-        self.blocks.take(addresses.reshape(-1) >> LENGTH_BITS, axis=0, out=rows, mode="clip")
+        take_rows(self.blocks, addresses.reshape(-1) >> LENGTH_BITS, rows)
 
     def _choose(self, count: int, keep: Array, first: int, allowance: int, *, filling: bool) -> tuple[list[int], int]:
         """Pages to reuse, and how many to add: first the free ones, then new ones, then the longest unused."""

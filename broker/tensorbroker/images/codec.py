@@ -26,6 +26,8 @@ MAX_IMAGE = 64 << 20
 _BLOCK = 32
 _BYTE = np.dtype(np.uint8)
 _expand_into = cramjam.lz4.decompress_block_into  # The lz4 package would copy each image twice more.
+# These make an LZ4 frame of independent blocks, of up to 64 KiB each, with no checksums.
+_LZ4_START, _LZ4_END, _LZ4_BLOCK, _LZ4_RAW = bytes.fromhex("04224d18604082"), bytes(4), 64 << 10, 1 << 31
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
@@ -196,9 +198,18 @@ def _values(images: Images, places: Array) -> list[bytes]:
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
     """Fills `out` with the images at these positions of `images`, one after another."""
     size, data = group.image_bytes, images.blocks.reshape(-1).data
-    starts = images.starts()[places] * group.block
-    rows: Any = out.reshape(-1).view(np.uint8).reshape(-1, size)
-    for start, end, row in zip(starts.tolist(), (starts + images.lengths[places]).tolist(), rows, strict=True):
+    starts, lengths = images.starts()[places] * group.block, images.lengths[places]
+    bounds, flat = zip(starts.tolist(), (starts + lengths).tolist(), strict=True), out.reshape(-1).view(np.uint8)
+    if size <= _LZ4_BLOCK and 2 * lengths.sum() < len(flat):
+        # As one LZ4 frame, they take one call. A call for each would have to win back the GIL from the learner.
+        copy = bytes(data)  # Slices of bytes are made in half the time of a memoryview's.
+        pieces: list[Any] = [_LZ4_END] * (2 * len(places) + 2)
+        prefixes = (lengths | (lengths == size) * _LZ4_RAW).astype("<u4").view("V4")
+        pieces[0], pieces[1:-1:2], pieces[2::2] = _LZ4_START, prefixes.tolist(), [copy[a:b] for a, b in bounds]
+        cramjam.lz4.decompress_into(b"".join(pieces), flat)
+        return
+    rows: Any = flat.reshape(-1, size)
+    for (start, end), row in zip(bounds, rows, strict=True):
         if end - start == size:
             row[...] = data[start:end]
         else:

@@ -9,7 +9,7 @@ import torch
 
 import tensorbroker as tb
 from tests.client.replay.helpers import one_broker, table_states, total, until_samples_wait
-from tests.helpers import PATIENCE, contents, in_thread, numbered, until
+from tests.helpers import PATIENCE, contents, in_thread, numbered, stats_of, until
 
 
 @pytest.fixture
@@ -161,3 +161,40 @@ def test_a_prefetching_iterator_lets_its_learners_updates_share_messages(client,
     assert sum(lingering) == 3
     replay.flush()
     assert total(replay, "updates") == 4
+
+
+@one_broker
+@pytest.mark.parametrize("length", [None, 2])
+def test_small_batches_that_share_a_request_are_samples_of_their_own(client, length):
+    replay = client.replay("t", capacity=1000, alpha=1.0, length=length)
+    replay.stream().extend(np.arange(1000), priorities=np.arange(1.0, 1001))
+    with replay.batches(3, beta=0.5, prefetch=6) as batches:
+        samples = [next(batches) for _ in range(200)]
+        assert batches._prefetcher._source.together == 3
+        assert stats_of(replay)["samples"] <= (200 + 6) * 3 * (length or 1)
+    for sample in samples:
+        priorities = sample.data.reshape(3, -1)[:, 0] + 1
+        assert np.allclose(sample.weights, (priorities.min() / priorities) ** 0.5) and sample.weights.max() == 1
+        assert np.allclose(sample.probabilities, priorities / 500_000, rtol=0.01)
+        assert len(set(sample.ids - priorities)) == 1
+        sample.data[...] = -1  # No later sample may see this.
+    assert len({tuple(sample.ids) for sample in samples}) == 200
+
+
+def test_a_reset_drops_batches_that_shared_a_request(client):
+    replay = client.replay("t", capacity=8)
+    replay.insert(np.zeros(1))
+    with replay.batches(2, prefetch=8) as batches:
+        for value in range(1, 5):
+            assert all(next(batches).data.tolist() == [value - 1] * 2 for _ in range(10 + value))
+            client.reset()
+            replay.insert(np.full(1, float(value)))
+
+
+@pytest.mark.parametrize("frames", [None, {"obs": 1}])
+def test_a_batch_that_two_threads_gather_is_whole(client, frames):
+    replay = client.replay("t", capacity=64, frames=frames, compress=False if frames else None)
+    replay.insert({"obs": np.arange(64, dtype=np.int32).repeat(5000).reshape(64, -1), "n": np.arange(64)})
+    for count in 105, 211, 1000:
+        data = replay.sample(count).data
+        assert (data["obs"] == data["n"][:, None]).all()

@@ -13,7 +13,8 @@ from tensorbroker.client.prefetch import Source
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.protocol import Call, integer, number
-from tensorbroker.wire import Array, Leaf, Revive, leaves
+from tensorbroker.protocol.call import DONE
+from tensorbroker.wire import CHUNK, SHARED, Array, Leaf, Revive, Schema, leaves
 
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 _MASK_AS_ARRAY, _MASK_AS_TENSOR = Leaf("numpy", "|b1", (), 1), Leaf("torch", "|b1", (), 1)
@@ -48,6 +49,22 @@ class WindowSample(Sample):
     mask: Any = field()
 
 
+class _Share(Call):
+    """One of the batches that a call drew together. Draws are independent, so any rows of a sample are one too."""
+
+    def __init__(self, whole: Callable[[], tuple[Schema, list[Array]]], rows: slice, call: Call) -> None:
+        super().__init__(call.header)
+        self.removals, self.doubtful, self.state, self.done = call.removals, call.doubtful, DONE, True
+        self._whole, self._rows = whole, rows
+
+    def unpack(self) -> tuple[Schema, list[Array]]:
+        schema, arrays = self._whole()
+        arrays = [array[self._rows] for array in arrays]
+        if (largest := arrays[1].max()) != 1:  # Importance weights are scaled by their own batch's largest.
+            arrays[1] = arrays[1] / largest if largest else np.ones_like(arrays[1])
+        return schema, arrays
+
+
 class SampleSource(Source[Sample]):
     """`ahead` is how many batches an iterator keeps in flight."""
 
@@ -61,8 +78,10 @@ class SampleSource(Source[Sample]):
         self._fields = {"count": integer("the batch size", batch_size), **({"ahead": ahead} if ahead else {})}
         self._overtakes = ahead if ahead > 1 else 0  # This lets a quick learner's updates share a message.
         self._is_seeded = False
+        self._is_small = False  # The last batch that came by itself cost less than its message.
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
+        self._may_join = ahead > 2 and not callable(beta) and len(backend.states) == 1
 
     def advance(self, deadline: float | None) -> None:
         try:
@@ -73,6 +92,8 @@ class SampleSource(Source[Sample]):
             self.state.inserts.fail(failure)  # An iterator would stop in silence, though perhaps only a reset came.
         table = self._backend.describe(deadline)
         self._is_seeded = table.is_seeded
+        is_joined = self._is_small and not (table.is_limited or table.is_seeded)
+        self.together = (self._fields["ahead"] + 1) // 2 if is_joined else 1
         if table.is_limited:
             self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
 
@@ -85,6 +106,16 @@ class SampleSource(Source[Sample]):
             call.overtakes = self._overtakes
         return call
 
+    def request_several(self, most: int) -> Call:
+        call = self.request()
+        call.header["count"] *= most
+        return call
+
+    def split(self, call: Call) -> list[Call]:
+        whole = functools.cache(functools.partial(self._backend.unpack, call, self.state.buffers.take))
+        count = self._fields["count"]
+        return [_Share(whole, slice(start, start + count), call) for start in range(0, call.header["count"], count)]
+
     def is_outdated(self, call: Call, deadline: float | None) -> bool:
         return super().is_outdated(call, deadline) or self._backend.is_outdated(call)
 
@@ -92,7 +123,11 @@ class SampleSource(Source[Sample]):
         return self._delivery.slow or self._backend.is_slow(call)
 
     def prepare(self, call: Call) -> Staged[Sample]:
-        schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
+        if isinstance(call, _Share):
+            schema, (ids, weights, probabilities, *columns) = call.unpack()
+        else:
+            schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
+            self._is_small = self._may_join and not self.is_slow(call) and self._fits(call.received[0].size)
         leaf = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
         self.state.sampled_ids = ids = ids.copy()
         step_ids = columns.pop().copy() if len(columns) > len(schema.columns) else None
@@ -111,6 +146,10 @@ class SampleSource(Source[Sample]):
             )
 
         return self._delivery.stage(build)
+
+    def _fits(self, size: int) -> bool:
+        joined = size * (self._fields["ahead"] + 1) // 2
+        return size < SHARED and joined <= min(CHUNK, self.connection.status.limits.sample_bytes)
 
 
 def _blank(columns: list[Array], padding: Array) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorbroker.core.replay import compiled
 from tensorbroker.wire import Array, Column
+from tensorbroker.wire.gather import take_rows
 
 _NARROW = 256  # A field of up to so many bytes lies in the record.
 
@@ -75,7 +76,7 @@ class Ring:
             for index, name, opaque in self._narrow:
                 np.ndarray(len(slots), opaque, found[index])[...] = records[name]
         for index, column in self._wide.items():
-            column.take(slots, axis=0, out=found[index], mode="clip")  # Any other mode goes through a buffer.
+            take_rows(column, slots, found[index])
         return found
 
     def _gather(self, slots: Array) -> Array:
