@@ -152,6 +152,8 @@ class NStep:
 
     def _real_numbers(self, argument: str, value: Any) -> Array:
         array = batched((argument,), value, self._num_envs)
+        if array.ndim == 1 and array.dtype.kind in "biuf":
+            return array
         if array.dtype.kind in "cO":
             raise self._misshapen(argument, "real numbers", array)
         array = array if array.dtype.kind in "biuf" else array.astype(np.float32)
@@ -184,13 +186,15 @@ class NStep:
     def _allocate(self, fields: dict[str, Any], starts: Leaves, ends: Leaves, reward: Array) -> None:
         self._rings = {path: np.empty((self._n, *leaf.shape), leaf.dtype) for path, leaf in starts.items()}
         self._returns = np.zeros((self._n, *reward.shape))
-        self._layout = {path: (leaf.shape[1:], leaf.dtype) for path, leaf in (starts | ends).items()}
+        self._layout = _forms(starts | ends)
         self._skeleton = map_leaves(lambda *_: np.empty(0), fields)
 
     def _conformed(self, fields: dict[str, Any], starts: Leaves, ends: Leaves) -> tuple[Leaves, Leaves]:
         """Holds a step to the fields, shapes and dtypes of the first."""
-        layout = self._layout
-        if odd := (starts | ends).keys() ^ layout.keys():
+        layout, forms = self._layout, _forms(starts | ends)
+        if forms == layout and starts.keys() == self._rings.keys():
+            return starts, ends
+        if odd := forms.keys() ^ layout.keys():
             require_same_branches(fields, self._skeleton, ("now", "at the first step"))
             path = next(path for path in (*starts, *ends, *layout) if path in odd)
             now, before = ("absent", "present") if path in layout else ("present", "absent")
@@ -203,6 +207,10 @@ class NStep:
             for each in (starts, ends)
         )
         return starts, ends
+
+
+def _forms(leaves: Leaves) -> dict[Path, tuple[tuple[int, ...], np.dtype[Any]]]:
+    return {path: (leaf.shape[1:], leaf.dtype) for path, leaf in leaves.items()}
 
 
 def _name_fields(

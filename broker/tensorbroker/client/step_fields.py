@@ -10,6 +10,8 @@ from tensorbroker.wire.tree import Path, as_branch, find_columns
 
 Leaves = dict[Path, Array]
 
+_SCALARS = frozenset({float, bool, np.float32, np.float64, np.int64, np.bool_})
+
 
 def take_apart(fields: dict[str, Any], num_envs: int | None) -> tuple[Any, Leaves]:
     """A tree in plain branches, and its leaves. A list stands for an array, and so does a tuple of environments."""
@@ -37,7 +39,7 @@ def batched(path: Path, value: Any, num_envs: int | None) -> Array:
 
 
 def _as_array(path: Path, value: Any, num_envs: int | None) -> Array:
-    if type(value) in (float, bool, np.float32, np.float64, np.int64):
+    if type(value) in _SCALARS or (type(value) is int and value.bit_length() < 64):
         return np.asarray(value)
     if not isinstance(value, bytearray) and (ragged.text_kind(value, 0) or (num_envs and ragged.text_kind(value, 1))):
         text = np.array(value, object)

@@ -9,7 +9,7 @@ from tensorbroker._errors import Invalid
 from tensorbroker._limits import Limits
 from tensorbroker.wire import casting, deferred, header, leaves, records, refusals
 from tensorbroker.wire.casting import narrows
-from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
+from tensorbroker.wire.dtypes import EXOTIC, NAMES, STORAGE, Array
 from tensorbroker.wire.layout import Layout, Leaf, parse
 from tensorbroker.wire.selection import select as select
 from tensorbroker.wire.tree import Path, as_sendable, dotted, map_leaves, name_of, outline, to_tagged, zip_leaves
@@ -49,7 +49,14 @@ class Flat:
 
     def _add(self, path: Path, leaf: Any) -> int:
         index, remote = len(self._arrays), None
-        if type(leaf) is not np.ndarray:
+        if type(leaf) is np.ndarray:
+            if not self._cast and (
+                name := NAMES.get(leaf.dtype)
+            ):  # A model has hundreds, so they are spared the calls.
+                self._entries.append(("numpy", name, leaf.shape))
+                self._arrays.append(leaf)
+                return index
+        else:
             if self._seen is not None and leaves.is_tensor(leaf):
                 # The tensor is kept, or one that is made later could take its address.
                 first, _ = self._seen.setdefault(_identity(leaf, self._plain_types), (index, leaf))

@@ -8,9 +8,11 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, a_type
 from tensorbroker.wire import numbers, ragged
-from tensorbroker.wire.dtypes import NAMES, Array, describe
+from tensorbroker.wire.dtypes import NAMES, STORAGE, Array, describe
 from tensorbroker.wire.layout import Leaf
 from tensorbroker.wire.tree import Path, name_of
+
+_LISTS = list, tuple
 
 
 def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> tuple[tuple[int, ...], list[Array]]:
@@ -36,17 +38,18 @@ def columns_of(fields: Mapping[Path, Leaf], found: Iterable[Any], axes: int) -> 
 
 
 def _column(given: Any, path: Path, axes: int, field: Leaf) -> Array:
-    is_list = isinstance(given, list | tuple)
+    is_list = isinstance(given, _LISTS)
     if axes and (is_list or (type(given) is np.ndarray and given.dtype.hasobject and given.ndim)) and not len(given):
-        given = np.empty((0,) * axes + field.shape, bool)
+        return np.empty((0,) * axes + field.shape, STORAGE[field.dtype])
     _, dtype, array = dissect(given, path, axes)
-    if is_list and array.shape[axes:] != field.shape:
+    if array.shape[axes:] != field.shape:
+        if not is_list:
+            require_leaf(path, field, field.dtype, array.shape[axes:])
         raise Invalid(
             f"{name_of(path)} is {a_type(given)} of {len(given):,}, which makes items of shape {array.shape[axes:]}, "
             f"but the table holds an array of shape {field.shape}"
         )
-    require_leaf(path, field, field.dtype, array.shape[axes:])
-    return numbers.fit_field(array, dtype, field.dtype, path)
+    return array if dtype == field.dtype else numbers.fit_field(array, dtype, field.dtype, path)
 
 
 def dissect(leaf: Any, path: Path, axes: int) -> numbers.Numbers:

@@ -83,6 +83,8 @@ def dissect(leaf: Any) -> tuple[str, str, Array]:
     """A leaf's kind, its dtype's wire name, and its data: a view, perhaps strided, unless it was on a device."""
     if type(leaf) is np.ndarray and (name := NAMES.get(leaf.dtype)):
         return "numpy", name, leaf
+    if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
+        return "scalar", name, np.asarray(leaf)
     if is_tensor(leaf):
         return "torch", *_dissect_tensor(leaf)
     if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str | bytes):

@@ -18,23 +18,25 @@ Numbers = tuple[str, str, Array]
 
 _RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
 _SCALARS: tuple[Any, ...] = bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64
+_NUMPY_NUMBERS, _PYTHON_NUMBERS = (np.number, np.bool_), (int, float, complex)
 _DEEPEST = 32
 
 
 def dissect(given: Any, depth: int = 0) -> Numbers:
     """A number, an array of any library, or nested lists of either, as one array."""
-    if leaves.is_foreign(given):
-        given = leaves.from_foreign(given)
-    if isinstance(given, np.ndarray) and given.dtype.kind == "O":
-        given = given.tolist()
-    if isinstance(given, str | bytes) or (isinstance(given, np.ndarray) and given.dtype.kind in "UST"):
-        raise Invalid("it holds text, where numbers are needed")
-    if leaves.is_array(given) or isinstance(given, np.generic):
+    if isinstance(given, _NUMPY_NUMBERS) or leaves.is_tensor(given):
         return leaves.dissect(given)
-    if isinstance(given, int | float | complex):
+    if isinstance(given, _PYTHON_NUMBERS):
         if (array := np.asarray(given)).dtype not in NAMES:
             raise Invalid(f"{quote(given)} does not fit 64 bits")
         return "python", NAMES[array.dtype], array
+    if leaves.is_foreign(given):
+        given = leaves.from_foreign(given)
+    if isinstance(given, str | bytes) or (isinstance(given, np.ndarray) and given.dtype.kind in "UST"):
+        raise Invalid("it holds text, where numbers are needed")
+    if isinstance(given, np.ndarray | np.generic):
+        is_listed = given.dtype.kind == "O" and depth <= _DEEPEST
+        return dissect(given.tolist(), depth + 1) if is_listed else leaves.dissect(given)
     if not isinstance(given, Sequence) or depth > _DEEPEST:
         raise Invalid(f"it holds {'None' if given is None else a_type(given)}, where numbers are needed")
     if not (given and (leaves.is_tensor(given[0]) or isinstance(given[0], Sequence))) or _are_plain_rows(given):
@@ -52,10 +54,10 @@ def dissect(given: Any, depth: int = 0) -> Numbers:
 
 def plain(given: Any) -> Array:
     """The same in one of NumPy's own dtypes, which for a narrower float is float32."""
-    if leaves.is_tensor(given) and leaves.dtype_name(given.dtype) in EXOTIC:
-        given = given.float()
     _, dtype, array = dissect(np.asarray(given) if isinstance(given, np.ndarray) else given)
-    return fit(array, dtype, FLOAT32) if dtype in EXOTIC else array
+    if dtype not in EXOTIC:
+        return array
+    return plain(given.float()) if leaves.is_tensor(given) else fit(array, dtype, FLOAT32)
 
 
 def _are_plain_rows(rows: Sequence[Any]) -> bool:

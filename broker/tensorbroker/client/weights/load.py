@@ -100,8 +100,8 @@ class _Load:
                 self._hand_over(path, state)
             if problems := self._problems():
                 raise _misfit(problems)
-        paths = list(self._arrays)
         if groups := conflicts(list(self._arrays.values()), self._value):
+            paths = list(self._arrays)
             shared = [_names([paths[index] for index in group]) for group in groups]
             raise _misfit(
                 [f"elements of {names} share memory in the target, but differ in the weights" for names in shared]
