@@ -137,6 +137,12 @@ class Store(Handle, MutableMapping[str, Any]):
         layout = wanted.layout
         return layout.build(list(map(codec.as_sent, layout.leaves, codec.arrays_of(value, layout))), wanted.names)
 
+    def as_torch_store(self) -> Any:
+        """These keys as a `torch.distributed.Store`, for `init_process_group`. It lives as long as the process."""
+        from tensorbroker.client.store.torch_store import TorchStore  # It imports torch.
+
+        return TorchStore(self)
+
     def pop(self, key: str, default: Any = _RAISE) -> Any:
         """Atomic: of several clients that pop one value, one gets it."""
         while True:
