@@ -105,7 +105,10 @@ def test_a_trainers_file_holds_the_steps(rl, client, collect, tmp_path, monkeypa
             loss_module=loss,
             optimizer=torch.optim.SGD(loss.parameters(), 0.01),
             save_trainer_file=tmp_path / "trainer",
-            **{"total_frames": 30, "frame_skip": 1, "optim_steps_per_batch": 2, "progress_bar": False},
+            total_frames=30,
+            frame_skip=1,
+            optim_steps_per_batch=2,
+            progress_bar=False,
             **({"checkpoint": checkpoint()} if checkpoint else {}),
         )
         buffer = rl.ReplayBuffer(client.replay(name, capacity=20, alpha=0.6))
@@ -132,8 +135,11 @@ def test_an_algorithms_trainer_trains_on_it(rl, collect, table, algorithm, is_as
         target_net_updater=updater,
         replay_buffer=buffer,
         async_collection=is_async,
-        **{"total_frames": 1 << 30, "frame_skip": 1, "optim_steps_per_batch": 3},
-        **{"progress_bar": False, "enable_logging": False},
+        total_frames=1 << 30,
+        frame_skip=1,
+        optim_steps_per_batch=3,
+        progress_bar=False,
+        enable_logging=False,
     )
     trainer.register_op("post_steps", trainer.request_stop)
     trainer.train()

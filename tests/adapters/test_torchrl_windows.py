@@ -1,4 +1,4 @@
-"""The TorchRL buffer on tables of windows. `rl.starts` fails if any window is of steps that do not follow each other."""
+"""The TorchRL buffer on tables of windows. `rl.starts` fails if a window's steps do not follow each other."""
 
 import importlib
 

@@ -1,4 +1,4 @@
-"""What the tests of the TorchRL adapter share. Only a system test imports this, as it runs, since that takes seconds."""
+"""What the tests of the TorchRL adapter share. Importing this takes seconds, so only a running test does."""
 
 import os
 

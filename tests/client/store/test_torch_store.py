@@ -183,7 +183,7 @@ def test_a_group_is_made_again_under_one_name_by_the_same_processes_and_by_later
 
 
 @pytest.mark.system
-def test_a_rank_that_never_comes_is_torchs_timeout(run_ranks):
+def test_a_rank_that_never_comes_is_torchs_timeout_and_spoils_no_later_run(run_ranks):
     source = """
     try:
         init(seconds=0.2)
@@ -191,3 +191,4 @@ def test_a_rank_that_never_comes_is_torchs_timeout(run_ranks):
         print(error)
     """
     assert run_ranks(source, 2, ranks=[0])[0].startswith("wait timeout after 200ms")
+    assert run_ranks("\n    init(); print(total())", 2) == ["3", "3"]

@@ -1,9 +1,14 @@
 """A store as a `torch.distributed.Store`, with the behaviour of `TCPStore`.
 
 A value is kept as bytes, and a counter as an integer, which the broker adds to by itself and which reads as its digits.
+
+Gloo's addresses are the one exception. Every process group sets the same keys, and a broker outlives them, so a rank
+would dial the address that its peer had in the group before. Each rank therefore counts the rounds in which it has set
+its address, and sets and reads addresses under the number of that round.
 """
 
 import contextlib
+import re
 import time
 from collections.abc import Iterator
 from datetime import timedelta
@@ -17,8 +22,10 @@ from tensorbroker._errors import Error, Invalid, Timeout, Unavailable, a_type, q
 # Nothing tells us when it lets go, so every store lives as long as the process.
 _alive: list["TorchStore"] = []
 
+_GLOO_ADDRESS = re.compile(r"(?P<group>.*//(?:cpu|cuda)//\d+/)\d+")  # It ends in the rank.
 
-class TorchStore(dist.Store):
+
+class TorchStore(dist.Store):  # type: ignore[name-defined, misc]
     """Any thread may use it. `store` is a `tb.Store`, whose module imports this one."""
 
     timeout: timedelta
@@ -26,16 +33,19 @@ class TorchStore(dist.Store):
     def __init__(self, store: Any) -> None:
         super().__init__()
         self._store = store
+        self._rounds: dict[str, tuple[str, int]] = {}  # For each Gloo group, this has our own key and its round.
         _alive.append(self)
 
     def set(self, key: str, value: str | bytes) -> None:
+        if address := _GLOO_ADDRESS.fullmatch(key):
+            self._rounds[address["group"]] = key, self.add(f"{key} rounds", 1)
         self.multi_set([key], [value])
 
     def multi_set(self, keys: list[str], values: list[str | bytes]) -> None:
         with _torch_errors():
             if len(keys) != len(values):
                 raise Invalid(f"there are {len(keys):,} keys, but {len(values):,} values")
-            self._store.set_many({key: _as_bytes(key, value) for key, value in zip(keys, values, strict=True)})
+            self._store.set_many(dict(zip(map(self._name, keys), map(_as_bytes, keys, values), strict=True)))
 
     def get(self, key: str) -> bytes:
         return self.multi_get([key])[0]
@@ -50,7 +60,7 @@ class TorchStore(dist.Store):
 
     def check(self, keys: list[str]) -> bool:
         with _torch_errors():
-            return all(key in self._store for key in keys)
+            return all(self._name(key) in self._store for key in keys)
 
     def add(self, key: str, value: int) -> int:
         with _torch_errors():
@@ -116,10 +126,30 @@ class TorchStore(dist.Store):
         for key in keys:
             try:
                 left = max(began + seconds - time.monotonic(), 0) if seconds else None
-                values.append(self._store.wait(key, timeout=left))
+                values.append(self._store.wait(self._name(key), timeout=left))
+            except KeyboardInterrupt:
+                self._leave_round(key)
+                raise
             except Timeout:
-                raise Timeout(f"wait timeout after {seconds * 1000:.0f}ms: nobody has set {quote(key)}") from None
+                message = f"wait timeout after {seconds * 1000:.0f}ms: nobody has set {quote(self._name(key))}"
+                if self._leave_round(key):
+                    message += "; if every rank has started, delete() the store, which an earlier run has upset"
+                raise Timeout(message) from None
         return values
+
+    def _name(self, key: str) -> str:
+        """The key in the broker."""
+        joined = (address := _GLOO_ADDRESS.fullmatch(key)) and self._rounds.get(address["group"])
+        return f"{key} round {joined[1]}" if joined else key
+
+    def _leave_round(self, awaited: str) -> bool:
+        """Takes this rank out of a group that has not formed, if the key is of one, so that it can be tried again."""
+        if not (joined := (address := _GLOO_ADDRESS.fullmatch(awaited)) and self._rounds.pop(address["group"], None)):
+            return False
+        key, number = joined
+        self.delete_key(f"{key} round {number}")
+        self._store.compare_set(f"{key} rounds", number, number - 1)
+        return True
 
 
 def _restore(store: Any, timeout: timedelta) -> TorchStore:
