@@ -155,7 +155,9 @@ def test_keys_that_the_first_steps_lacked_are_dropped_with_a_warning(rl, buffer)
     buffer.extend(rl.steps(range(2)))
     with pytest.warns(UserWarning, match="does not store 'logits'"):
         buffer.extend(rl.steps(range(2), logits=torch.zeros(2)))
-    assert len(buffer) == 4
+    with pytest.warns(UserWarning, match="only some members of a lazy stack have 'logits'"):
+        buffer.extend([rl.steps([0])[0], rl.steps([1], logits=torch.zeros(1))[0]])
+    assert len(buffer) == 6
 
 
 def test_bad_input_is_named_and_changes_nothing(rl, table, buffer):

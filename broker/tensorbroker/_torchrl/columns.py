@@ -5,12 +5,21 @@ A nested TensorDict with batch dimensions of its own, such as one of agents, get
 takes no bytes, and its shape tells those dimensions to a learner that has never seen what the writers were given.
 """
 
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, is_tensor_collection, is_tensorclass, lazy_stack
+from tensordict import (
+    LazyStackedTensorDict,
+    NonTensorData,
+    NonTensorStack,
+    TensorDict,
+    is_tensor_collection,
+    is_tensorclass,
+    lazy_stack,
+)
 
 import tensorbroker as tb
 
@@ -69,7 +78,10 @@ def name_of(key: Key) -> str:
 
 
 def _walk(data: Any, path: Key, axes: int, count: int, ragged: Collection[str]) -> Iterator[tuple[Key, Any]]:
-    for name in data.keys():  # noqa: SIM118 - A TensorDict iterates over its batch.
+    names = list(data.keys())
+    if partial := ", ".join(sorted(name_of((*path, name)) for name in _all_names(data).difference(names))):
+        warnings.warn(f"only some members of a lazy stack have {partial}, which a table cannot store", stacklevel=1)
+    for name in names:
         key = (*path, name)
         if ".".join(key) in ragged:
             yield key, _objects([torch.as_tensor(step.get(name)) for step in _steps(data, axes)])
@@ -89,6 +101,13 @@ def _walk(data: Any, path: Key, axes: int, count: int, ragged: Collection[str]) 
             if value.ndim > data.ndim:
                 yield (*key, BATCH_SIZE), torch.empty(count, *value.batch_size[axes:], 0, dtype=torch.uint8)
             yield from _walk(value, key, axes, count, ragged)
+
+
+def _all_names(data: Any) -> set[str]:
+    """A lazy stack's own keys are only those that all its members share."""
+    if isinstance(data, LazyStackedTensorDict):
+        return {name for member in data.tensordicts for name in _all_names(member)}
+    return set(data.keys())
 
 
 def _steps(data: Any, axes: int) -> list[Any]:
