@@ -148,7 +148,7 @@ class ReplayBuffer:
     @property
     def write_count(self) -> int:
         """The steps that all writers have added to the table, evicted ones too."""
-        return self._uncounted + _inserted(self._replay)
+        return self._uncounted + self._replay.inserted
 
     def empty(self, empty_write_count: bool = True) -> None:
         """Deletes the table, for every process. A handle that has a capacity makes it again."""
@@ -252,7 +252,7 @@ class ReplayBuffer:
         return data, info
 
     def _load(self, path: Path, write_count: int) -> None:
-        if _inserted(self._replay):
+        if self._replay.inserted:
             warnings.warn(
                 f"table {self._replay.name!r} keeps the steps that it has, and the saved ones are not loaded; "
                 "to replace them, call empty() first",
@@ -261,18 +261,7 @@ class ReplayBuffer:
         else:
             self._replay.load(path, timeout=self._timeout)
             vars(self).pop("_settings", None)
-        self._uncounted = max(write_count - _inserted(self._replay), 0)
-
-
-def _inserted(replay: tb.Replay) -> int:
-    """How many steps a table has ever taken, on all its shards.
-
-    This is the one use here of what is private. No public call of a table tells it, and a table leads to no client.
-    """
-    backend = replay._local()
-    backend.catch_up(None)
-    pages = (backend.ask(shard, "scan", None, start=0, count=0, size=0) for shard in range(len(backend.states)))
-    return sum(page.result.get("end", 0) for page in pages)
+        self._uncounted = max(write_count - self._replay.inserted, 0)
 
 
 def _real_rows(columns: _columns.Columns, count: int) -> Any:

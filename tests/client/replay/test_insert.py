@@ -204,3 +204,13 @@ def test_a_background_failure_raises_once_at_any_handle_of_the_table(client):
     with pytest.raises(tb.Finished):
         attached.flush()
     creator.flush()
+
+
+def test_inserted_counts_every_writers_items_and_the_evicted(client):
+    assert client.replay("absent").inserted == 0
+    replay = client.replay("t", capacity=9)
+    replay.insert(numbered(0, 20))
+    replay.stream().extend(numbered(20, 25))
+    assert (replay.inserted, len(replay)) == (25, 9)
+    replay.delete()
+    assert replay.inserted == 0

@@ -153,6 +153,15 @@ class Replay(Handle):
         passed = header.loads(data, "the settings") if (data := self._address["settings"]) else {}
         saving.load(self._local(), passed, is_first_use, Path(path), timeout)
 
+    @property
+    def inserted(self) -> int:
+        """How many items the table has ever taken, from all writers and on all shards. Evicted ones count too."""
+        backend = self._local()
+        backend.catch_up(None)
+        backend.raise_failure()
+        bounds = [backend.ask(shard, "scan", None, start=0, count=0, size=0) for shard in range(len(backend.states))]
+        return sum(call.result.get("end", 0) for call in bounds)
+
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""
         return self._local().count()
