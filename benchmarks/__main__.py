@@ -29,6 +29,7 @@ from benchmarks import (
     partition,
     pixels,
     relays,
+    sb3,
     scaling,
     sequences,
     shards,
@@ -67,7 +68,8 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "monitoring": monitoring.run,
     "stalls": stalls.run,
     "load": load.run,
-    **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong", "r2d2")},
+    "sb3": sb3.run,
+    **{name: functools.partial(training.run, name) for name in ("cartpole", "acer", "minatar", "pong", "r2d2", "dpg")},
 }
 
 

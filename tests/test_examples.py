@@ -1,5 +1,6 @@
 """Each example starts its own broker and checks its own result."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -7,8 +8,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-ARGUMENTS = {"dqn": ["20"]}  # enough updates to publish new weights, though not to learn
-SLOW = {"hindsight", "ppo"}  # These train until they have learned.
+ARGUMENTS = {"dqn": ["20"], "sb3_actors": ["150"]}  # enough updates to publish new weights, though not to learn
+SLOW = {"hindsight", "ppo", "sb3_actors"}  # These train until they have learned, or import a large library.
+NEEDS = {"sb3_actors": "stable_baselines3"}
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 
 
@@ -17,6 +19,8 @@ EXAMPLES = sorted(ROOT.glob("examples/*.py"))
     [pytest.param(path, id=path.stem, marks=[pytest.mark.system] if path.stem in SLOW else []) for path in EXAMPLES],
 )
 def test_an_example_runs_cleanly(example, tmp_path):
+    if example.stem in NEEDS and importlib.util.find_spec(NEEDS[example.stem]) is None:
+        pytest.skip(f"needs {NEEDS[example.stem]}")
     command = [sys.executable, example, *ARGUMENTS.get(example.stem, [])]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,0 +1,54 @@
+"""The `py` blocks of the pages on SB3 run."""
+
+import signal
+
+import pytest
+
+from tests.adapters import sb3_fixtures
+from tests.helpers import PATIENCE, posix_only, start_python, until
+from tests.test_docs import FENCED, ROOT
+
+pytestmark = pytest.mark.system
+kit = sb3_fixtures.kit
+
+
+def blocks(page):
+    return [block["code"] for block in FENCED.finditer((ROOT / "docs" / page).read_text("utf-8"))]
+
+
+def test_the_blocks_of_the_page_run(kit, client, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("sb3.md")), {})
+    assert (len(client.replay("pendulum")), len(client.replay("resumed"))) == (120, 170)
+
+
+@posix_only
+def test_ten_lines_add_two_actors_that_follow_the_learner(kit, client, namespace, tmp_path):
+    def following():
+        assert process.poll() is None, process.stderr.read()
+        clients = client.stats(namespace=namespace)["clients"]
+        writers = {each["pid"] for each in clients if each["items_in"] > 150 and not each["items_out"]}
+        return writers if len(writers) == 2 else None
+
+    source = blocks("recipes/sb3-actors.md")[0]
+    assert source.count("# new\n") == 10
+    (script := tmp_path / "train.py").write_text(source)
+    with start_python(script, cwd=tmp_path) as process:
+        try:
+            actors = until(following)  # An actor passes 150 steps only by loading three versions.
+        finally:
+            process.send_signal(signal.SIGINT)
+            process.communicate(timeout=PATIENCE)  # The actors hold the pipes until they have ended too.
+    assert process.pid not in actors
+    assert client.weights("policy").subscribe().latest().version >= 3
+
+
+def test_an_actor_takes_the_learners_statistics(kit, client):
+    exec(blocks("recipes/sb3-actors.md")[1], variables := {})
+    learner, actor = (kit.model(kit.environments(normalize=True), seed=seed) for seed in (0, 1))
+    actor.env.training = False
+    client.weights("policy").publish(variables["shared"](learner.learn(20)))
+    client.weights("policy").subscribe().load_into(variables["shared"](actor), wait=True)
+    obs = kit.SPACES["box"].sample()
+    actions = [model.predict(model.env.normalize_obs(obs), deterministic=True)[0] for model in (learner, actor)]
+    assert (actions[0] == actions[1]).all()
