@@ -1,20 +1,27 @@
 """Stable-Baselines3 through `tensorbroker.sb3`: whether it learns, how fast, and in how much memory.
 
-Learning is `examples/sb3_actors.py`, timed as a whole command. Speed is that of `learn()` with SB3's default settings
-and one torch thread, after 1,000 steps without updates; the two buffers take turns, each time with a new model. Memory
-is the growth of the resident sets of a fresh process and its broker, while DQN plays Pong at random under
+Learning is `examples/sb3_actors.py`, timed as a whole command. It evaluates 30 episodes every 500 steps, and
+stops at the first evaluation that reaches the goal.
+
+Speed is that of `learn()` with SB3's default settings and one torch thread, after 1,000 steps without updates. The two
+buffers take turns, each time with a new model.
+
+Memory is the growth of the resident sets of a fresh process and its broker, while DQN plays Pong at random under
 `VecFrameStack`, over the transitions that it stored.
 """
 
 import functools
 import importlib.util
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -24,8 +31,8 @@ from benchmarks.harness.figures import Effort, Row, Skipped, per_second, spread
 from benchmarks.harness.timing import processes, results
 from benchmarks.harness.workloads import ROOT
 
-_GOAL, _MOST_STEPS = -200, 15_000
-_SPEEDS = {("SAC", "Pendulum-v1"): 1000, ("DQN", "CartPole-v1"): 10_000}  # So many steps are timed.
+_GOAL, _MOST_STEPS, _SEEDS = -200, 15_000, 2
+_SPEEDS = {("SAC", "Pendulum-v1"): 600, ("DQN", "CartPole-v1"): 8000}  # So many steps are timed.
 _WARM_UP, _KEPT = 1000, 0.85
 _OURS, _OWN, _OPTIMIZED = "the adapter", "SB3's own buffer", "SB3's own with optimize_memory_usage"
 _PONG_STEPS = {_OURS: 30_000, _OWN: 5000, _OPTIMIZED: 5000}  # SB3's own are arrays, which grow evenly.
@@ -34,7 +41,12 @@ _PONG_STEPS = {_OURS: 30_000, _OWN: 5000, _OPTIMIZED: 5000}  # SB3's own are arr
 def run(effort: Effort) -> Iterator[Row]:
     if importlib.util.find_spec("stable_baselines3") is None:
         raise Skipped("stable-baselines3 is not installed")
-    for seed in range(effort.runs):
+    with tempfile.TemporaryDirectory() as logs, mock.patch.dict(os.environ, SB3_LOGDIR=logs):
+        yield from _rows(effort)  # Each learn() would otherwise leave a folder behind.
+
+
+def _rows(effort: Effort) -> Iterator[Row]:
+    for seed in range(min(effort.runs, _SEEDS)):
         yield _learning(effort.pick(_MOST_STEPS, quick=100), seed)
     with tb.serve() as broker, processes([functools.partial(Trainer, broker.address)]) as start:
         for (algorithm, env), steps in _SPEEDS.items():

@@ -1,5 +1,6 @@
 """SB3's SAC on Pendulum, with two more actor processes. Usage: python examples/sb3_actors.py [STEPS] [SEED]"""
 
+import contextlib
 import multiprocessing
 import os
 import sys
@@ -29,7 +30,8 @@ def act(steps, seed):
     torch.set_num_threads(1)
     model, sub = make_model(seed), tb.connect().weights("policy").subscribe()
     model.gradient_steps = 0
-    model.learn(steps, EveryNTimesteps(50, ConvertCallback(lambda *_: sub.load_into(model.policy, wait=True))))
+    with contextlib.suppress(tb.Finished):
+        model.learn(steps, EveryNTimesteps(50, ConvertCallback(lambda *_: sub.load_into(model.policy, wait=True))))
 
 
 def learn(steps, seed):
@@ -53,7 +55,8 @@ if __name__ == "__main__":
         for actor in actors:
             actor.start()
         learn(steps, seed)
+        with tb.connect() as client:
+            client.finish()  # The actors' next step, or their wait for weights, raises tb.Finished.
         for actor in actors:
-            assert not actor.exitcode, "an actor has failed"
-            actor.terminate()
             actor.join()
+            assert actor.exitcode == 0

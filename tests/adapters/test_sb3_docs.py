@@ -43,12 +43,14 @@ def test_ten_lines_add_two_actors_that_follow_the_learner(kit, client, namespace
     assert client.weights("policy").subscribe().latest().version >= 3
 
 
-def test_an_actor_takes_the_learners_statistics(kit, client):
+@pytest.mark.parametrize("algorithm", ["DQN", "SAC", "TD3"])
+def test_an_actor_takes_the_learners_policy_and_statistics(kit, client, algorithm):
     exec(blocks("recipes/sb3-actors.md")[1], variables := {})
-    learner, actor = (kit.model(kit.environments(normalize=True), seed=seed) for seed in (0, 1))
+    actions = "discrete" if algorithm == "DQN" else "box"
+    learner, actor = (kit.model(kit.environments("box", actions, normalize=True), algorithm, seed=n) for n in (0, 1))
     actor.env.training = False
     client.weights("policy").publish(variables["shared"](learner.learn(20)))
     client.weights("policy").subscribe().load_into(variables["shared"](actor), wait=True)
     obs = kit.SPACES["box"].sample()
-    actions = [model.predict(model.env.normalize_obs(obs), deterministic=True)[0] for model in (learner, actor)]
-    assert (actions[0] == actions[1]).all()
+    assert (actor.env.normalize_obs(obs) == learner.env.normalize_obs(obs)).all()
+    assert (actor.policy.parameters_to_vector() == learner.policy.parameters_to_vector()).all()

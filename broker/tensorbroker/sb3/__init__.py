@@ -41,6 +41,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
     optimize_memory_usage: changes nothing, since each frame of an image is stored once anyway.
     """
 
+    name: str | None
+    address: str | Sequence[str] | None
+    namespace: str | None
+    capacity: int
+    n_steps: int
+    gamma: float
+    _adds: int
+    _transitions: Transitions
+    _table: Table
+
     def __init__(
         self,
         buffer_size: int,

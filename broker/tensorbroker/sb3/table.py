@@ -119,8 +119,9 @@ class Table:
             size = len(replay)
         except tb.Invalid as error:
             raise tb.Invalid(
-                f"{error}. Models share a table only if their buffer_size, spaces and n_steps are the same: give this "
-                "one another name in replay_buffer_kwargs, or remove the table with model.replay_buffer.reset()"
+                f"this model cannot use the table {replay.name!r}: {error}. Models share a table only if their "
+                "buffer_size, spaces and n_steps are the same: give this one another name in replay_buffer_kwargs, or "
+                "remove the table with model.replay_buffer.reset()"
             ) from None
         if self.carried is not None and size:
             _log.warning("replay %r holds %d transitions, so an unpickled buffer's are not added", replay.name, size)

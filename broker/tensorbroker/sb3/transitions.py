@@ -40,7 +40,7 @@ class Transitions:
         self.frames: dict[str, int] = {}
         for key, space in parts.items():
             for name in _field("obs", key), _field("next_obs", key):
-                self.step[name] = np.zeros((envs, *get_obs_shape(space)), space.dtype)  # type: ignore[arg-type]
+                self.step[name] = np.zeros((envs, *get_obs_shape(space)), space.dtype)
                 if dimensions := _frame_dimensions(space, self.step[name][0]):
                     self.frames[name] = dimensions
         action_dtype = np.float32 if action_space.dtype == np.float64 else action_space.dtype
