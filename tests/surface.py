@@ -3,6 +3,7 @@
 Whatever is optional has a line of its own, so that a compatible change only ever adds lines.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -51,6 +52,7 @@ def observe():
         stats = until(lambda: (now := client.stats())["departed"] and now)
         sections = {
             "Python": _python(made),
+            "Adapters": _adapters(),
             "Commands": _commands("tensorbroker", cli.main),
             "Environment variables": _variables(),
             "Configuration keys": _configuration(),
@@ -106,6 +108,19 @@ def _python(made):
     yield from _signature("tb.NStep", tb.NStep)  # the one class that users construct
     for name, returned in zip(("stream()", "scan()[]"), made[-2:], strict=True):  # These classes have no public name.
         yield from _members(f"tb.Replay.{name}", returned)
+
+
+def _adapters():
+    """Read from their source, since their libraries may not be installed."""
+    for module in "sb3", "torchrl":
+        source = ast.parse(Path(tb.__file__).with_name(module).joinpath("__init__.py").read_text("utf-8"))
+        (buffer,) = (node for node in source.body if getattr(node, "name", None) == "ReplayBuffer")
+        for node in buffer.body:
+            if isinstance(node, ast.FunctionDef) and (node.name == "__init__" or not node.name.startswith("_")):
+                name = f"tensorbroker.{module}.ReplayBuffer.{node.name}"
+                yield name if node.decorator_list else f"{name}({', '.join(each.arg for each in node.args.args[1:])})"
+                for option, default in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True):
+                    yield f"{name}(..., {option.arg}={ast.unparse(default)})"
 
 
 def _members(prefix, instance):

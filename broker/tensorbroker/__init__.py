@@ -1,6 +1,6 @@
 """A ZeroMQ daemon between reinforcement-learning actors and their learners: replay, queues, a store and weights.
 
-The names below are the whole public interface. Every submodule is private.
+The names below are the public interface. Every submodule is private, but for the adapters `sb3` and `torchrl`.
 Each is imported at its first use, so that the command line can start without NumPy and ZeroMQ.
 """
 

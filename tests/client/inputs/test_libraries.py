@@ -1,5 +1,7 @@
 """The real JAX, TensorDict and gevent."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -49,9 +51,18 @@ def test_jax_arrays_come_back_as_numpy_on_every_path(shared_broker, namespace, c
         check(host)
         with pytest.raises(tb.Invalid, match=r"'rng'.*key_data"):
             client.store()["k"] = {"rng": jax.random.key(0)}
+        print("checked")
     """
-    done = run_script(script, shared_broker.address, namespace)
-    assert done.returncode == 0, done.stderr
+    assert run_script(script, shared_broker.address, namespace).stdout == "checked\n"
+
+
+def test_the_guide_for_jax_runs(shared_broker, namespace, client):
+    pytest.importorskip("ml_dtypes")
+    guide = (Path(__file__).parents[3] / "docs" / "migrating.md").read_text("utf-8")
+    block = guide.split("## From JAX")[1].split("```py\n")[1].split("```")[0]
+    start = "import sys, tensorbroker as tb\nclient = tb.connect(sys.argv[1], namespace=sys.argv[2])\n"
+    done = run_script(f"{start}{block}print(params['dense']['kernel'].dtype)", shared_broker.address, namespace)
+    assert done.stdout == "bfloat16\n"
 
 
 def batch_of(tensordict, count=2):

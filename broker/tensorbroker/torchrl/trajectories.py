@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import tensorbroker as tb
-from tensorbroker._torchrl.columns import Columns, Key, rows_of, tree_of
+from tensorbroker.torchrl.columns import Columns, Key, rows_of, tree_of
 
 TRAJ_IDS, DONE = ("collector", "traj_ids"), ("next", "done")
 INDEX, STEP_IDS = ("index",), ("step_ids",)

@@ -22,7 +22,7 @@ try:
 except ModuleNotFoundError as _error:
     raise ModuleNotFoundError(f"{_error}; pip install 'tensorbroker[torchrl]'", name=_error.name) from None
 
-from tensorbroker._torchrl import columns as _columns, trajectories as _trajectories
+from tensorbroker.torchrl import columns as _columns, trajectories as _trajectories
 
 __all__ = ["ReplayBuffer"]
 
