@@ -156,10 +156,10 @@ def connect(
     shm: whether large values may use shared memory on the broker's host.
     numpy: whether tensors come back as NumPy arrays.
     """
-    if (monkey := sys.modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+    if (monkey := sys.modules.get("gevent.monkey")) and any(map(monkey.is_module_patched, ("threading", "queue"))):
         raise Invalid(
-            "gevent has made threads into greenlets, and a client needs a real thread for its sockets; "
-            "use monkey.patch_all(thread=False)"
+            "gevent has patched threading or queue, and a client needs real threads for its sockets; "
+            "use monkey.patch_all(thread=False, queue=False)"
         )
     if address is None:
         address = os.environ.get("TENSORBROKER_ADDRESS") or DEFAULT

@@ -14,7 +14,7 @@ import numpy as np
 from tensorbroker._errors import Invalid
 from tensorbroker.client.step_fields import Leaves, batched, conformed, name, require_same_branches, take_apart
 from tensorbroker.wire import Array
-from tensorbroker.wire.tree import Path, as_branch, map_leaves
+from tensorbroker.wire.tree import Path, as_batch, as_branch, map_leaves
 
 _MODES = {"nextstep": "next_step", "samestep": "same_step", "disabled": "disabled"}
 _FIELDS = ("obs", "action", "reward", "next_obs", "discount")
@@ -99,7 +99,7 @@ class NStep:
             `reward` (the discounted sum, float32), `next_obs`, `discount` (float32; gamma to the number of steps
             summed, or 0 after termination) and the extras, under their own names.
         """
-        first, last = _name_fields(obs, action, next_obs, extras, next_extras)
+        first, last = _name_fields(obs, action, next_obs, extras, next_extras, self._num_envs is not None)
         (first, starts), (last, ends) = take_apart(first, self._num_envs), take_apart(last, self._num_envs)
         terminated = self._flags("terminated", terminated)
         done, reward = terminated | self._flags("truncated", truncated), self._rewards(reward)
@@ -214,7 +214,12 @@ def _forms(leaves: Leaves) -> dict[Path, tuple[tuple[int, ...], np.dtype[Any]]]:
 
 
 def _name_fields(
-    obs: Any, action: Any, next_obs: Any, extras: Mapping[str, Any] | None, next_extras: Mapping[str, Any] | None
+    obs: Any,
+    action: Any,
+    next_obs: Any,
+    extras: Mapping[str, Any] | None,
+    next_extras: Mapping[str, Any] | None,
+    is_batch: bool,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The fields that a transition takes from its first step, and those that it takes from its last."""
     first, last = {"obs": obs, "action": action}, {"next_obs": next_obs}
@@ -223,7 +228,7 @@ def _name_fields(
             continue
         if not isinstance(named := as_branch(more), Mapping):
             raise Invalid(f"{argument} must be a dict of named fields, not {type(more).__name__}")
-        for key, tree in named.items():
+        for key, tree in (as_batch(named) if is_batch else named).items():
             if key in _FIELDS or key in first:
                 raise Invalid(f"{argument} has {key!r}, which is already a field of the transition; rename it")
             fields[key] = tree

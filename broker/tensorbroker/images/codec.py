@@ -11,7 +11,7 @@ neither shared nor compressed.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import cramjam
 import lz4.block
@@ -206,7 +206,7 @@ def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> Non
         pieces: list[Any] = [_LZ4_END] * (2 * len(places) + 2)
         prefixes = (lengths | (lengths == size) * _LZ4_RAW).astype("<u4").view("V4")
         pieces[0], pieces[1:-1:2], pieces[2::2] = _LZ4_START, prefixes.tolist(), [copy[a:b] for a, b in bounds]
-        cramjam.lz4.decompress_into(b"".join(pieces), flat)
+        cramjam.lz4.decompress_into(b"".join(pieces), cast(Any, flat))
         return
     rows: Any = flat.reshape(-1, size)
     for (start, end), row in zip(bounds, rows, strict=True):

@@ -32,7 +32,7 @@ _ARRAYS = "observations", "next_observations", "actions", "rewards", "dones", "t
 _OF_THE_MODEL = "name", "address", "namespace", "capacity", "buffer_size", "n_envs", "gamma"
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
     """Stands in for SB3's `ReplayBuffer`, `DictReplayBuffer` and `NStepReplayBuffer`. It connects at its first use.
 
     name: the table, by default "experience". Buffers with the same name share their transitions.
@@ -45,6 +45,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
     address: str | Sequence[str] | None
     namespace: str | None
     capacity: int
+    buffer_size: int
+    n_envs: int
+    handle_timeout_termination: bool
     n_steps: int
     gamma: float
     _adds: int
@@ -156,7 +159,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise tb.Invalid(f"this buffer was saved in format {state['format']}, by a newer release of tensorbroker")
         if zlib.crc32(state["file"]) != state["checksum"]:
             raise tb.Invalid("this saved buffer is damaged")
-        vars(self).update(state["attributes"])
+        self.__dict__.update(state["attributes"])
         self._start()
         contents = Contents(state["file"], state["newest"])
         if (current := _buffer_being_replaced()) is None:
@@ -165,20 +168,20 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if (saved := self._transitions.describe()) != (own := current._transitions.describe()):
             raise tb.Invalid(f"the saved buffer has other spaces or n_steps than the model: {saved}, against {own}")
         current._table.replace(contents)
-        vars(self).update({name: getattr(current, name) for name in _OF_THE_MODEL})
+        self.__dict__.update({name: getattr(current, name) for name in _OF_THE_MODEL})
         self._transitions, self._table = self._new_transitions(), current._table
 
     def __copy__(self) -> Self:
         """Another buffer on the same table. It needs no broker, and copies no transitions."""
         other = object.__new__(type(self))
-        vars(other).update(self._attributes())
+        other.__dict__.update(self._attributes())
         other._start()
         other._table.carried = self._table.carried
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         memo[id(self)] = other = self.__copy__()
-        vars(other).update(copy.deepcopy(self._attributes(), memo))
+        other.__dict__.update(copy.deepcopy(self._attributes(), memo))
         return other
 
     def _start(self) -> None:

@@ -73,3 +73,8 @@ def require_leaf(path: Path, field: Leaf, dtype: str, shape: tuple[int, ...]) ->
         raise Invalid(f"{name_of(path)} has dtype {describe(dtype)}, but the table holds {describe(field.dtype)}")
     if shape != field.shape:
         raise Invalid(f"{name_of(path)} has items of shape {shape}, but the table holds {field.shape}")
+
+
+def is_row(node: Any) -> bool:
+    """Whether it is a list or a plain tuple of numbers."""
+    return type(node) in _LISTS and bool(node) and isinstance(node[0], int | float | np.number | np.bool_)

@@ -1,17 +1,17 @@
 """The fields of a table, from the first tree that is written to it, or from `like=`.
 
 A list may be a branch or a column. It is a column if its entries could not be columns themselves, as numbers and
-strings cannot. A list of arrays is a branch, unless the lengths of the other columns say otherwise.
+strings cannot. A list of arrays is a branch, unless the lengths of the other columns say otherwise, or those too are
+lists.
 """
 
 import contextlib
-import functools
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Invalid, quote
+from tensorbroker._errors import Invalid, log, quote
 from tensorbroker._limits import Limits
 from tensorbroker.wire import fitting, header, leaves, numbers, ragged
 from tensorbroker.wire.codec import Flat
@@ -23,19 +23,25 @@ from tensorbroker.wire.tree import Path, as_branch, as_sendable, dotted, find_co
 def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str] = (), like: bool = False) -> Schema:
     """The schema of the items in a tree whose leaves have so many leading axes. In `like`, every list is a branch."""
 
-    def is_column(lists_of_arrays: bool, path: Path, node: Any) -> bool:
-        if dotted(path) in ragged_names or _is_text(node, path, axes):
-            return True
-        return not like and (_holds_only_items(node, axes) or (lists_of_arrays and _stacks(node)))
+    def read(stacked: tuple[type, ...]) -> tuple[Any, dict[Path, Any]]:
+        """The tree and its columns, if sequences of these types are columns where they hold arrays of one shape."""
 
-    found: dict[Path, Any] = {}
-    skeleton = find_columns(tree, functools.partial(is_column, False), found, axes > 0)
-    has_lists = any(isinstance(node, list | tuple) and _holds_only_items(node, axes) for node in found.values())
-    if axes and (has_lists or not _agree(found)):
-        stacked: dict[Path, Any] = {}
-        other = find_columns(tree, functools.partial(is_column, True), stacked, True)
-        if len(stacked) > 1 and _agree(stacked):
-            skeleton, found = other, stacked
+        def is_column(path: Path, node: Any) -> bool:
+            if dotted(path) in ragged_names or _is_text(node, path, axes):
+                return True
+            return not like and (_holds_only_items(node, axes) or (isinstance(node, stacked) and _stacks(node)))
+
+        columns: dict[Path, Any] = {}
+        return find_columns(tree, is_column, columns, axes > 0), columns
+
+    skeleton, found = read(())
+    listed = tuple({type(node) for node in found.values() if _is_sequence(node) and _holds_only_items(node, axes)})
+    for stacked in () if not axes else [listed] if len(_lengths(found)) == 1 else [(list,), (list, tuple)]:
+        if len((other := read(stacked))[1]) > 1 and len(_lengths(other[1])) == 1:
+            skeleton, found = other
+            break
+    if axes:
+        _warn_of_rows(skeleton, _lengths(found))
     if unknown := set(ragged_names).difference(map(dotted, found)):
         raise Invalid(
             f"ragged names {quote(min(unknown))}, which is not among the fields {quote([*map(dotted, found)])}"
@@ -79,6 +85,8 @@ def _is_sequence(node: Any) -> bool:
 
 def _dimensions(leaf: Any) -> int | None:
     """Those of an array, and 0 for a number. Anything else has None."""
+    if leaf is None:  # It stands among numbers, and will be named as the fault.
+        return 0
     if as_branch(leaf) is None:
         with contextlib.suppress(Invalid):
             return numbers.dissect(leaf)[2].ndim
@@ -86,15 +94,25 @@ def _dimensions(leaf: Any) -> int | None:
 
 
 def _stacks(node: Any) -> bool:
-    if isinstance(node, list) and node and all(map(_dimensions, node)):
+    if node and all(map(_dimensions, node)):
         with contextlib.suppress(Invalid):
             return bool(numbers.dissect(node))
     return False
 
 
-def _agree(found: dict[Path, Any]) -> bool:
-    """Whether all the columns are equally long."""
+def _lengths(found: dict[Path, Any]) -> set[int]:
+    """Those of the columns. There are none if anything is no column."""
     try:
-        return len({len(leaves.from_foreign(each) if leaves.is_foreign(each) else each) for each in found.values()}) < 2
+        return {len(leaves.from_foreign(each) if leaves.is_foreign(each) else each) for each in found.values()}
     except (TypeError, ValueError, RuntimeError):
-        return False
+        return set()
+
+
+def _warn_of_rows(skeleton: Any, lengths: set[int]) -> None:
+    for path, (node, _) in nodes_of(skeleton).items():
+        if path and isinstance(node, list) and len(node) > 1 and lengths == {len(node)}:
+            log.warning(
+                "the list %s is as long as its batch, but each of its entries becomes a field of the table; "
+                "if they are the batch's items, stack them",
+                name_of(path),
+            )

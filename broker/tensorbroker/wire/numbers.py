@@ -1,5 +1,6 @@
 """Numbers as users have them, in the dtype that is wanted. Floats are rounded, and no other change is allowed."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -41,7 +42,9 @@ def dissect(given: Any, depth: int = 0) -> Numbers:
         raise Invalid(f"it holds {'None' if given is None else a_type(given)}, where numbers are needed")
     if not (given and (leaves.is_tensor(given[0]) or isinstance(given[0], Sequence))) or _are_plain_rows(given):
         try:
-            if (array := np.asarray(given)).dtype in NAMES:
+            array = np.asarray(given)
+            # NumPy makes floats of integers that it finds no one dtype for.
+            if array.dtype in NAMES and not (array.dtype == float and (np.abs(array) >= 1 << 53).any()):
                 return "numpy", NAMES[array.dtype], array
         except (ValueError, TypeError, RuntimeError):  # The way below says why.
             pass
@@ -66,18 +69,19 @@ def _are_plain_rows(rows: Sequence[Any]) -> bool:
 
 
 def unify(parts: Sequence[Numbers]) -> tuple[str, str, list[Array]]:
-    """Some arrays in one dtype: the first of the highest kind if that holds them all, and else a wider one."""
+    """Some arrays in one dtype: the first of the highest kind that holds them all, or else a wider one."""
     typed = [part for part in parts if part[0] != "python"] or parts
     kind = "torch" if typed[0][0] == "torch" else "numpy"
     dtypes = list(dict.fromkeys(dtype for _, dtype, _ in (*typed, *parts)))
-    chosen = max(dtypes, key=lambda dtype: _RANKS[_arithmetic(dtype).kind])
-    try:
-        return kind, chosen, [fit(array, dtype, chosen) for _, dtype, array in parts]
-    except Invalid:
-        wider = np.result_type(*map(_arithmetic, dtypes))
-        if _RANKS[wider.kind] > _RANKS[_arithmetic(chosen).kind]:  # No integer holds both int64 and uint64.
-            raise
-    return kind, NAMES[wider], [fit(array, dtype, NAMES[wider]) for _, dtype, array in parts]
+    rank = max(_RANKS[_arithmetic(dtype).kind] for dtype in dtypes)
+    wider = NAMES[
+        np.result_type(*map(_arithmetic, dtypes))
+    ]  # For int64 and uint64 this is a float, which is no choice.
+    *choices, last = [dtype for dtype in (*dtypes, wider) if _RANKS[_arithmetic(dtype).kind] == rank]
+    for chosen in choices:
+        with contextlib.suppress(Invalid):
+            return kind, chosen, [fit(array, dtype, chosen) for _, dtype, array in parts]
+    return kind, last, [fit(array, dtype, last) for _, dtype, array in parts]
 
 
 def _arithmetic(dtype: str) -> np.dtype[Any]:

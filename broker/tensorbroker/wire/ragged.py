@@ -51,7 +51,7 @@ def infer(node: Any, axes: int, path: Path) -> Leaf:
         raise Invalid(
             f"{name_of(path)} is ragged, and an empty list has no dtype to fix it with; pass an array, or like="
         )
-    kind, dtype, array = max(found, key=lambda each: each[2].size > 0)
+    kind, dtype, (array, *_) = numbers.unify([each for each in found if each[2].size] or found)
     field = Leaf(kind, dtype, (0, *array.shape[1:]), 0, ragged=True)
     if not is_sound(field):
         raise Invalid(

@@ -24,14 +24,19 @@ _named_tuple: Any = collections.namedtuple  # A type checker would want the fiel
 
 
 def is_named_tuple(node: Any) -> bool:
-    return type(node) is not tuple and isinstance(node, tuple) and hasattr(node, "_fields") and hasattr(node, "_make")
+    return type(node) is not tuple and isinstance(node, tuple) and bool(fields_of(node))
+
+
+def fields_of(node: Any) -> tuple[str, ...]:
+    """Those of `namedtuple`, and of the tuples that C makes, such as the result of `torch.max`."""
+    return tuple(getattr(node, "__match_args__", ())) if hasattr(node, "_make") or hasattr(node, "n_fields") else ()
 
 
 def pack_names(found: Iterable[tuple[tuple[Any, ...], Any]]) -> bytes:
     """The names of some named tuples, each given with its path."""
     paths = collections.defaultdict(list)
     for path, node in found:
-        paths[type(node).__name__, tuple(node._fields)].append([_plain_key(key) for key in path])
+        paths[type(node).__name__, fields_of(node)].append([_plain_key(key) for key in path])
     return header.dumps([(*names, each) for names, each in paths.items()])
 
 
@@ -103,6 +108,8 @@ class Entries(Mapping[str, Any]):
 
     def __init__(self, owner: Any, batch: bool = False) -> None:
         self.owner, self._batch, self._keys = owner, batch, list(owner.keys())
+        if partial := _all_keys(owner).difference(self._keys):
+            raise _uneven(min(partial))
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._keys:
@@ -111,9 +118,7 @@ class Entries(Mapping[str, Any]):
         try:
             found = self.owner.get(key)
         except (RuntimeError, KeyError):
-            raise Invalid(
-                f"the parts of a lazy stack differ in {quote(key)}; send them as a list, from unbind(0)"
-            ) from None
+            raise _uneven(key) from None
         if self._batch and isinstance(found, str | bytes):  # A tensorclass has already unwrapped it.
             return np.full(tuple(self.owner.batch_size), found, object)
         if not tensordict.utils.is_non_tensor(found):
@@ -125,3 +130,17 @@ class Entries(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._keys)
+
+
+def _all_keys(owner: Any) -> set[str]:
+    """A lazy stack's own keys are only those that all its parts share."""
+    if isinstance(owner, sys.modules["tensordict"].LazyStackedTensorDict):
+        return {key for part in owner.tensordicts for key in _all_keys(part)}
+    return set(owner.keys())
+
+
+def _uneven(key: str) -> Invalid:
+    return Invalid(
+        f"the parts of a lazy stack differ in {quote(key)}; send each part by itself. "
+        "A table takes them through a stream, if it is made with ragged= for a length that varies"
+    )

@@ -21,7 +21,9 @@ def unsendable(leaf: Any, reason: object = None) -> Invalid:
     if reason is not None:
         return Invalid(f"{a_type(leaf)} cannot be made a NumPy array: {first_line(reason)}")
     if torch is not None and isinstance(leaf, torch.nn.Module):
-        return Invalid(f"{a_type(leaf)} can be published as weights; anywhere else, send its state_dict()")
+        return Invalid(
+            f"{a_type(leaf)} can be published as weights; anywhere else, send its state_dict(), before any quantizing"
+        )
     return Invalid(
         f"{a_type(leaf)} cannot be sent, as nothing is pickled; trees are dicts, lists, tuples and dataclasses "
         "of arrays, tensors, numbers, strings, bytes and None"

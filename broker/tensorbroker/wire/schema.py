@@ -17,7 +17,16 @@ from tensorbroker.wire.codec import Revive, as_numpy, as_sent
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
 from tensorbroker.wire.leaves import is_array
-from tensorbroker.wire.tree import Path, as_branch, dotted, find_columns, flatten, name_of
+from tensorbroker.wire.tree import (
+    Path,
+    as_branch,
+    dotted,
+    find_columns,
+    flatten,
+    name_of,
+    named_tuples_in,
+    require_order,
+)
 from tensorbroker.wire.value import ArraySpec, Value
 
 
@@ -85,6 +94,7 @@ class Schema:
         ]
         self.ragged = {index: leaf for index, leaf in enumerate(self.fields.values()) if leaf.ragged}  # By column.
         self._branches = {path[:depth] for path in found for depth in range(len(path))}
+        self._named = named_tuples_in(layout.build([None] * len(found), tuple_names))
         self.names = [dotted(path) for path in self.fields]
         self.item_bytes = sum(column.nbytes for column in self.columns)  # This leaves out the ragged fields.
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)
@@ -123,8 +133,7 @@ class Schema:
             if axes == 1 and set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
                 return (len(found[0]),), found
         else:
-            by_path: dict[Path, Any] = {}
-            skeleton = find_columns(tree, self._is_column, by_path, axes > 0)
+            skeleton, by_path = self._columns_in(tree, axes)
             if by_path.keys() != self.fields.keys():
                 raise self._misfit(skeleton, "in the batch" if axes else "in the step")
             found = [by_path[path] for path in self.fields]
@@ -141,6 +150,7 @@ class Schema:
         if self._keys and type(step) is dict:
             found = [step.get(key) for key in self._keys] if len(step) == len(self._keys) else []
         else:
+            require_order(self._named, step)
             by_path = flatten(step)
             found = [by_path.get(path) for path in self.fields] if len(by_path) == len(self.fields) else []
         for index, (leaf, (dtype, shape, fits)) in enumerate(zip(found, self._exact, strict=False)):
@@ -155,8 +165,7 @@ class Schema:
 
     def take_part(self, tree: Any, axes: int) -> tuple[tuple[int, ...], dict[int, Array]]:
         """Like `take`, for a tree that has only some of the fields. The keys are the indices of their columns."""
-        by_path: dict[Path, Any] = {}
-        skeleton = find_columns(tree, self._is_column, by_path, axes > 0)
+        skeleton, by_path = self._columns_in(tree, axes)
         if not by_path or not by_path.keys() <= self.fields.keys():
             raise self._misfit(skeleton, "in the update", whole=False)
         indices = {path: index for index, path in enumerate(self.fields) if path in by_path}
@@ -180,11 +189,26 @@ class Schema:
     def _skeleton(self) -> Any:
         return self._layout.build([np.empty(0)] * len(self.fields))
 
-    def _is_column(self, path: Path, node: Sequence[Any]) -> bool:
-        """A list where the table has a field is a column, unless it holds dicts. So is one that is no branch there."""
-        if path in self.fields:
-            return not (node and isinstance(as_branch(node[0]), Mapping))
-        return path not in self._branches and bool(node) and as_branch(node[0]) is None and not is_array(node[0])
+    def _columns_in(self, tree: Any, axes: int) -> tuple[Any, dict[Path, Any]]:
+        def is_column(path: Path, node: Sequence[Any]) -> bool:
+            """A list is a column where the table has a field, unless it holds dicts. Elsewhere, one is a misfit."""
+            if path in self.fields:
+                return not (node and isinstance(as_branch(node[0]), Mapping))
+            if not node or is_array(node[0]) or isinstance(as_branch(node[0]), Mapping):
+                return False
+            if path not in self._branches:
+                return True
+            # The rows of a list must not pass for the columns of a branch.
+            if axes and isinstance(node, list) and all(map(fitting.is_row, node)):
+                raise Invalid(
+                    f"{name_of(path)} is a list of rows, but the table has a field for each of a row's entries; "
+                    "pass tuple(zip(*rows)), or create the table with an array there in like="
+                )
+            return False
+
+        require_order(self._named, tree)
+        found: dict[Path, Any] = {}
+        return find_columns(tree, is_column, found, axes > 0), found
 
     def _misfit(self, given: Any, place: str, *, whole: bool = True) -> Invalid:
         """The error for a tree whose paths are not the table's."""

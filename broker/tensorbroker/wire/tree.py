@@ -8,6 +8,7 @@ In the tagged form a mapping is a dict, a small scalar is itself, and anything e
 `["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -30,7 +31,7 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.wire.leaves import array_types, dissect, from_foreign, is_array, is_foreign
-from tensorbroker.wire.records import Classes, Entries, Fields, is_named_tuple, is_tensordict
+from tensorbroker.wire.records import Classes, Entries, Fields, fields_of, is_named_tuple, is_tensordict
 
 Path = tuple[Any, ...]
 BranchOf = Callable[[Any], Any]
@@ -88,6 +89,11 @@ def as_sendable(leaf: Any, path: Path) -> Any:
     return leaf.tolist() if isinstance(leaf, np.ndarray) and leaf.dtype.kind in LISTED else leaf
 
 
+def as_batch(branch: Any) -> Any:
+    """A branch in which text has the leading axes that arrays have. Only a TensorDict's lacks them otherwise."""
+    return Entries(branch.owner, batch=True) if type(branch) is Entries else branch
+
+
 def can_set(branch: Any) -> bool:
     """Whether a child of this branch may be replaced."""
     return not branch.is_frozen if isinstance(branch, Fields) else isinstance(branch, MutableMapping | MutableSequence)
@@ -135,6 +141,24 @@ def nodes_of(tree: Any, branch_of: BranchOf = as_branch, path: Path = ()) -> dic
     return found
 
 
+def named_tuples_in(tree: Any) -> dict[Path, tuple[str, ...]]:
+    """The fields of each, by its path."""
+    return {path: fields_of(node) for path, (node, _) in nodes_of(tree).items() if is_named_tuple(node)}
+
+
+def require_order(known: dict[Path, tuple[str, ...]], tree: Any) -> None:
+    """Tuples are matched by position, so this refuses one that has the `known` fields in another order."""
+    for path, fields in known.items():
+        node = tree
+        with contextlib.suppress(LookupError, TypeError):  # The caller will find that the paths differ.
+            for key in path:
+                node = as_branch(node)[key]
+            if is_named_tuple(node) and (own := fields_of(node)) != fields and set(own) == set(fields):
+                raise Invalid(
+                    f"{name_of(path)} has the fields {quote(own)}, which must be in the order {quote(fields)}"
+                )
+
+
 def find_arrays(tree: Any, also: Callable[[Any], bool], depth: int = 0) -> list[Any]:
     """The arrays, and the nodes that `also` picks. This builds no paths, and so is many times faster than `walk`."""
     if also(tree) or is_array(tree):
@@ -172,8 +196,9 @@ def map_leaves(
 def _plain(branch: Any, children: dict[Any, Any]) -> Any:
     if type(branch) is dict or not isinstance(branch, _SEQUENCES):
         return children
-    make = list if isinstance(branch, list) else branch._make if is_named_tuple(branch) else tuple  # type: ignore[attr-defined]
-    return make(children.values())
+    if is_named_tuple(branch):
+        return _same_type(branch, children)
+    return list(children.values()) if isinstance(branch, list) else tuple(children.values())
 
 
 def _same_type(branch: Any, children: dict[Any, Any]) -> Any:
@@ -204,7 +229,7 @@ def find_columns(
         if isinstance(branch, _SEQUENCES) and not is_named_tuple(branch) and is_column(path, branch):
             found[path] = tree
             return _COLUMN
-        branch = Entries(tree, batch) if type(branch) is Entries else branch
+        branch = as_batch(branch) if batch else branch
     children = {}
     for key, child in _children(branch, len(path)):
         if type(child) is np.ndarray:

@@ -98,8 +98,8 @@ def test_a_tensordict_is_a_step_an_update_and_an_observation(client, tensordict)
     replay.update(next(replay.scan(2)).ids, batch.select("next").apply(lambda each: each + 5))
     assert next(replay.scan(8)).data["next"]["reward"].tolist() == [5, 6, 1]
     flags = torch.zeros(2, 1, dtype=torch.bool)
-    steps = tb.NStep(n=1, num_envs=2).add(batch, [0, 1], torch.ones(2, 1), batch, flags, flags, batch.select("next"))
-    assert (list(steps["obs"]["mission"]), steps["next"]["reward"].tolist()) == (["go", "go"], [0, 1])
+    steps = tb.NStep(n=1, num_envs=2).add(batch, [0, 1], torch.ones(2, 1), batch, flags, flags, batch.exclude("obs"))
+    assert list(steps["obs"]["mission"]) == list(steps["mission"]) == ["go", "go"]
 
 
 def test_tensordicts_are_stacked_and_a_collate_function_may_make_one(client, tensordict):
@@ -114,11 +114,12 @@ def test_tensordicts_are_stacked_and_a_collate_function_may_make_one(client, ten
     assert (batch.batch_size, batch["next", "reward"].device.type) == ((2,), "meta")
 
 
-def test_a_lazy_stack_whose_parts_differ_is_refused(client, tensordict):
-    lazy = tensordict.lazy_stack([tensordict.TensorDict({"a": torch.ones(size)}) for size in (1, 2)])
-    with pytest.raises(tb.Invalid, match=r"differ in 'a'.*unbind\(0\)"):
+@pytest.mark.parametrize(("other", "cause"), [({"a": [1, 2]}, "differ in 'a'"), ({"a": [1], "b": 1}, "differ in 'b'")])
+def test_a_lazy_stack_whose_parts_differ_is_refused(client, tensordict, other, cause):
+    lazy = tensordict.lazy_stack([tensordict.TensorDict({"a": [1]}), tensordict.TensorDict(other)])
+    with pytest.raises(tb.Invalid, match=f"{cause}; send each part by itself"):
         client.store()["k"] = lazy
-    client.store()["k"] = lazy.unbind(0)
+    client.store()["k"] = lazy[1]
 
 
 @pytest.mark.parametrize("published", ["module", "tensordict", "params"])
@@ -151,17 +152,19 @@ def test_a_lazy_stack_is_no_target(client, tensordict):
     assert client.weights("w").subscribe().load_into(lazy.contiguous(), wait=True) == 1
 
 
-@pytest.mark.parametrize(("threads", "printed"), [(True, "patch_all(thread=False)"), (False, "[1, 2, 3]")])
-def test_gevents_threads_are_refused_and_the_remedy_works(threads, printed):
+@pytest.mark.parametrize("options", ["", "thread=False", remedy := "thread=False, queue=False"])
+def test_gevents_threads_are_refused_and_the_remedy_works(options):
     pytest.importorskip("gevent")
     script = f"""
         from gevent import monkey
-        monkey.patch_all(thread={threads})
+        monkey.patch_all({options})
         import gevent, numpy as np, tensorbroker as tb
 
         def work(number):
-            client.replay("t", capacity=8).insert(np.ones((1, 100_000)))
-            next(client.replay("t").batches(2))
+            client.replay("t", capacity=8, frames={{"x": 2}}).insert({{"x": np.ones((1, 100, 100))}})
+            with client.replay("t").batches(32) as batches:
+                for _ in range(20):
+                    next(batches)
             client.queue(str(number), capacity=1).put(number, wait=False)
             return client.queue(str(number)).pop()
 
@@ -172,4 +175,4 @@ def test_gevents_threads_are_refused_and_the_remedy_works(threads, printed):
             print(error)
     """
     done = run_script(script)
-    assert printed in done.stdout and not done.stderr
+    assert ("[1, 2, 3]" if options == remedy else f"patch_all({remedy})") in done.stdout and not done.stderr

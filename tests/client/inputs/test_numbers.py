@@ -111,6 +111,9 @@ def shapes(tree):
         ({"a": [np.ones(2)] * 2, "b": np.ones(2)}, {"a": ["2", "2"], "b": "2"}),
         ({"a": [np.ones(3)] * 2, "b": np.ones(2)}, {"a": "2 3", "b": "2"}),
         ({"a": [np.ones(2)] * 2, "b": [1, 2]}, {"a": "2 2", "b": "2"}),
+        (((np.ones(2),) * 2, (1, 2)), ["2 2", "2"]),
+        (((np.ones(3),) * 2, [1, 2]), ["2 3", "2"]),
+        (((np.ones(2),) * 2, [1, 2]), [["2", "2"], "2"]),
         ({"a": [np.ones(3)] * 2, "b": [1, 2, 3]}, {"a": ["3", "3"], "b": "3"}),
         ({"a": [torch.ones(3, requires_grad=True)] * 2, "b": [torch.tensor(1)] * 2}, {"a": "2 3", "b": "2"}),
     ],
@@ -132,6 +135,35 @@ def test_in_a_step_a_list_is_an_array_and_in_like_a_branch(client):
     assert shapes(client.replay("like").sample(3).data) == {"list": ["3", "3"], "tuple": ["3", "3"]}
 
 
+@pytest.mark.parametrize("entry", [np.ones(2), {"p": np.ones(2)}], ids=str)
+def test_a_branch_that_is_as_long_as_its_batch_gets_a_warning(client, caplog, entry):
+    client.replay("longer", capacity=8).insert({"o": [entry] * 3, "r": np.ones(2)})
+    for _ in range(2):
+        client.replay("t", capacity=8).insert({"o": [entry] * 2, "r": np.ones(2)})
+    assert [line.startswith("the list 'o' is as long as its batch") for line in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_rows_are_not_taken_for_the_columns_of_a_branch(client, kind):
+    replay, rows = client.replay("t", capacity=8, like={"o": kind([0, 0])}), [kind([1, 2]), kind([3, 4])]
+    with pytest.raises(tb.Invalid, match=r"'o' is a list of rows.*tuple\(zip\(\*rows\)\)"):
+        replay.insert({"o": rows})
+    replay.insert({"o": tuple(zip(*rows, strict=True))})
+    assert next(replay.scan(8)).data["o"][0].tolist() == [1, 3]
+
+
+def test_long_integers_in_a_list_stay_exact(client):
+    columns = {"a": [5, (1 << 63) + 1], "b": [(1 << 53) + 1, np.uint64(5)]}
+    replay = client.replay("t", capacity=8, like={"a": np.uint64(0), "b": 0})
+    replay.insert(columns)
+    assert {key: each.tolist() for key, each in next(replay.scan(8)).data.items()} == columns
+
+
+def test_a_ragged_field_takes_a_dtype_that_holds_its_first_batch(client):
+    (replay := client.replay("t", capacity=8, ragged="a")).insert({"a": [[1, 2], [], [0.5]]})
+    assert [each.tolist() for each in next(replay.scan(8)).data["a"]] == [[1, 2], [], [0.5]]
+
+
 def test_empty_lists_are_an_empty_batch(client):
     replay = client.replay("t", capacity=8, like={"obs": np.zeros(3), "reward": 0.0})
     replay.insert({"obs": [], "reward": ()})
@@ -145,6 +177,8 @@ def test_empty_lists_are_an_empty_batch(client):
 def test_a_list_that_is_no_column_is_named(client, column, cause):
     with pytest.raises(tb.Invalid, match=f"^'x'.*{cause}"):
         client.replay("t", capacity=8, like={"x": 0}).insert({"x": column})
+    with pytest.raises(tb.Invalid, match=r"^'x': it holds None"):
+        client.replay("new", capacity=8).insert({"x": [0.5, None]})
 
 
 @pytest.mark.parametrize(
@@ -172,7 +206,7 @@ def test_a_stacked_batch_refuses_integers_that_no_dtype_holds(client):
     queue = client.queue("q", capacity=8)
     queue.put(np.int64(-1))
     queue.put(np.uint64((1 << 64) - 1))
-    with pytest.raises(tb.Invalid, match="does not fit int64"), queue.batches(2) as batches:
+    with pytest.raises(tb.Invalid, match="does not fit"), queue.batches(2) as batches:
         next(batches)
     assert len(queue) == 2
 

@@ -89,6 +89,39 @@ def test_a_table_of_plain_tuples_takes_named_ones(as_batches):
     assert type(as_batches(tuple(steps()), steps())) is tuple
 
 
+def test_the_same_fields_in_another_order_are_refused(client):
+    swapped = collections.namedtuple("Step", "reward obs")
+    replay, queue, weights = client.replay("t", capacity=8), client.queue("q", capacity=8), client.weights("w")
+    stream, one, other = replay.stream(), {"a": Step(np.ones(1), np.ones(1))}, {"a": swapped(np.ones(1), np.ones(1))}
+    for item in one, other:
+        queue.put(item)
+    for _ in range(2):
+        stream.add(one)
+    weights.publish(one)
+    calls = (
+        lambda: replay.insert(other),
+        lambda: stream.add(other),
+        lambda: next(queue.batches(2)),
+        lambda: weights.subscribe().load_into(other, wait=True),
+    )
+    for call in calls:
+        with pytest.raises(tb.Invalid, match=r"'a' has the fields \('reward', 'obs'\), which must be in the order"):
+            call()
+
+
+def test_rows_of_one_form_with_other_names_are_not_stacked_blindly(client):
+    swapped, queue = collections.namedtuple("Step", "reward obs"), client.queue("q", capacity=8)
+    for make in Step, swapped, Step, swapped:
+        queue.put(make(1, 2))
+    queue.pop(), queue.pop()
+    with pytest.raises(tb.Invalid, match="must be in the order"):
+        next(queue.batches(2))
+
+
+def test_torchs_own_named_results_keep_their_fields(as_value):
+    assert as_value(torch.eye(2).max(0)).indices.tolist() == [0, 1]
+
+
 def test_like_names_the_fields_of_windows_after_a_reset_too(client):
     replay = client.replay("t", capacity=8, length=2, like=Step(np.zeros(3), 0))
     for _ in range(2):

@@ -128,6 +128,24 @@ def test_extra_state_is_replaced_whatever_it_was(load, empty):
     assert load(nn.Sequential(Remembering({})), target)[0].memory == {}
 
 
+@pytest.mark.parametrize("empty", [{}, {"seen": torch.zeros(1)}], ids=str)
+def test_extra_state_comes_whole_under_any_spelling(load, empty):
+    source = nn.Sequential(Remembering({"seen": torch.tensor([(1 << 24) + 1]), "history": []}))
+    for tree in {"net": {"0": source[0].state_dict()}}, nn.ModuleDict({"net": source}):
+        target = load(tree, {"net": nn.Sequential(Remembering(dict(empty)))})["net"][0]
+        assert (target.memory["seen"].item(), target.memory["history"]) == ((1 << 24) + 1, [])
+
+
+def test_extra_state_that_fits_keeps_its_tensors(load):
+    held = torch.zeros(2)
+    assert load(Remembering([torch.ones(2)]), Remembering([held])).memory[0] is held and held.all()
+
+
+def test_a_state_may_lack_the_count_of_batches(load):
+    state = {key: each + 1 for key, each in nn.BatchNorm1d(1).state_dict().items() if key != "num_batches_tracked"}
+    assert load(state, nn.BatchNorm1d(1)).running_mean == 1
+
+
 def test_a_module_that_refuses_is_put_back_lazy_parts_and_all(load):
     target = nn.Sequential(nn.LazyLinear(2), Remembering({"a": 1}))
     before = target[1].weight.clone()
@@ -144,10 +162,11 @@ def test_a_module_may_resize_its_buffers_as_it_loads(load):
     assert same(source, load(source, target))
 
 
-def test_a_module_may_rename_keys_as_it_loads(load):
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_module_may_rename_keys_as_it_loads(load, strict):
     source = nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 2)))
     target = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
-    load(source, nn.DataParallel(target))
+    load(source, nn.DataParallel(target), strict=strict)
     assert torch.equal(source(torch.ones(2)), target(torch.ones(2)))
     with pytest.raises(tb.Invalid, match="unknown"):
         load({**source.state_dict(), "0.unknown": torch.ones(1)}, target)

@@ -11,7 +11,16 @@ from tensorbroker.wire import NAMES, Array, Leaf, Limits, Revive, Value, leaves,
 from tensorbroker.wire.codec import as_sent, decode, dissect_at
 from tensorbroker.wire.dtypes import STORAGE
 from tensorbroker.wire.form import form_of
-from tensorbroker.wire.tree import Path, as_sendable, map_leaves, name_of, outline, zip_leaves
+from tensorbroker.wire.tree import (
+    Path,
+    as_sendable,
+    map_leaves,
+    name_of,
+    named_tuples_in,
+    outline,
+    require_order,
+    zip_leaves,
+)
 
 
 class _Unstacked:
@@ -43,8 +52,12 @@ def stack(values: Sequence[Value], runs: Runs, limits: Limits, buffers: Buffers,
             (value.view(start, value.size - start), count)
             for value, (_, count, start) in zip(values, runs, strict=True)
         ]
-        return form_of(data, limits).stack(rows, buffers.take, revive)
+        if (form := form_of(data, limits)).has_one_name(rows):
+            return form.stack(rows, buffers.take, revive)
     items = items_in(values, runs, limits, _unstacked)
+    if named := named_tuples_in(items[0]):
+        for item in items:
+            require_order(named, item)
     stacked = {path: _stack_leaves(path, nodes, buffers, revive) for path, nodes in zip_leaves(items)}
     return map_leaves(lambda path, _: stacked[path], items[0])
 

@@ -111,7 +111,9 @@ class SingleBroker(Backend[Description]):
         if table is None or table.settings is not self._state.settings:
             opened, shared = self.open(deadline), self._state.settings  # Opening also checks the handle's settings.
             settings = shared if shared is not None and shared == opened else opened
-            self._table = table = Description(settings, self._address, self.connection.status.limits)
+            self._table = table = Description(
+                settings, self._address, self.connection.status.limits, self._state.tuple_names
+            )
         return table
 
     def insert(

@@ -22,9 +22,9 @@ class Pace(enum.Enum):
 class Description:
     """A table as its broker last described it. Only its cache of headers changes, a key at a time."""
 
-    def __init__(self, settings: Settings, address: Header, limits: Limits) -> None:
+    def __init__(self, settings: Settings, address: Header, limits: Limits, tuple_names: bytes | None = None) -> None:
         self.settings, self._address, data = settings, address, settings["like"]
-        self.schema = schema_of(data, limits) if data else None
+        self.schema = schema_of(data, limits, tuple_names) if data else None
         self.codec = codec_for(self.schema, settings["frames"], settings["compress"]) if self.schema else None
         self.images = self.codec if self.codec and self.codec.groups else None
         self.length: int | None = settings.get("length")

@@ -25,7 +25,7 @@ class _ShardedDescription(Description):
 
     def __init__(self, settings: Settings, parts: TableParts) -> None:
         limits, count = parts.cluster.first.status.limits, len(parts.addresses)
-        super().__init__(settings, parts.addresses[0], limits)
+        super().__init__(settings, parts.addresses[0], limits, parts.states[0].tuple_names)
         shares = [share_of(settings | {"shard": (index, count)}) for index in range(count)]
         self.shares = [Description(*each, limits) for each in zip(shares, parts.addresses, strict=True)]
         seed = settings.get("seed")

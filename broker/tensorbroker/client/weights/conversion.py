@@ -11,9 +11,12 @@ from tensorbroker._errors import Invalid, a_type
 from tensorbroker.client.weights.destination import Stored
 from tensorbroker.wire import NAMES, Value, casting, codec, leaves, numbers
 from tensorbroker.wire.dtypes import EXOTIC, wire_name
+from tensorbroker.wire.tree import outline, zip_leaves
 
 UNQUANTIZED = "load into a float model, and quantize a copy of that"
-IMMUTABLE = "another library's arrays cannot be filled in place: take latest().data, or load into NumPy copies of them"
+IMMUTABLE = (
+    "another library's arrays cannot be filled in place: take latest().data, or load into NumPy copies from np.array"
+)
 
 
 def for_array(target: Any, source: Any, value: Value) -> Stored:
@@ -65,3 +68,17 @@ def for_other(current: Any, source: Any, value: Value) -> Any:
     array = casting.widened(array) if source.leaf.dtype == casting.BFLOAT16 else array
     number = leaves.revive("scalar", NAMES[array.dtype] if array.dtype.kind == "f" else source.leaf.dtype, array.copy())
     return number if isinstance(current, np.generic) else number.item()
+
+
+def are_alike(target: Any, source: Any) -> bool:
+    """Whether filling a tree would make it equal to a part of the weights, with its empty branches and its dtypes."""
+    return all(_is_like(*pair) for _, pair in zip_leaves([target, source]))
+
+
+def _is_like(target: Any, source: Any) -> bool:
+    if outline(target) != outline(source):
+        return False
+    form = source.form if type(source) is Stored else None
+    if form is None or not leaves.is_array(target):
+        return form is None and not leaves.is_array(target)
+    return bool(source.leaf.cast or leaves.dtype_name(target.dtype) == form[0])

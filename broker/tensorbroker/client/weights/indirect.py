@@ -55,7 +55,7 @@ class ModuleState:
 
     def loads_itself(self, key: str) -> bool:
         """Whether the module has code of its own for this entry."""
-        return key.endswith(EXTRA_STATE) or bare((key,)).startswith(self._loaders)
+        return bare((key,)).startswith(self._loaders)
 
     @functools.cached_property
     def _loaders(self) -> tuple[str, ...]:
@@ -83,7 +83,7 @@ class ModuleState:
                 with contextlib.suppress(Invalid):  # A buffer outside the state may be anything, and is not written.
                     self._undo.append(_undoing(array))
 
-    def load(self, instead: dict[str, Any] | None = None) -> None:
+    def load(self, instead: dict[str, Any] | None = None, *, strict: bool = True) -> None:
         """Hands the module its state, as that now stands."""
         entries = self.plain | (self.handed if instead is None else instead)
         own_keys = {plain_key(self.module, key): key for key in self._state}
@@ -94,7 +94,9 @@ class ModuleState:
                 state[own_keys.get(key) or _spelled_like(key, own_keys)] = entry
         frozen = any(not _is_uninitialized(tensor) and tensor.is_inference() for tensor in self._live)
         with sys.modules["torch"].inference_mode() if frozen else contextlib.nullcontext():
-            self.module.load_state_dict(state, **({} if self._is_strict else {"strict": False}))
+            self.module.load_state_dict(
+                state, **({} if self._is_strict and (strict or not self.handed) else {"strict": False})
+            )
 
     def restore(self) -> None:
         for path, leaf, holder in self._slots:

@@ -10,7 +10,7 @@ from tensorbroker._errors import Invalid, a_type, quote
 from tensorbroker.client.weights import conversion
 from tensorbroker.client.weights.destination import Destination, Stored, destination, plain_destination, write
 from tensorbroker.client.weights.indirect import ABSENT, EXTRA_STATE, ModuleState
-from tensorbroker.client.weights.matching import match
+from tensorbroker.client.weights.matching import bare, match
 from tensorbroker.client.weights.overlap import conflicts
 from tensorbroker.client.weights.state_dict import around_modules, is_module
 from tensorbroker.wire import Limits, Value, codec, leaves, mismatch
@@ -27,9 +27,13 @@ from tensorbroker.wire.tree import (
     flatten,
     map_leaves,
     name_of,
+    named_tuples_in,
     nodes_of,
+    require_order,
     walk,
 )
+
+_OPTIONAL = "num_batches_tracked"  # Torch lets a state lack this, as older ones do.
 
 
 def anchors(target: Any) -> list[Any]:
@@ -57,17 +61,21 @@ def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None
     keyed = only is not None and isinstance(named, Mapping) and any(key in named for key in only)
     if only and named and keyed:
         target = {key: named[key] for key in only if key in named}
-    bare = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
-    _Load(target, *_sources(value.layout, limits, only, bare), value, strict).run()
+    alone = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
+    layout = parse(value.layout, limits)
+    names = bytes(value.view(layout.offsets[-1], layout.leaves[-1].nbytes)) if layout.has_names else None
+    tree, sources, tuples = _sources(value.layout, limits, only, alone, names)
+    require_order(tuples, target)
+    _Load(target, tree, sources, value, strict).run()
 
 
 @functools.lru_cache(maxsize=16)
-def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, bare: bool) -> tuple[Any, dict[Path, Any]]:
-    """The tree of the weights, and its leaves by their paths."""
+def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, alone: bool, names: bytes | None) -> Any:
+    """The tree of the weights, its leaves by their paths, and the fields of its named tuples."""
     layout = parse(data, limits)
-    tree = select(layout.build(list(map(Stored, layout.leaves, layout.offsets))), only)
-    tree = tree[only[0]] if only and bare else tree
-    return tree, flatten(tree)
+    tree = select(layout.build(list(map(Stored, layout.leaves, layout.offsets)), names), only)
+    tree = tree[only[0]] if only and alone else tree
+    return tree, flatten(tree), named_tuples_in(tree) if names else {}
 
 
 class _Load:
@@ -79,13 +87,13 @@ class _Load:
         self._arrays: dict[Path, Destination] = {}
         self._others: list[Slot] = []  # These are the other leaves, each with its new value.
         self._faults: dict[Path, str] = {}
-        self._missing: list[Path] = []
+        self._missing: dict[Path, None] = {}
         self._unexpected: list[Path] = []  # These paths are the weights'.
         slots = walk(target, self._branch_of)
         self._pairs: dict[Path, Path] = {}
         if len(slots) != len(sources) or [slot for slot in slots if slot[0] not in sources]:
             self._pairs = match([slot[0] for slot in slots], sources)
-            self._missing = [slot[0] for slot in slots if slot[0] not in self._pairs]
+            self._missing = {slot[0]: None for slot in slots if slot[0] not in self._pairs}
             taken = set(self._pairs.values())
             self._unexpected = [path for path in sources if path not in taken]
             slots = [slot for slot in slots if slot[0] in self._pairs]
@@ -95,9 +103,8 @@ class _Load:
     def run(self) -> None:
         misfits = self._problems() if self._faults or self._missing or self._unexpected else None
         modules = self._modules() if misfits is not None or any(each.is_indirect for each in self._states) else {}
-        if misfits is not None:
-            for path, state in modules.items():
-                self._hand_over(path, state)
+        if modules or misfits is not None:
+            self._hand_over(modules)
             if problems := self._problems():
                 raise _misfit(problems)
         if groups := conflicts(list(self._arrays.values()), self._value):
@@ -149,27 +156,30 @@ class _Load:
             except Invalid as error:
                 self._faults[path] = f"{name_of(path)} {error}"
 
-    def _hand_over(self, at: Path, state: ModuleState) -> None:
-        """Leaves each entry that does not fit to the module's own code, where it has any for that entry."""
-        nodes, depth = nodes_of(self._tree), len(at)
-        sent = branch if isinstance(branch := nodes.get(at, (None, None))[1], dict) else {}
-        twins = match([(key,) for key in state.plain], [(key,) for key in sent])
-        unfit = {path[depth] for path in (*self._faults, *self._missing) if path[:depth] == at}
-        unused = {path[depth] for path in self._unexpected if path[:depth] == at and len(path) > depth}
-        entries: dict[str, Path | None] = {}
-        for key in state.plain:
-            twin = twins.get((key,))
-            if key in unfit or (twin and twin[0] in unused):
-                source = at + twin if twin else self._pairs.get((*at, key))
-                entries |= {key: source} if source or self._strict else {}
-        if self._strict:
-            entries |= {key: (*at, key) for key in unused - {twin[0] for twin in twins.values()} if type(key) is str}
-        for key, source in entries.items():
-            if state.loads_itself(key):
-                state.handed[key] = (
-                    ABSENT if source is None else self._copy(nodes[source][0], key.endswith(EXTRA_STATE))
-                )
-                self._forget((*at, key), source)
+    def _hand_over(self, modules: dict[Path, ModuleState]) -> None:
+        """Leaves each entry that does not fit to its module's own code, where that has any for the entry."""
+        nodes = {path: node for path, (node, _) in nodes_of(self._tree).items()} if modules else {}
+        entries = {(*at, key): state for at, state in modules.items() for key in state.plain}
+        extras = match(*([path for path in each if dotted(path).endswith(EXTRA_STATE)] for each in (entries, nodes)))
+
+        def hand(state: ModuleState, path: Path, source: Path | None) -> None:
+            state.handed[path[-1]] = ABSENT if source is None else self._copy(nodes[source], as_sent=path in extras)
+            self._forget(path, source)
+
+        for path, state in entries.items():
+            if path in extras:
+                is_faulty = any(_is_below(fault, [path]) for fault in self._faults)
+                if is_faulty or not conversion.are_alike(state.plain[path[-1]], nodes[extras[path]]):
+                    hand(state, path, extras[path])
+            elif path in self._missing and dotted(path).endswith(_OPTIONAL):
+                self._forget(path, None)
+            elif (path in self._faults or (self._strict and path in self._missing)) and state.loads_itself(path[-1]):
+                hand(state, path, None if path in self._missing else self._pairs.get(path, path))
+        for at, state in modules.items():
+            prefix = bare((*at, ""))
+            for source in [source for source in self._unexpected if bare(source).startswith(prefix)]:
+                if (key := bare(source).removeprefix(prefix)) not in state.plain and state.loads_itself(key):
+                    hand(state, (*at, key), source)
 
     def _copy(self, tree: Any, as_sent: bool) -> Any:
         def revive(path: Path, leaf: Any) -> Any:
@@ -189,7 +199,7 @@ class _Load:
         self._arrays = {own: each for own, each in self._arrays.items() if not _is_below(own, [path])}
         self._faults = {own: each for own, each in self._faults.items() if not _is_below(own, [path])}
         self._others = [slot for slot in self._others if not _is_below(slot[0], [path])]
-        self._missing = [own for own in self._missing if not _is_below(own, [path])]
+        self._missing = {own: None for own in self._missing if not _is_below(own, [path])}
         self._unexpected = [own for own in self._unexpected if source is None or not _is_below(own, [source])]
 
     def _problems(self) -> list[str]:
@@ -204,7 +214,7 @@ class _Load:
         places = "in the weights", "in the target"
         causes = mismatch.compare(sent, self._target, places, lambda node: states.get(id(node), as_branch(node))).causes
         problems = causes[:4] if is_idle else []
-        problems += [f"the weights lack {_names(self._missing)}"] if self._missing else []
+        problems += [f"the weights lack {_names(list(self._missing))}"] if self._missing else []
         problems += [f"the target lacks {_names(self._unexpected)}"] if self._unexpected else []
         return problems + (faults or (["they have no key in common"] if is_idle else ["strict=False loads the rest"]))
 
@@ -221,7 +231,7 @@ class _Load:
         self._write(arrays, others)
         for state in modules.values():
             try:
-                state.load()
+                state.load(strict=self._strict)
             except Exception as error:  # The module's own code may raise anything.
                 for written in modules.values():
                     written.restore()
