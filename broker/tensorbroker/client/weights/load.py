@@ -1,7 +1,7 @@
 """Fills a module or a tree in place from a version of weights. Nothing is written until everything can be."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -123,10 +123,9 @@ class _Load:
             self._states.append(ModuleState(node))
             return self._states[-1].plain
         branch = as_branch(node)
-        if type(branch) is Entries and any(
-            leaves.is_tensor(each) and each is not branch[key] for key, each in branch.items()
-        ):
-            raise _misfit([f"{a_type(node)} gives out copies of its tensors; load into its contiguous()"])
+        for key, child in branch.items() if type(branch) is Entries else ():
+            if leaves.is_tensor(child) and child is not branch[key]:
+                raise _misfit([f"{a_type(node)} gives out copies of its tensors; load into its contiguous()"])
         return branch
 
     def _modules(self) -> dict[Path, ModuleState]:
@@ -137,11 +136,8 @@ class _Load:
         arrays, value, plain_types = self._arrays, self._value, leaves.array_types()
         for path, current, holder in slots:
             source = sources[path]
-            if (
-                type(source) is Stored
-                and type(current) in plain_types
-                and (found := plain_destination(current, source))
-            ):
+            is_plain = type(source) is Stored and type(current) in plain_types
+            if is_plain and (found := plain_destination(current, source)):
                 arrays[path] = found
                 continue
             try:
@@ -162,9 +158,11 @@ class _Load:
         entries = {(*at, key): state for at, state in modules.items() for key in state.plain}
         extras = match(*([path for path in each if dotted(path).endswith(EXTRA_STATE)] for each in (entries, nodes)))
 
+        settled: dict[Path, Path | None] = {}  # Each has its source in the weights, if there is one.
+
         def hand(state: ModuleState, path: Path, source: Path | None) -> None:
             state.handed[path[-1]] = ABSENT if source is None else self._copy(nodes[source], as_sent=path in extras)
-            self._forget(path, source)
+            settled[path] = source
 
         for path, state in entries.items():
             if path in extras:
@@ -172,35 +170,36 @@ class _Load:
                 if is_faulty or not conversion.are_alike(state.plain[path[-1]], nodes[extras[path]]):
                     hand(state, path, extras[path])
             elif path in self._missing and dotted(path).endswith(_OPTIONAL):
-                self._forget(path, None)
+                settled[path] = None
             elif (path in self._faults or (self._strict and path in self._missing)) and state.loads_itself(path[-1]):
                 hand(state, path, None if path in self._missing else self._pairs.get(path, path))
+        self._forget(settled)
         for at, state in modules.items():
             prefix = bare((*at, ""))
             for source in [source for source in self._unexpected if bare(source).startswith(prefix)]:
                 if (key := bare(source).removeprefix(prefix)) not in state.plain and state.loads_itself(key):
                     hand(state, (*at, key), source)
+        self._forget(settled)
 
     def _copy(self, tree: Any, as_sent: bool) -> Any:
         def revive(path: Path, leaf: Any) -> Any:
             if type(leaf) is not Stored:
                 return leaf
             array = leaf.array(self._value).copy()
-            return (
-                codec.as_sent(leaf.leaf, array)
-                if as_sent or not leaf.form
-                else leaves.to_tensor(leaf.leaf.dtype, array)
-            )
+            if as_sent or not leaf.form:
+                return codec.as_sent(leaf.leaf, array)
+            return leaves.to_tensor(leaf.leaf.dtype, array)
 
         return map_leaves(revive, tree)
 
-    def _forget(self, path: Path, source: Path | None) -> None:
-        """Drops all that is known of the leaves below a path, and below its source in the weights."""
-        self._arrays = {own: each for own, each in self._arrays.items() if not _is_below(own, [path])}
-        self._faults = {own: each for own, each in self._faults.items() if not _is_below(own, [path])}
-        self._others = [slot for slot in self._others if not _is_below(slot[0], [path])]
-        self._missing = {own: None for own in self._missing if not _is_below(own, [path])}
-        self._unexpected = [own for own in self._unexpected if source is None or not _is_below(own, [source])]
+    def _forget(self, settled: dict[Path, Path | None]) -> None:
+        """Drops all that is known of the leaves below some paths, and below their sources."""
+        self._arrays = {path: each for path, each in self._arrays.items() if not _is_below(path, settled)}
+        self._faults = {path: each for path, each in self._faults.items() if not _is_below(path, settled)}
+        self._others = [slot for slot in self._others if not _is_below(slot[0], settled)]
+        self._missing = {path: None for path in self._missing if not _is_below(path, settled)}
+        sources = set(settled.values())
+        self._unexpected = [path for path in self._unexpected if not _is_below(path, sources)]
 
     def _problems(self) -> list[str]:
         faults = list(self._faults.values())
@@ -244,8 +243,8 @@ class _Load:
             holder[path[-1]] = leaf
 
 
-def _is_below(path: Path, tops: Collection[Path]) -> bool:
-    return any(path[: len(top)] == top for top in tops)
+def _is_below(path: Path, tops: Container[Path | None]) -> bool:
+    return any(path[:depth] in tops for depth in range(len(path) + 1))
 
 
 def _misfit(problems: list[str]) -> Invalid:
