@@ -1,6 +1,6 @@
 """Whole training runs through the command line, against their targets.
 
-    python -m benchmarks.learning [cartpole] [acer] [r2d2] [minatar] [pong]
+    python -m benchmarks.learning [cartpole] [acer] [r2d2] [dpg] [minatar] [pong]
 
 With no name, all of them. Prints a Markdown table, and exits 1 on a miss. The time is that of the whole command, from
 starting its processes to drawing its curve. Run it on an otherwise idle machine.
@@ -50,6 +50,7 @@ CASES = {
     "cartpole": Case("apex", "CartPole-v1", seeds=5, seconds=180, target=475),
     "acer": Case("acer", "CartPole-v1", seeds=3, seconds=300, target=475),
     "r2d2": Case("r2d2", HIDDEN_VELOCITIES, seeds=3, seconds=600, target=300),
+    "dpg": Case("dpg", "Pendulum-v1", seeds=3, seconds=300, target=-200),
     "minatar": Case("apex", "MinAtar/Breakout-v1", seeds=1, seconds=1200, target=5),
     "pong": Case("apex", "ALE/Pong-v5", seeds=1, seconds=120, target=None),
 }

@@ -17,6 +17,9 @@ from tests.helpers import until
 PROGRAM = shutil.which("tensorbroker", path=sysconfig.get_path("scripts"))
 ROOT = Path(__file__).parents[2]
 CORRIDOR = "tests.workers.toys:Corridor-v0"
+AIM = "tests.workers.toys:Aim-v0"
+MADE = "tests.workers.toys:Made-v0"
+LEVER = "tests.workers.toys:Lever-v0"
 CUE = "tests.workers.toys:Cue-v0"
 
 
@@ -61,7 +64,7 @@ class Command:
 
 
 @contextlib.contextmanager
-def command(*arguments, program=(PROGRAM,)):
+def command(*arguments, program=(PROGRAM,), cwd=None):
     with tempfile.TemporaryDirectory() as directory:
         log = Path(directory, "output")
         with log.open("wb") as file:
@@ -70,6 +73,7 @@ def command(*arguments, program=(PROGRAM,)):
                 stdout=file,
                 stderr=file,
                 env=environment(),
+                cwd=cwd,
                 start_new_session=True,  # a group of its own, for Ctrl-C
             )
         started = Command(process, log)

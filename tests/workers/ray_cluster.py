@@ -29,13 +29,13 @@ class Cluster:
         # Ray asks for a token by default, so this cluster has one of its own.
         self._ray = "RAY_USAGE_STATS_ENABLED=0", "RAY_AUTH_MODE=token", f"RAY_AUTH_TOKEN={secrets.token_hex(32)}"
 
-    def start(self, *arguments, home):
+    def start(self, *arguments, home, cwd=None):
         """A command in the namespace, whose temporary files go in a folder of that name."""
         (self.root / home).mkdir(exist_ok=True)
-        return command(*arguments, program=(*self.enter, "env", f"TMPDIR={self.root / home}", *self._ray))
+        return command(*arguments, program=(*self.enter, "env", f"TMPDIR={self.root / home}", *self._ray), cwd=cwd)
 
-    def train(self, *arguments):
-        return self.start(PROGRAM, "train", *arguments, "--ray", HEAD, home="driver")
+    def train(self, *arguments, cwd=None):
+        return self.start(PROGRAM, "train", *arguments, "--ray", HEAD, home="driver", cwd=cwd)
 
     def python(self, *arguments):
         """Runs an interpreter in the namespace, and returns the last line that it prints."""

@@ -92,10 +92,31 @@ def test_ram_is_an_ordinary_vector(find):
 
 
 @slow
-@pytest.mark.parametrize(("kwargs", "message"), [({"continuous": True}, "continuous actions"), ({"mode": 99}, "mode")])
-def test_arguments_that_cannot_be_played_are_refused(find, kwargs, message):
-    with pytest.raises(Mistake, match=message):
-        find(game="pong", **kwargs)
+def test_arguments_that_cannot_be_played_are_refused(find):
+    with pytest.raises(Mistake, match="mode"):
+        find(game="pong", mode=99)
+
+
+@slow
+def test_continuous_actions_play_on_stacked_screens(find):
+    env = find(game="pong", continuous=True)
+    vector = env.make(1)
+    vector.reset(seed=0)
+    assert (env.continuous, vector.step(np.ones((1, 3), np.float32))[0].shape) == (True, (1, *STACKS))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "arguments", "adapted", "frames"),
+    [
+        ("ALE/Pong-v5", {"frameskip": 2}, False, 2),
+        ("PongNoFrameskip-v4", {"frameskip": 1}, False, 1),
+        ("PongNoFrameskip-v4", {"difficulty": 1}, True, 4),
+    ],
+)
+def test_the_commands_arguments_reach_the_game(name, arguments, adapted, frames):
+    env = envs.find(name, arguments | {"max_episode_steps": 5})
+    assert (env.adapted, episode(env)) == (adapted, [frames] * 5)
 
 
 @slow

@@ -12,15 +12,17 @@ from tensorbroker_workers.options import LearnerOptions
 from tests.helpers import run_script
 
 
-@pytest.mark.parametrize("algorithm", [[], ["apex"], ["acer"], ["r2d2"]], ids=str)
+@pytest.mark.parametrize("algorithm", [[], ["apex"], ["acer"], ["r2d2"], ["dpg"]], ids=str)
 @pytest.mark.parametrize("group", [cli.train, cli.learner, cli.actor], ids=lambda group: group.name)
 def test_each_help_has_examples_that_parse(group, algorithm):
     text = CliRunner().invoke(group, [*algorithm, "--help"]).output
-    examples = [line.partition(f"tensorbroker {group.name} ")[2] for line in text.splitlines() if "--env C" in line]
+    examples = [line.partition(f"tensorbroker {group.name} ")[2] for line in text.splitlines() if "--env " in line]
+    examples = list(filter(None, examples))
     assert examples
     for example in examples:
         name, *arguments = shlex.split(example)
-        assert group.commands[name].make_context(name, arguments).params["env"] == "CartPole-v1"
+        env = group.commands[name].make_context(name, arguments).params["env"]
+        assert env == ("Pendulum-v1" if name == "dpg" else "CartPole-v1")
 
 
 def test_the_commands_import_nothing_heavy():

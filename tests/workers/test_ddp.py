@@ -12,7 +12,7 @@ from tensorbroker_workers import algorithms, envs
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.learner_run import digest
 from tests.helpers import posix_only, stats_of
-from tests.workers.commands import CORRIDOR, CUE, ROOT, command, result
+from tests.workers.commands import AIM, CORRIDOR, CUE, ROOT, command, result
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(300), posix_only]
 
@@ -52,7 +52,8 @@ def assert_stopped_as_one(group, out):
     """Both ranks made the updates that the result counts, and hold the weights that were saved."""
     saved = Checkpoint.load(out / "resume.npz")
     algorithm = algorithms.load(saved.plan.algorithm)
-    policy = algorithm.network(envs.find(saved.plan.env), algorithm.settings_of(saved.plan))
+    env = envs.find(saved.plan.env, network=saved.plan.network)
+    policy = algorithm.network(env, algorithm.settings_of(saved.plan))
     policy.load_state_dict({name: saved.tensors[f"policy.{name}"] for name in policy.state_dict()})
     ending = f"made {result(out)['updates']:,} updates; weights {digest(policy)}"
     assert sorted(re.findall(r"learner-\d made.*", group.output)) == [f"learner-{n} {ending}" for n in (0, 1)], (
@@ -91,6 +92,17 @@ def test_r2d2_ranks_reach_the_target_as_one(learners, tmp_path):
         assert (group.wait(), player.wait()) == (0, 0), group.output
         assert_stopped_as_one(group, tmp_path)
     assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("target", 1)
+
+
+def test_dpg_ranks_learn_as_one_with_an_awkward_torso_and_one_of_them_writes_events(learners, tmp_path):
+    pytest.importorskip("tensorboard")
+    flags = "--env", AIM, "--network", "tests.workers.torsos:Awkward"
+    learning = "--target", 0.75, "--tensorboard", tmp_path / "board"
+    with command("actor", "dpg", *flags) as player, learners("dpg", *flags, *learning) as group:
+        assert (group.wait(), player.wait()) == (0, 0), group.output
+        assert_stopped_as_one(group, tmp_path)
+    assert result(tmp_path)["stopped"] == "target"
+    assert len(list((tmp_path / "board").iterdir())) == 1
 
 
 def test_a_signal_to_one_rank_or_to_torchrun_stops_both_and_a_resumed_group_stays_equal(learners, client, tmp_path):

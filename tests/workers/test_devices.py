@@ -13,11 +13,13 @@ from tensorbroker_workers.evaluation import Evaluator
 from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.networks import Torso
 from tests.workers.acting import acting
+from tests.workers.commands import LEVER
 
 SETTINGS = {
     "apex": {"width": 4, "min_size": 8, "batch_size": 4},
     "acer": {"width": 4, "replay_ratio": 1},
     "r2d2": {"width": 4, "min_size": 8, "batch_size": 4},
+    "dpg": {"width": 4, "min_size": 8, "batch_size": 4},
 }
 
 
@@ -40,7 +42,7 @@ def test_a_learner_updates_and_evaluates_on_a_limited_device(client, limited_dev
             if self.updates == 3:
                 raise tb.Finished
 
-    env, algorithm = envs.find("tests.workers.toys:Gauge-v0"), algorithms.load(name)
+    env, algorithm = envs.find(LEVER if name == "dpg" else "tests.workers.toys:Gauge-v0"), algorithms.load(name)
     plan = Plan(name, env.id, SETTINGS[name])
     settings, run = algorithm.settings_of(plan), Brief(client, env, plan, ddp.LearnerGroup(torch.device("cpu")))
     with acting(algorithm.act, client, env, settings):

@@ -80,7 +80,6 @@ def test_an_endless_environment_gets_a_time_limit(monkeypatch):
     ("name", "message"),
     [
         ("CartPol-v1", "Did you mean: `CartPole`"),
-        ("Pendulum-v1", "Pendulum-v1 has continuous actions"),
         ("no_such_module:Maze-v0", "no_such_module"),
         ("not an id", "can't make not an id"),
     ],

@@ -13,6 +13,8 @@ from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.options import LearnerOptions
 from tests.helpers import until
 from tests.workers.commands import CORRIDOR, CUE, PROGRAM, result
+from tests.workers.events import scalars
+from tests.workers.own_folder import FLAGS, fill
 from tests.workers.ray_cluster import NODES, two_nodes
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(400)]
@@ -117,6 +119,16 @@ def test_r2d2_streams_its_steps_through_a_relay_and_to_a_second_shard(cluster, t
     with cluster.train("r2d2", "--env", CUE, "--actors", 2, "--shards", 2, "--out", tmp_path) as train:
         assert train.wait() == 0, train.output
     assert (result(tmp_path)["stopped"], result(tmp_path)["eval_return"]) == ("target", 1)
+
+
+def test_dpg_runs_the_modules_of_the_current_folder_and_its_events_come_back(cluster, tmp_path):
+    pytest.importorskip("tensorboard")
+    fill(tmp_path)
+    with cluster.train("dpg", *FLAGS, "--actors", 1, "--out", "run", "--tensorboard", "board", cwd=tmp_path) as train:
+        assert train.wait() == 0, train.output
+    summary = result(tmp_path / "run")
+    assert (summary["stopped"], summary["eval_return"], summary["actor_return"]) == ("target", 7, 7)
+    assert scalars(tmp_path / "board")["return/saved_policy"] == [(summary["env_steps"], 7)]
 
 
 def test_a_dead_relay_and_a_dead_ray_worker_are_replaced_and_a_killed_command_leaves_nothing(cluster, tmp_path):

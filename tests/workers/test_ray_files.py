@@ -35,6 +35,17 @@ def test_out_follows_the_learners_folder_and_keeps_other_files(tmp_path):
     assert watched.changes() == {}
 
 
+def test_event_files_arrive_piece_by_piece(tmp_path):
+    here, remote = tmp_path / "here", tmp_path / "remote"
+    here.mkdir(), remote.mkdir()
+    growing = outputs.GrowingFolder(remote)
+    for piece in b"first", b"", b" second":
+        with (remote / "events.out.tfevents.1").open("ab") as file:
+            file.write(piece)
+        outputs.append(here, growing.additions())
+    assert contents(here) == {"events.out.tfevents.1": b"first second"}
+
+
 def test_an_out_that_cannot_be_written_fails_before_anything_is_placed(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(Mistake, match="can't write to"):

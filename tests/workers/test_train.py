@@ -17,7 +17,7 @@ from tensorbroker_workers.algorithms import load_policy
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.evaluation import Evaluator
 from tests.helpers import until
-from tests.workers.commands import CORRIDOR, CUE, command, result
+from tests.workers.commands import AIM, CORRIDOR, CUE, command, result
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals")
 
@@ -125,11 +125,30 @@ def test_a_killed_launcher_leaves_no_process(tmp_path):
         assert not train.survivors()
 
 
-def test_an_unplayable_environment_is_one_line():
-    outcome = CliRunner().invoke(cli.train, ["apex", "--env", "Pendulum-v1"])
-    assert outcome.exit_code == 2
-    assert outcome.output.startswith("Error: Pendulum-v1 has continuous actions")
-    assert outcome.output.count("\n") == 1
+@pytest.mark.parametrize("group", [cli.train, cli.learner, cli.actor], ids=lambda group: group.name)
+@pytest.mark.parametrize(
+    ("agent", "env", "message"),
+    [
+        ("acer", "Pendulum-v1", "has continuous actions, which acer can't play; use dpg"),
+        ("dpg", "CartPole-v1", "has discrete actions, which dpg can't play; use apex, acer or r2d2"),
+    ],
+)
+def test_an_agent_that_cannot_play_the_actions_names_one_that_can(group, agent, env, message):
+    outcome = CliRunner().invoke(group, [agent, "--env", env])
+    assert (outcome.exit_code, outcome.output) == (2, f"Error: {env} {message}\n")
+
+
+@pytest.mark.system
+def test_dpg_learns_from_shards_and_resumes(tmp_path):
+    common = "train", "dpg", "--env", AIM, "--actors", 1, "--out", tmp_path
+    with command(*common, "--shards", 2, "--set", "width=32") as train:
+        assert train.wait() == 0, train.output
+    first = result(tmp_path)
+    assert (first["stopped"], first["eval_return"] > 0.8) == ("target", True)
+    with command(*common, "--resume", "--target", 0) as train:
+        assert train.wait() == 0, train.output
+    assert result(tmp_path)["updates"] > first["updates"]
+    assert result(tmp_path)["curve"][-1]["eval_return"] > 0.7
 
 
 @pytest.mark.system

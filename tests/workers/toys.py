@@ -125,12 +125,51 @@ class Cue(gym.Env):
         return 2, float(self.left == 0 and action == self.door), self.left == 0, False, {}
 
 
+class Aim(gym.Env):
+    """Shows two numbers, and pays up to 1 for an action at those shares of its two ranges. It ends at once."""
+
+    observation_space = spaces.Box(0, 1, (2,), np.float64)
+    action_space = spaces.Box(np.array([[10.0], [-0.3]]), np.array([[20.0], [0.1]]), dtype=np.float64)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.goal = self.np_random.uniform(0.1, 0.9, 2)
+        return self.goal, {}
+
+    def step(self, action):
+        assert action in self.action_space
+        low, high = self.action_space.low, self.action_space.high
+        miss = np.abs(((action - low) / (high - low))[:, 0] - self.goal).sum()
+        return self.np_random.random(2), 1 - miss, True, False, {}
+
+
+class Made(gym.Env):
+    """Has the spaces that it is given, keeps its last observation and action, and pays `pay` at each step."""
+
+    def __init__(self, observations=None, actions=None, pay=1.0):
+        self.observation_space = spaces.Box(0, 1, (2,), np.float64) if observations is None else observations
+        self.action_space = spaces.Discrete(2) if actions is None else actions
+        self.pay = pay
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = self.observation_space.sample()
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs, self.action = self.observation_space.sample(), action
+        return self.obs, self.pay + 0.0, False, False, {}
+
+
 def blinkered():
     """CartPole without its velocities as a user might write it, with no bounds by which to scale the rest."""
     unbounded = spaces.Box(-np.inf, np.inf, (2,))
     return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], unbounded)
 
 
+gym.register("Aim-v0", Aim, reward_threshold=0.85)
+gym.register("Made-v0", Made, max_episode_steps=1)
+gym.register("Lever-v0", Made, max_episode_steps=1, kwargs={"actions": spaces.Box(-1, 3, (2,), np.float64)})
 gym.register("Clock-v0", Clock)
 gym.register("Cue-v0", Cue, reward_threshold=1.0)
 gym.register("Blinkered-v0", blinkered, max_episode_steps=500)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 import tensorbroker as tb
-from tensorbroker_workers import algorithms, envs
+from tensorbroker_workers import algorithms, task
 from tensorbroker_workers.actor_run import ActorRun
-from tensorbroker_workers.coordination import Coordinator, connect
+from tensorbroker_workers.coordination import Coordinator, Plan, connect
 from tensorbroker_workers.options import ActorOptions
 
 
 def main(options: ActorOptions) -> None:
-    env = envs.find(options.env)
+    env = task.find_env(options)
     algorithm = algorithms.load(options.algorithm)
     # Neighbouring seeds would share episodes, since Gymnasium numbers a vector's environments on from the seed.
     seed = int(np.random.default_rng(options.seed).integers(2**30))
@@ -23,9 +23,9 @@ def main(options: ActorOptions) -> None:
     with contextlib.suppress(tb.Finished), connect(options, options.name) as client:
         say("Waiting for a learner.")
         plan = Coordinator(client).wait_for_plan()
-        plan.expect(options.algorithm, options.env)
+        plan.expect(Plan.of(options))
         if plan.raw_frames:
-            env = envs.find(options.env, raw_frames=True)
+            env = task.find_env(options, raw_frames=True)
         say(f"Playing {env.id}.")
         with torch.no_grad():
             algorithm.act(ActorRun(client, env, seed), algorithm.settings_of(plan))

@@ -39,14 +39,14 @@ def fits_vector(spec: EnvSpec) -> bool:
     creator: object = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
     given = {name for name, value in spec.kwargs.items() if value is not None and value is not False}
     plain = creator is AtariEnv and not spec.additional_wrappers
-    return plain and given <= _VECTOR_ARGUMENTS and isinstance(_frameskip(spec), int)
+    return plain and given <= _VECTOR_ARGUMENTS and isinstance(spec.kwargs.get("frameskip", FRAMESKIP), int)
 
 
 def make_vector(spec: EnvSpec, count: int) -> Envs:
     """Rewards are unclipped, so returns are scores."""
     from ale_py.vector_env import AtariVectorEnv
 
-    frameskip = _frameskip(spec)
+    frameskip = spec.kwargs.get("frameskip", FRAMESKIP)
     limits = spec.kwargs.get("max_num_frames_per_episode"), (spec.max_episode_steps or 0) * frameskip
     sticky = spec.kwargs.get("repeat_action_probability", 0.25)  # The two classes' defaults differ.
     return AtariVectorEnv(
@@ -81,8 +81,8 @@ def _averaging(length: int) -> NDArray[np.float32]:
     return np.asarray(shares.reshape(SIDE, length, length).mean(axis=1))
 
 
-def _frameskip(spec: EnvSpec) -> Any:
-    """ale-py's older ids skip no frames, or a random number. The agents play those with the usual skip."""
+def usual_skip(spec: EnvSpec) -> dict[str, int]:
+    """ale-py's older ids skip no frames, or a random number. This argument gives them the usual skip."""
     game = spec.kwargs.get("game", "").title().replace("_", "")
     older = re.fullmatch(rf"{game}(NoFrameskip|Deterministic)?-v[04]", spec.id)
-    return FRAMESKIP if older else spec.kwargs.get("frameskip", FRAMESKIP)
+    return {"frameskip": FRAMESKIP} if older else {}

@@ -53,7 +53,9 @@ class Checkpoint:
                 if header["format"] != FORMAT:
                     raise Mistake(f"{title} has checkpoint format {header['format']}, and this version reads {FORMAT}")
                 tensors = {name: torch.from_numpy(archive[name]) for name in archive.files if name != _HEADER}
-            return cls(Plan(header["algorithm"], header["env"], header["settings"]), header["progress"], tensors)
+            newer = {name: header[name] for name in ("env_args", "network") if name in header}
+            plan = Plan(header["algorithm"], header["env"], header["settings"], **newer)
+            return cls(plan, header["progress"], tensors)
         except (zipfile.BadZipFile, ValueError, KeyError, TypeError):
             raise Mistake(f"{title} is not a checkpoint, or is damaged") from None
 
@@ -84,5 +86,7 @@ class LearnerState:
         try:
             self.networks.load_state_dict(weights)
         except RuntimeError:
-            raise Mistake("can't resume: these settings make a network of another shape than the saved one") from None
+            raise Mistake(
+                "can't resume: the network has another shape than the saved one; a setting or your code has changed"
+            ) from None
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

@@ -12,13 +12,15 @@ from typing import Any
 
 import click
 
+from tensorbroker_workers import env_args
 from tensorbroker_workers.errors import Mistake, missing
-from tensorbroker_workers.options import ActorOptions, LearnerOptions
+from tensorbroker_workers.options import CONTINUOUS_AGENTS, ActorOptions, LearnerOptions
 
 SUMMARIES = {
     "apex": "Ape-X DQN: Q-learning from a prioritized replay table.",
     "acer": "ACER: an actor-critic that learns from a queue and a replay table.",
     "r2d2": "R2D2: recurrent Q-learning from a prioritized table of windows.",
+    "dpg": "Ape-X DPG: continuous actions, from a prioritized replay table.",
 }
 
 
@@ -36,7 +38,15 @@ _count = partial(_flag, type=click.IntRange(1), show_default=True)
 _seed = partial(_flag, type=click.IntRange(0, 2**32 - 1), default=lambda: random.SystemRandom().getrandbits(31))
 
 _COMMON = [
-    _flag("--env", "ID", "A Gymnasium environment with discrete actions.", required=True),
+    _flag("--env", "ID", "A Gymnasium environment. MODULE:ID imports MODULE first.", required=True),
+    _flag(
+        "--env-arg env_args",
+        "NAME=VALUE",
+        "An argument for the environment; may be repeated.",
+        multiple=True,
+        callback=lambda _, __, flags: env_args.split(flags),
+    ),
+    _flag("--network", "MODULE:NAME", "Your own torso: a class or function that takes the observation space."),
     _seed("--seed", "S", "Seeds the networks and the environments. By default, a random one."),
 ]
 _LAUNCHING = [
@@ -64,14 +74,20 @@ _LEARNING = [
     _flag("--device", "NAME", "The learner's torch device.", default="cpu", show_default=True),
     _flag("--preset", "NAME", "The settings: control, minatar or atari. By default, as the environment."),
     _flag("--set changes", "NAME=VALUE", "Change one of the algorithm's settings.", multiple=True),
+    _flag("--tensorboard", "DIR", "Write the run's scalars here, for TensorBoard.", type=click.Path(path_type=Path)),
 ]
+
+
+def _folder(flags: dict[str, Any]) -> str | None:
+    """Only a command that names a module looks in the current folder."""
+    return str(Path.cwd()) if flags["network"] or ":" in flags["env"] else None
 
 
 def _learner_options(out: Path | None, **flags: Any) -> LearnerOptions:
     if flags["resume"] and out is None:
         raise Mistake("--resume needs --out, the directory of the run to continue")
     name = f"{flags['algorithm']}-{flags['env']}-{time.strftime('%Y%m%d-%H%M%S')}"
-    return LearnerOptions(out=out or Path("runs", re.sub(r"[^\w.-]", "-", name)), **flags)
+    return LearnerOptions(out=out or Path("runs", re.sub(r"[^\w.-]", "-", name)), folder=_folder(flags), **flags)
 
 
 def _train(actors: int, shards: int, ray: str | None, **flags: Any) -> None:
@@ -103,16 +119,17 @@ def _learner(**flags: Any) -> None:
 def _actor(name: str | None, **flags: Any) -> None:
     from tensorbroker_workers import process
 
-    process.run(ActorOptions(name=name or f"actor-{flags['seed']}", **flags))
+    process.run(ActorOptions(name=name or f"actor-{flags['seed']}", folder=_folder(flags), **flags))
 
 
 def _group(
     name: str, summary: str, run: Callable[..., None], options: list[click.Option], *examples: str
 ) -> click.Group:
-    """A command with one subcommand for each algorithm, whose name fills the {} of the examples."""
+    """A command with one subcommand for each algorithm, whose name and environment fill the examples' two {}."""
 
     def described(text: str, algorithm: str) -> str:
-        return "\n  ".join([f"{text}\n\n\b\nExamples:", *(example.format(algorithm) for example in examples)])
+        env = "Pendulum-v1" if algorithm in CONTINUOUS_AGENTS else "CartPole-v1"
+        return "\n  ".join([f"{text}\n\n\b\nExamples:", *(example.format(algorithm, env) for example in examples)])
 
     commands = [
         click.Command(each, callback=partial(run, algorithm=each), params=[*options], help=described(text, each))
@@ -126,22 +143,22 @@ train = _group(
     "Train an agent: a broker, a learner and actors, in one command.",
     _train,
     [*_COMMON, *_LAUNCHING, *_LEARNING],
-    "tensorbroker train {} --env CartPole-v1 --actors 2 --out runs/demo",
-    "tensorbroker train {} --env CartPole-v1 --actors 32 --ray auto",
+    "tensorbroker train {} --env {} --actors 2 --out runs/demo",
+    "tensorbroker train {} --env {} --actors 32 --ray auto",
 )
 learner = _group(
     "learner",
     "Run an agent's learner against a running broker.",
     _learner,
     [*_COMMON, *_CONNECTION, *_LEARNING],
-    "tensorbroker learner {} --env CartPole-v1 --connect 127.0.0.1:5555",
-    "torchrun --nproc-per-node 2 -m tensorbroker learner {} --env CartPole-v1",
+    "tensorbroker learner {} --env {} --connect 127.0.0.1:5555",
+    "torchrun --nproc-per-node 2 -m tensorbroker learner {} --env {}",
 )
 actor = _group(
     "actor",
     "Run one of an agent's actors against a running broker.",
     _actor,
     [*_COMMON, *_CONNECTION, _NAME],
-    "tensorbroker actor {} --env CartPole-v1 --connect 127.0.0.1:5555",
-    "tensorbroker actor {} --env CartPole-v1 --key client.key --name rack-7",
+    "tensorbroker actor {} --env {} --connect 127.0.0.1:5555",
+    "tensorbroker actor {} --env {} --key client.key --name rack-7",
 )

@@ -5,13 +5,15 @@ Both are posted again and again, and so outlive a broker that loses its state.
 """
 
 import contextlib
+import shlex
 import time
 import uuid
 from collections import deque
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import tensorbroker as tb
+from tensorbroker_workers import env_args
 from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.options import WorkerOptions
 
@@ -30,21 +32,43 @@ class Plan:
     settings: dict[str, Any]
     raw_frames: bool = False
     """Release 0.1.0 played some Atari ids on whole screens. A run that resumes one of those must do so too."""
+    env_args: dict[str, str] = field(default_factory=dict)
+    network: str | None = None
+    """This, `env` and `env_args` are only compared with a process's own options: a plan never says what to import."""
+
+    @classmethod
+    def of(cls, options: WorkerOptions) -> "Plan":
+        """What a command line asks for, with no settings yet."""
+        return cls(options.algorithm, options.env, {}, env_args=options.env_args, network=options.network)
 
     def record(self) -> dict[str, Any]:
-        """The fields that files hold, and that every release knows."""
-        return {"algorithm": self.algorithm, "env": self.env, "settings": self.settings}
+        """The fields that files hold. Those that release 0.1.0 lacks are left out unless the run uses them."""
+        newer = {name: value for name, value in (("env_args", self.env_args), ("network", self.network)) if value}
+        return {"algorithm": self.algorithm, "env": self.env, "settings": self.settings} | newer
 
     @property
     def title(self) -> str:
         return f"{self.algorithm} on {self.env}"
 
-    def expect(self, algorithm: str, env: str) -> None:
-        if (self.algorithm, self.env) != (algorithm, env):
+    def mismatch(self, asked: "Plan") -> str | None:
+        """Describes this run by how it differs from what was asked for, settings aside. None if it does not."""
+        if self.title != asked.title:
+            return f"a run of {self.title}, not of {asked.title}"
+        if self.network != asked.network or not env_args.same(self.env_args, asked.env_args):
+            return f"a run with {self._flags()}, and this command has {asked._flags()}"
+        return None
+
+    def expect(self, asked: "Plan") -> None:
+        if mismatch := self.mismatch(asked):
             raise Mistake(
-                f"this namespace holds a run of {self.title}, not of {algorithm} on {env}; "
-                "give each run a --namespace of its own"
+                f"this namespace holds {mismatch}; "
+                "give a run's commands the same flags, and each run a --namespace of its own"
             )
+
+    def _flags(self) -> str:
+        words = [word for name, text in self.env_args.items() for word in ("--env-arg", f"{name}={text}")]
+        words += ["--network", self.network] if self.network else []
+        return shlex.join(words) or "no --env-arg or --network"
 
 
 @dataclass
@@ -70,7 +94,7 @@ class Coordinator:
         except tb.Finished:
             self._client.reset()
         if (earlier := self._run.get("plan")) is not None:
-            Plan(**earlier).expect(plan.algorithm, plan.env)
+            Plan(**earlier).expect(plan)
         self.post_plan(plan)
 
     def close(self) -> None:
@@ -80,7 +104,7 @@ class Coordinator:
         self._client.finish()
 
     def post_plan(self, plan: Plan) -> None:
-        self._run["plan"] = asdict(plan) if plan.raw_frames else plan.record()
+        self._run["plan"] = plan.record() | ({"raw_frames": True} if plan.raw_frames else {})
 
     def wait_for_plan(self) -> Plan:
         while True:

@@ -24,6 +24,7 @@ import tensorbroker as tb
 from tensorbroker_workers.devices import find_device
 from tensorbroker_workers.errors import Failure, Mistake
 from tensorbroker_workers.lifeline import Lifeline
+from tensorbroker_workers.own_torso import own_torsos
 
 T = TypeVar("T")
 
@@ -119,7 +120,8 @@ class _DistributedGroup(LearnerGroup):
 
     def wrap(self, network: nn.Module) -> nn.Module:
         self._vote(_Vote.GO)
-        wrapped = nn.parallel.DistributedDataParallel(network)
+        # A user's torso may leave parameters out of a pass, and DDP would wait for their gradients.
+        wrapped = nn.parallel.DistributedDataParallel(network, find_unused_parameters=bool(own_torsos(network)))
         self.release()
         return wrapped
 

@@ -1,20 +1,24 @@
 """Gymnasium environments, in the one form that the agents handle.
 
-An observation is one vector or one image, the actions are 0 to n - 1, every episode ends, and an environment that has
-ended resets on its next step, which is no transition. Every array that a step returns is the caller's.
+An observation is one vector or one image, and an action is one of 0 to n - 1, or a vector of numbers from -1 to 1.
+Every episode ends, and an environment that has ended resets on its next step, which is no transition. Every array that
+a step returns is the caller's.
 """
 
 import contextlib
+import copy
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from numpy.typing import NDArray
 
-from tensorbroker_workers import atari, cartpole, vector_envs
+from tensorbroker_workers import atari, box_actions, cartpole, user_code, vector_envs
 from tensorbroker_workers.errors import Mistake, missing
 from tensorbroker_workers.vector_envs import Envs as Envs
 
@@ -29,12 +33,25 @@ class Env:
     id: str
     observations: spaces.Box
     actions: int
+    """How many there are to choose from, or how many numbers make a continuous one."""
     threshold: float | None
     """The return at which Gymnasium counts the environment as solved."""
     adapted: bool = False
     """Whether the environment needs wrappers, which rules out a vector implementation of its own."""
     atari: bool = False
     """Whether the observations are an Atari game's screens, shrunk and stacked by `atari`."""
+    bounds: spaces.Box | None = None
+    """The environment's own action space, if that is continuous."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """What `--env-arg` passes to `gym.make`."""
+    network: str | None = None
+    """The MODULE:NAME of the user's torso for these observations, from this process's own command line."""
+    unflattened: spaces.Space[Any] | None = None
+    """The observations before they were made one vector, which is how a user's torso gets them."""
+
+    @property
+    def continuous(self) -> bool:
+        return self.bounds is not None
 
     @property
     def preset(self) -> str:
@@ -48,31 +65,72 @@ class Env:
         return 2 if self.atari else 3 if self.preset == "atari" else None
 
     def make(self, count: int) -> Envs:
+        spec, envs = _spec(self.id, self.arguments, screens=self.atari), None
         if not self.adapted:
             if self.atari:
-                return atari.make_vector(gym.spec(self.id), count)
-            envs = vector_envs.native(self.id, count, self.observations, self.actions)
-            if envs is not None:
-                return envs
-        return vector_envs.in_turn(lambda: _adapt(gym.make(self.id), screens=self.atari), count)
+                return atari.make_vector(spec, count)
+            actions = spaces.Discrete(self.actions) if self.bounds is None else self.bounds
+            envs = vector_envs.native(spec, count, self.observations, actions)
+        if envs is None:
+            envs = vector_envs.in_turn(lambda: _adapt(gym.make(spec), screens=self.atari), count)
+        return envs if self.bounds is None else box_actions.Rescaled(envs, self.bounds)
 
 
-def find(env_id: str, *, raw_frames: bool = False) -> Env:
-    """Looks an environment up, and refuses one that the agents can't play. See `Plan` for `raw_frames`."""
-    try:
-        _register(env_id)
-        original = gym.make(env_id)  # Only this resolves every spelling of an id, and every kind of entry point.
-    except (gym.error.Error, ImportError, TypeError, ValueError, RuntimeError, OSError) as error:
-        raise Mistake(f"can't make {env_id}: {' '.join(str(error).split())}") from None
-    with contextlib.closing(original):
+def find(
+    env_id: str, arguments: Mapping[str, Any] | None = None, *, network: str | None = None, raw_frames: bool = False
+) -> Env:
+    """Looks an environment up, and refuses one that no agent can play. See `Plan` for `raw_frames`."""
+    arguments = arguments or {}
+    with contextlib.closing(_make_first(env_id, arguments)) as original:
         screens = not raw_frames and atari.shows_screens(original)
         env = _adapt(original, screens=screens)
+        if arguments:  # Many environments keep a value of the wrong type, and trip on it only when they are played.
+            with user_code.reporting(f"{env_id} failed in its first step, with the arguments {arguments}"):
+                original.reset(seed=0)
+                original.step(original.action_space.sample())
     assert original.unwrapped.spec is not None  # A wrapper's spec may name another id, which the entry point made.
-    spec = gym.spec(original.unwrapped.spec.id)
+    spec = _spec(original.unwrapped.spec.id, arguments, screens=screens)
     observations, actions = env.observation_space, env.action_space
-    assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete)
-    adapted = not atari.fits_vector(spec) if screens else env is not original
-    return Env(spec.id, observations, int(actions.n), spec.reward_threshold, adapted=adapted, atari=screens)
+    assert isinstance(observations, spaces.Box) and isinstance(actions, spaces.Discrete | spaces.Box)
+    return Env(
+        spec.id,
+        observations,
+        actions.low.size if isinstance(actions, spaces.Box) else int(actions.n),
+        spec.reward_threshold,
+        adapted=not atari.fits_vector(spec) if screens else env is not original,
+        atari=screens,
+        bounds=actions if isinstance(actions, spaces.Box) else None,
+        arguments=arguments,
+        network=network,
+        unflattened=None if screens else original.observation_space,
+    )
+
+
+def _make_first(env_id: str, arguments: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    """Only `gym.make` resolves every spelling of an id, and every kind of entry point."""
+    failure, module = f"can't make {env_id}", env_id.rpartition(":")[0]
+    if ":" in env_id:
+        user_code.import_module(module, failure)
+    with user_code.reporting(failure):
+        try:
+            _register(env_id)
+            return gym.make(env_id, **copy.deepcopy(arguments))
+        except (gym.error.Error, ImportError, TypeError, ValueError, RuntimeError, OSError) as error:
+            raise Mistake(f"{failure}: {' '.join(str(error).split())}{user_code.hidden_note(module)}") from None
+
+
+def _spec(env_id: str, arguments: Mapping[str, Any], *, screens: bool) -> EnvSpec:
+    """The id as if it had been registered with these arguments. Two of them are for `gym.make` itself."""
+    spec = gym.spec(env_id)
+    kwargs = {**spec.kwargs, **(atari.usual_skip(spec) if screens else {}), **arguments}
+    limit = kwargs.pop("max_episode_steps") if "max_episode_steps" in arguments else None
+    unchecked = kwargs.pop("disable_env_checker") if "disable_env_checker" in arguments else None
+    return replace(
+        spec,
+        kwargs=kwargs,
+        max_episode_steps=None if limit == -1 else limit or spec.max_episode_steps,
+        disable_env_checker=spec.disable_env_checker if unchecked is None else unchecked,
+    )
 
 
 def _register(env_id: str) -> None:
@@ -99,15 +157,18 @@ def _register(env_id: str) -> None:
 def _adapt(env: gym.Env[Any, Any], *, screens: bool) -> gym.Env[Any, Any]:
     assert env.spec is not None
     spec, limit = env.spec, env.spec.max_episode_steps
-    env = _number_actions(env, spec.id)
+    env = _adapt_actions(env, spec.id)
     if screens:
         env, limit = atari.stack_screens(env), limit or spec.kwargs.get("max_num_frames_per_episode")
     env = _flatten_observations(env, spec.id)
     return env if limit else gym.wrappers.TimeLimit(env, MAX_EPISODE_STEPS)
 
 
-def _number_actions(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
+def _adapt_actions(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
     space = env.action_space
+    if isinstance(space, spaces.Box):  # These are rescaled for a whole vector at once.
+        box_actions.require_bounds(space, name)
+        return env
     if isinstance(space, spaces.Discrete):
         if space.start == 0:
             return env
@@ -119,8 +180,7 @@ def _number_actions(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:
             return np.asarray(space.start + np.reshape(np.unravel_index(action, sizes), space.shape), space.dtype)
 
         return gym.wrappers.TransformAction(env, combination, spaces.Discrete(math.prod(sizes)))
-    kind = "continuous" if isinstance(space, spaces.Box) else type(space).__name__
-    raise Mistake(f"{name} has {kind} actions, and these agents need Discrete or MultiDiscrete ones")
+    raise Mistake(f"{name} has {type(space).__name__} actions, and the agents need Discrete, MultiDiscrete or Box ones")
 
 
 def _flatten_observations(env: gym.Env[Any, Any], name: str) -> gym.Env[Any, Any]:

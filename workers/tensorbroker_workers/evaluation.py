@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -41,7 +42,7 @@ class Evaluator:
         envs = self._envs[episodes]
         device = next(policy.parameters()).device
         obs, _ = envs.reset(seed=int(self._rng.integers(2**30)))
-        returns, reward, actions = np.zeros(episodes), np.zeros(episodes), np.full(episodes, NO_ACTION, np.int64)
+        returns, reward, actions = np.zeros(episodes), np.zeros(episodes), self._no_actions(episodes)
         state = torch.zeros(episodes, policy.state_size, device=device)  # It has a row for each episode still playing.
         playing, idle = np.ones(episodes, bool), np.zeros(episodes, int)
         with torch.no_grad():
@@ -62,6 +63,11 @@ class Evaluator:
                 if not playing[rows].all():
                     state = state[torch.as_tensor(playing[rows], device=device)]
         return returns
+
+    def _no_actions(self, episodes: int) -> NDArray[Any]:
+        if self._env.continuous:
+            return np.zeros((episodes, self._env.actions), np.float32)
+        return np.full(episodes, NO_ACTION, np.int64)
 
     def evaluate(self, policy: Policy, *, until: float = np.inf) -> Evaluation:
         """Scores a policy. One that seems to reach the target must do so again, over many more episodes.

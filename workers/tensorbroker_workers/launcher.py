@@ -21,13 +21,15 @@ from tensorbroker_workers.options import ActorOptions, LearnerOptions
 POLL_SECONDS = 0.2
 GRACE_SECONDS = 10.0  # An interrupted learner has this long to write its results.
 GOODBYE_SECONDS = 3.0  # Meanwhile, the actors have this long to leave the broker.
+# Without this variable, a spawned Python starts by importing from the current folder, such as a user's `signal.py`.
+_SAFE_PATH = "PYTHONSAFEPATH"
 
 
 def train(options: LearnerOptions, actors: int, shards: int) -> None:
     with process.worker(), contextlib.ExitStack() as children:
-        from tensorbroker_workers import envs
+        from tensorbroker_workers import task
 
-        envs.find(options.env)  # A bad environment is refused once here, rather than by every child.
+        task.find_env(options)  # A bad environment or network is refused once here, rather than by every child.
         os.environ.pop("TENSORBROKER_KEY", None)  # The key is another broker's, and the children would inherit it.
         brokers = [children.enter_context(tb.serve()) for _ in range(shards)]
         for broker in brokers:
@@ -72,20 +74,33 @@ def _stop_workers(learner: BaseProcess, actors: list[BaseProcess]) -> None:
 def _child(name: str, options: ActorOptions | LearnerOptions) -> Iterator[BaseProcess]:
     """A process that is killed when the block ends."""
     # The child is spawned, because a fork after OpenMP has run hangs the child.
-    child = multiprocessing.get_context("spawn").Process(
-        target=process.run_as_child, args=(options, _wait_for_parent), name=name
-    )
+    safe_path = os.environ.get(_SAFE_PATH)
+    child = multiprocessing.get_context("spawn").Process(target=_run_child, args=(options, safe_path), name=name)
     # The child inherits this, so Ctrl-C spares it while it starts.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
+        _set_safe_path("1")
         child.start()
     finally:
+        _set_safe_path(safe_path)
         signal.signal(signal.SIGINT, handler)
     try:
         yield child
     finally:
         child.kill()
         child.join()
+
+
+def _run_child(options: ActorOptions | LearnerOptions, safe_path: str | None) -> None:
+    _set_safe_path(safe_path)  # The programs that an environment starts get the user's own value.
+    process.run_as_child(options, _wait_for_parent)
+
+
+def _set_safe_path(value: str | None) -> None:
+    if value is None:
+        os.environ.pop(_SAFE_PATH, None)
+    else:
+        os.environ[_SAFE_PATH] = value
 
 
 def _wait_for_parent() -> None:

@@ -14,7 +14,8 @@ import click
 import torch
 
 import tensorbroker as tb
-from tensorbroker_workers import algorithms, envs, progress
+from tensorbroker_workers import algorithms, envs, progress, task
+from tensorbroker_workers.board import Board
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.coordination import Coordinator, Plan, Tally, connect
 from tensorbroker_workers.ddp import LearnerGroup, RankFailed, join
@@ -38,16 +39,16 @@ _FIRST_LAYER = r"\.layers\.[01]\.weight$"  # The layer before it, if there is on
 
 def main(options: LearnerOptions) -> None:
     with join(options.device, ranked=options.ranked) as group:
-        env = envs.find(options.env)
+        env = task.find_env(options)
         algorithm = algorithms.load(options.algorithm)
         earlier = Checkpoint.load(options.out / STATE) if options.resume and group.rank == 0 else None
         asked = _settings(algorithm.preset(options.preset, env), options, earlier)
-        own = Plan(options.algorithm, options.env, asdict(asked), raw_frames=_saw_raw_frames(earlier, env))
+        own = replace(Plan.of(options), settings=asdict(asked), raw_frames=_saw_raw_frames(earlier, env))
         plan = Plan(**json.loads(group.broadcast(json.dumps(asdict(own)).encode())))
-        if plan.title != own.title:
-            raise Mistake(f"learner-{group.rank} was asked for {own.title}, and learner-0 for {plan.title}")
+        if mismatch := plan.mismatch(own):
+            raise Mistake(f"learner-{group.rank} can't join learner-0, which has {mismatch}")
         if plan.raw_frames:
-            env = envs.find(options.env, raw_frames=True)
+            env = task.find_env(options, raw_frames=True)
         settings = algorithm.settings_of(plan)
         torch.manual_seed(options.seed)
         with connect(options, "learner" if group.size == 1 else f"learner-{group.rank}") as client:
@@ -59,15 +60,15 @@ def main(options: LearnerOptions) -> None:
 
 
 def _settings(preset: Any, options: LearnerOptions, earlier: Checkpoint | None) -> Any:
-    if earlier and (earlier.plan.algorithm, earlier.plan.env) != (options.algorithm, options.env):
-        raise Mistake(f"can't resume: {options.out} holds a run of {earlier.plan.title}")
+    if earlier and (mismatch := earlier.plan.mismatch(Plan.of(options))):
+        raise Mistake(f"can't resume: {options.out} holds {mismatch}; repeat that run's flags")
     base = changed(preset, earlier.plan.settings) if earlier else preset
     return changed(base, parse_changes(options.changes))
 
 
 def _saw_raw_frames(earlier: Checkpoint | None, env: envs.Env) -> bool:
     """Whether a saved network takes an Atari game's whole screens. Its first layer then takes no stack of frames."""
-    if earlier is None or not env.atari:
+    if earlier is None or not env.atari or env.network:
         return False
     first = next((tensor for name, tensor in earlier.tensors.items() if re.search(_FIRST_LAYER, name)), None)
     return first is not None and first.shape[1] != env.observations.shape[0]
@@ -96,6 +97,7 @@ class LeadingRun(LearnerRun):
 
         self._options = options
         self._earlier = earlier
+        self._board = Board(options.tensorboard)
         self._target = env.threshold if options.target is None else options.target
         self._evaluator = Evaluator(env, options.seed + self.updates, self._target)
         self._pause = ATARI_EVALUATE_SECONDS if env.atari else EVALUATE_SECONDS
@@ -104,6 +106,7 @@ class LeadingRun(LearnerRun):
         self._solved = False
         self._concluding = threading.Lock()
         self._background = contextlib.ExitStack()
+        self._recording = contextlib.ExitStack()  # It outlasts the background, for the final score.
         self._started = self._deadline = self._evaluate_at = self._save_at = math.inf
 
     def _open(self) -> None:
@@ -111,6 +114,7 @@ class LeadingRun(LearnerRun):
             self._state.restore(self._earlier.tensors)
         self._coordinator.open(self._plan)
         self._results.prepare()
+        self._recording.enter_context(self._board.writing(self._results.origin))
         self._tally = Tally(self._coordinator.totals())
         self._started = time.monotonic()
         self._deadline = self._started + (self._options.seconds or math.inf)
@@ -144,6 +148,7 @@ class LeadingRun(LearnerRun):
                     self._coordinator.post_plan(self._plan)
             if not stop.is_set():
                 show(self._now(), self._results.scores)
+                self._board.add_progress(self._now())
 
     def step(self, **metrics: float) -> None:
         """Also evaluates the policy and saves the state, when those are due."""
@@ -158,6 +163,10 @@ class LeadingRun(LearnerRun):
 
     def run_loop(self, learn: Callable[[], None]) -> None:
         """Runs the algorithm's loop, and leaves the results however it ends."""
+        with self._recording:
+            self._run_and_conclude(learn)
+
+    def _run_and_conclude(self, learn: Callable[[], None]) -> None:
         try:
             with self._background:
                 super().run_loop(learn)
@@ -190,6 +199,7 @@ class LeadingRun(LearnerRun):
             evaluation = self._evaluator.evaluate(self._policy, until=self._deadline)
             point = replace(self._now(), eval_return=evaluation.mean_return)
             self._results.add_evaluation(point, self._policy, solved=evaluation.solved)
+            self._board.add(point.env_steps, {"return/evaluation": point.eval_return})
             self._solved = evaluation.solved
         now = time.monotonic()
         self._evaluate_at = max(now + self._pause, began + (now - began) / EVALUATE_SHARE)
@@ -205,6 +215,8 @@ class LeadingRun(LearnerRun):
         finally:
             end = replace(end, eval_return=score)
             self._results.write(end, stopped=stopped, target=self._target, seed=self._options.seed)
+            self._board.add_progress(end, final=True)
+            self._board.add(end.env_steps, {"return/saved_policy": score})
         click.echo(f"{_ENDINGS[stopped]} after {end.seconds:,.0f} s, {end.env_steps:,} steps, {end.updates:,} updates.")
         if score is not None:
             click.echo(f"The saved policy scores {score:,.1f} over {EPISODES} fresh episodes.")

@@ -16,6 +16,7 @@ from tensorbroker_workers.ddp import LearnerGroup
 from tensorbroker_workers.envs import Env
 from tensorbroker_workers.errors import Failure
 from tensorbroker_workers.networks import Policy
+from tensorbroker_workers.own_torso import own_torsos
 
 
 class LearnerRun:
@@ -91,6 +92,11 @@ class LearnerRun:
 
 
 def digest(network: torch.nn.Module) -> str:
-    """A short checksum, by which ranks can be seen to agree."""
-    contents = b"".join(tensor.numpy(force=True).tobytes() for tensor in network.state_dict().values())
+    """A short checksum, by which ranks can be seen to agree.
+
+    It leaves out the buffers of a user's torso: each rank's running statistics include its own last batch.
+    """
+    local = {id(buffer) for torso in own_torsos(network) for buffer in torso.buffers()}
+    shared = (tensor for tensor in network.state_dict(keep_vars=True).values() if id(tensor) not in local)
+    contents = b"".join(tensor.numpy(force=True).tobytes() for tensor in shared)
     return hashlib.sha256(contents).hexdigest()[:12]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorbroker_workers.envs import Env
+from tensorbroker_workers.own_torso import OwnTorso
 
 NO_ACTION = -1  # This stands for the action that led to an episode's first observation.
 
@@ -48,6 +49,7 @@ class Torso(nn.Module):
 
     def __init__(self, env: Env, width: int, *, layer_norm: bool = False) -> None:
         super().__init__()
+        self.width = width
         space = env.observations
         bound = np.maximum(np.abs(space.low.astype(np.float64)), np.abs(space.high.astype(np.float64)))
         known = (bound > 0) & (bound < 1e4)  # A huge bound means that there is none.
@@ -63,6 +65,11 @@ class Torso(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         features: Tensor = self.layers(obs.float() * self.scale)
         return features
+
+
+def make_torso(env: Env, width: int, *, layer_norm: bool) -> Torso | OwnTorso:
+    """The user's torso, if the command names one. That has a `width` of its own, which the heads must follow."""
+    return OwnTorso(env) if env.network else Torso(env, width, layer_norm=layer_norm)
 
 
 def _convolutions(env: Env) -> list[nn.Module]:

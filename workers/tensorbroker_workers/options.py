@@ -12,12 +12,17 @@ from tensorbroker_workers.errors import Mistake
 
 S = TypeVar("S")
 
+CONTINUOUS_AGENTS = ("dpg",)  # These play Box actions, and the others play discrete ones.
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkerOptions:
     algorithm: str
     env: str
     seed: int
+    env_args: dict[str, str] = dataclasses.field(default_factory=dict)
+    network: str | None = None
+    folder: str | None = None  # The command's current folder, if `env` or `network` names a module.
     connect: str | None = None
     namespace: str | None = None
     key: str | None = None
@@ -38,14 +43,14 @@ class LearnerOptions(WorkerOptions):
     preset: str | None = None
     device: str = "cpu"
     changes: tuple[str, ...] = ()
+    tensorboard: Path | None = None
     ranked: bool = False  # The learner is one of several ranks that torchrun has started.
 
     def actor(self, index: int, connect: str, restarts: int = 0) -> ActorOptions:
         """One of this run's actors. Each has a seed of its own, and another when it is restarted."""
         seed = restarts << 52 | self.seed << 20 | index
-        return ActorOptions(
-            algorithm=self.algorithm, env=self.env, seed=seed, connect=connect, name=f"actor-{index}", quiet=True
-        )
+        shared = {name: getattr(self, name) for name in ("algorithm", "env", "env_args", "network", "folder")}
+        return ActorOptions(**shared, seed=seed, connect=connect, name=f"actor-{index}", quiet=True)
 
 
 def check_ranges(settings: Any, *, fractions: Collection[str], may_be_zero: Collection[str]) -> None:

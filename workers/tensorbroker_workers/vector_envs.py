@@ -11,7 +11,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from tensorbroker_workers.errors import Mistake
@@ -26,15 +28,15 @@ def in_turn(make_one: Callable[[], gym.Env[Any, Any]], count: int) -> Envs:
     return SyncVectorEnv([lambda: gym.wrappers.TransformObservation(make_one(), np.array, None)] * count)
 
 
-def native(env_id: str, count: int, observations: spaces.Box, actions: int) -> Envs | None:
+def native(spec: EnvSpec, count: int, observations: spaces.Box, actions: spaces.Space[Any]) -> Envs | None:
     """The vector from the id's vector entry point, or None if the agents can't rely on it."""
     try:
-        envs = gym.make_vec(env_id, count, vectorization_mode="vector_entry_point")
+        envs = gym.make_vec(spec, count, vectorization_mode="vector_entry_point")
     except (gym.error.Error, ImportError, TypeError):  # There is none, or it can't take the id's arguments or wrappers.
         return None
     found = envs.num_envs, envs.single_observation_space, envs.single_action_space
-    if _declares_next_step(envs) and found == (count, observations, spaces.Discrete(actions)):
-        checked = _Checked(envs, env_id)
+    if _declares_next_step(envs) and found == (count, observations, actions):
+        checked = _Checked(envs, spec.id)
         if _passes_trial(checked, actions):
             return checked
     envs.close()
@@ -47,13 +49,14 @@ def _declares_next_step(envs: Envs) -> bool:
     return envs.metadata.get("autoreset_mode") in (AutoresetMode.NEXT_STEP, AutoresetMode.NEXT_STEP.value)
 
 
-def _passes_trial(envs: Envs, actions: int) -> bool:
+def _passes_trial(envs: Envs, actions: spaces.Space[Any]) -> bool:
     """Plays at random until one step after an episode's end, if one comes soon."""
-    rng, ended = np.random.default_rng(0), False
+    choices, ended = batch_space(actions, envs.num_envs), False
+    choices.seed(0)
     envs.reset(seed=0)
     try:
         for _ in range(TRIAL_STEPS):
-            _, _, terminated, truncated, _ = envs.step(rng.integers(actions, size=envs.num_envs))
+            _, _, terminated, truncated, _ = envs.step(choices.sample())
             if ended:
                 break
             ended = (terminated | truncated).any()

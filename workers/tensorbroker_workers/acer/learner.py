@@ -86,6 +86,8 @@ class Learner:
             self.network.critic.level += settings.level_rate * self._group.mean(mean(errors))
             for slow, current in zip(self.average.parameters(), self.network.policy.parameters(), strict=True):
                 slow.lerp_(current, 1 - settings.average_decay)
+            for copied, buffer in zip(self.average.buffers(), self.network.policy.buffers(), strict=True):
+                copied.copy_(buffer)  # A user's torso may keep running statistics.
             return {
                 "loss": critic_loss.item(),
                 "q": mean(targets - errors).item(),

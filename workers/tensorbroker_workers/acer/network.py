@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from tensorbroker_workers.acer.settings import Settings
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.networks import MemorylessPolicy, Torso
+from tensorbroker_workers.networks import MemorylessPolicy, make_torso
 
 
 class ActorCritic(MemorylessPolicy):
@@ -27,10 +27,11 @@ class ActorCritic(MemorylessPolicy):
 
 def policy_network(env: Env, settings: Settings) -> nn.Module:
     """Gives each action's probability. It starts uniform, so all copies agree before any weights are published."""
-    logits = nn.Linear(settings.width, env.actions)
+    torso = make_torso(env, settings.width, layer_norm=True)
+    logits = nn.Linear(torso.width, env.actions)
     nn.init.zeros_(logits.weight)
     nn.init.zeros_(logits.bias)
-    return nn.Sequential(Torso(env, settings.width, layer_norm=True), logits, nn.Softmax(dim=1))
+    return nn.Sequential(torso, logits, nn.Softmax(dim=1))
 
 
 class Critic(nn.Module):
@@ -44,9 +45,9 @@ class Critic(nn.Module):
 
     def __init__(self, env: Env, settings: Settings) -> None:
         super().__init__()
-        self.torso = Torso(env, settings.width, layer_norm=True)
-        self.common = nn.Linear(settings.width, 1)
-        self.own = nn.Linear(settings.width, env.actions)
+        self.torso = make_torso(env, settings.width, layer_norm=True)
+        self.common = nn.Linear(self.torso.width, 1)
+        self.own = nn.Linear(self.torso.width, env.actions)
         self.register_buffer("level", torch.zeros(()))
 
     def forward(self, obs: Tensor) -> Tensor:

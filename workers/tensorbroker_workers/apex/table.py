@@ -1,4 +1,4 @@
-"""The replay table that the actors and the learner share."""
+"""The replay table that the actors and the learner share, in Ape-X DQN and in DPG."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 import tensorbroker as tb
-from tensorbroker_workers.apex.settings import Settings
 from tensorbroker_workers.envs import Env
 from tensorbroker_workers.q_learning.resources import MIN_PRIORITY, open_prioritized
+from tensorbroker_workers.q_learning.settings import SharedSettings
 
 
-def open_table(client: tb.Client, env: Env, settings: Settings) -> tb.Replay:
+def open_table(client: tb.Client, env: Env, settings: SharedSettings) -> tb.Replay:
     """Each item is one n-step transition."""
     return open_prioritized(client, env, settings, ["obs", "next_obs"])
 

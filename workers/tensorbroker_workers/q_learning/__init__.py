@@ -1,1 +1,1 @@
-"""What Ape-X and R2D2 share: their common settings, the dueling heads, exploration, and the learner's update."""
+"""What Ape-X, R2D2 and DPG share: their common settings, the learner's update, dueling heads and exploration."""

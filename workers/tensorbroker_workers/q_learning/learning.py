@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,16 +13,18 @@ from tensorbroker_workers.devices import delivery_device, fused
 from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.networks import Policy
 from tensorbroker_workers.q_learning.resources import WEIGHTS
-from tensorbroker_workers.q_learning.settings import QSettings
+from tensorbroker_workers.q_learning.settings import SharedSettings
+
+N = TypeVar("N", bound=Policy)
 
 
-class QLearner:
+class QLearner(Generic[N]):
     """Starts the run, and publishes the first weights. The learner's main thread owns it.
 
     A loss takes its gradients from one call of `trained`, which is `network` as the ranks share it.
     """
 
-    def __init__(self, run: LearnerRun, network: Policy, settings: QSettings) -> None:
+    def __init__(self, run: LearnerRun, network: N, settings: SharedSettings) -> None:
         self._run = run
         self._settings = settings
         # The copy is made before the move, since only a move lays an LSTM's weights out as cuDNN needs them.
@@ -42,11 +45,11 @@ class QLearner:
         with replay.batches(settings.batch_size, beta=settings.beta, device=device, timeout=timeout) as batches:
             yield group.lockstep(batches)
 
-    def update(self, loss: Tensor, mean_q: Tensor) -> None:
-        """Takes one step down the loss. Then renews the target network and the actors' weights, if those are due."""
+    def update(self, loss: Tensor, mean_q: Tensor, *, gain: Tensor | None = None) -> None:
+        """Takes one step down the loss, and up a policy's gain. Then renews the target and the weights, if due."""
         run, settings = self._run, self._settings
         self._optimizer.zero_grad()
-        torch.autograd.backward(loss)
+        torch.autograd.backward(loss if gain is None else loss - gain)
         torch.nn.utils.clip_grad_norm_(self.network.parameters(), settings.max_grad_norm)
         self._optimizer.step()
         run.step(loss=loss.item(), q=mean_q.item())

@@ -4,14 +4,14 @@ from typing import Any
 
 import tensorbroker as tb
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.q_learning.settings import QSettings
+from tensorbroker_workers.q_learning.settings import SharedSettings
 
 WEIGHTS = "policy"
 MIN_PRIORITY = 1e-4  # The broker never draws a priority of zero.
 
 
 def open_prioritized(
-    client: tb.Client, env: Env, settings: QSettings, observations: list[str], **more: Any
+    client: tb.Client, env: Env, settings: SharedSettings, observations: list[str], **more: Any
 ) -> tb.Replay:
     """Every process passes the same settings, so whichever comes first creates the table, after a restart too.
 

@@ -1,4 +1,4 @@
-"""The settings that Ape-X and R2D2 both have. The defaults are those of Ape-X for classic control."""
+"""The settings that Ape-X, R2D2 and DPG share. The defaults are those of Ape-X for classic control."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -7,9 +7,9 @@ from tensorbroker_workers.options import check_ranges
 
 
 @dataclass(frozen=True)
-class QSettings:
-    FRACTIONS: ClassVar[tuple[str, ...]] = ("gamma", "epsilon", "beta")
-    MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ("epsilon_exponent", "samples_per_insert")
+class SharedSettings:
+    FRACTIONS: ClassVar[tuple[str, ...]] = ("gamma", "beta")
+    MAY_BE_ZERO: ClassVar[tuple[str, ...]] = ("samples_per_insert",)
 
     # The returns
     gamma: float = 0.99
@@ -19,11 +19,7 @@ class QSettings:
 
     # The actors
     num_envs: int = 16
-    """Environments in each actor, one on each rung of the epsilon ladder."""
-    epsilon: float = 0.4
-    """The chance of a random action on the top rung."""
-    epsilon_exponent: float = 7.0
-    """The bottom rung is epsilon ** (1 + epsilon_exponent)."""
+    """Environments in each actor."""
     send_every: int = 16
     """Steps of an actor's environments between its inserts, after each of which it loads the newest weights."""
 
@@ -59,3 +55,16 @@ class QSettings:
         check_ranges(self, fractions=self.FRACTIONS, may_be_zero=self.MAY_BE_ZERO)
         if self.min_size > self.capacity:
             raise ValueError(f"min_size {self.min_size:,} is more than a table of capacity {self.capacity:,} can hold")
+
+
+@dataclass(frozen=True)
+class QSettings(SharedSettings):
+    """Discrete actions are explored on a ladder of epsilons, with one of an actor's environments on each rung."""
+
+    FRACTIONS = (*SharedSettings.FRACTIONS, "epsilon")
+    MAY_BE_ZERO = (*SharedSettings.MAY_BE_ZERO, "epsilon_exponent")
+
+    epsilon: float = 0.4
+    """The chance of a random action on the top rung."""
+    epsilon_exponent: float = 7.0
+    """The bottom rung is epsilon ** (1 + epsilon_exponent)."""

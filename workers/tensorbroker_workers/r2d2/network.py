@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from tensorbroker_workers.envs import Env
-from tensorbroker_workers.networks import Policy, Torso
+from tensorbroker_workers.networks import Policy, make_torso
 from tensorbroker_workers.q_learning.values import dueling
 from tensorbroker_workers.r2d2.settings import Settings
 from tensorbroker_workers.r2d2.targets import rescale
@@ -21,8 +21,8 @@ class RecurrentQNetwork(Policy):
     def __init__(self, env: Env, settings: Settings) -> None:
         super().__init__()
         self.state_size = 2 * settings.width
-        self.torso = Torso(env, settings.width, layer_norm=settings.layer_norm)
-        self.lstm = nn.LSTM(settings.width + env.actions + 1, settings.width, batch_first=True)
+        self.torso = make_torso(env, settings.width, layer_norm=settings.layer_norm)
+        self.lstm = nn.LSTM(self.torso.width + env.actions + 1, settings.width, batch_first=True)
         self.value = nn.Linear(settings.width, 1)
         self.advantage = nn.Linear(settings.width, env.actions)
 

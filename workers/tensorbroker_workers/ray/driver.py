@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import signal
 from dataclasses import replace
-from pathlib import Path
 
 import click
 
 from tensorbroker_workers import process
 from tensorbroker_workers.errors import Failure, Mistake
+from tensorbroker_workers.files import require_writable
 from tensorbroker_workers.options import LearnerOptions
 from tensorbroker_workers.ray import outputs
 from tensorbroker_workers.ray.actor_pool import ActorPool, cancel
@@ -23,6 +23,8 @@ GRACE_SECONDS = 30.0  # An interrupted learner's results have this long to be wr
 def train(options: LearnerOptions, actors: int, shards: int, address: str) -> None:
     with process.worker(), connected(address):
         files = outputs.pack(options.out, resume=options.resume)
+        if options.tensorboard:
+            require_writable(options.tensorboard)
         try:
             asyncio.run(_train(options, actors, shards, make_keys(), files))
         except asyncio.CancelledError:
@@ -49,7 +51,7 @@ async def _train(
             click.echo(f"{name} is at {address}. Live page, on that node: {page}")
 
         await learner.ask("learn", replace(options, connect=",".join(addresses)), files)
-        learning = asyncio.create_task(_follow(learner, options.out))
+        learning = asyncio.create_task(_follow(learner, options))
         others = [asyncio.create_task(_watch(broker)) for broker in brokers]
         others.append(asyncio.create_task(ActorPool(options, keys, addresses).run(actors)))
         stack.push_async_callback(cancel, learning, *others)
@@ -71,12 +73,14 @@ def _with_gpus(options: LearnerOptions) -> tuple[LearnerOptions, int]:
     return (replace(options, device=kind), 1) if kind in ("cuda", "xpu") else (options, 0)
 
 
-async def _follow(learner: RemoteSlot, out: Path) -> None:
+async def _follow(learner: RemoteSlot, options: LearnerOptions) -> None:
     """Passes on what the learner prints and writes, until it ends."""
     status = JobStatus(None, "", {})
     while status.exit_code is None:
         status = await learner.ask("follow")
-        outputs.apply(out, status.files)
+        outputs.apply(options.out, status.files)
+        if options.tensorboard:
+            outputs.append(options.tensorboard, status.events)
         click.echo(status.output, nl=False)
     if status.exit_code in (Mistake.exit_code, Failure.exit_code, process.INTERRUPTED):  # The learner has printed why.
         raise click.exceptions.Exit(status.exit_code)

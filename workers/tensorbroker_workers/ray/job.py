@@ -13,6 +13,7 @@ def main() -> None:
     fields = json.loads(sys.stdin.readline())
     if "out" in fields:
         fields |= {"out": Path(fields["out"]), "changes": tuple(fields["changes"])}
+        fields["tensorboard"] = fields["tensorboard"] and Path(fields["tensorboard"])
     options = LearnerOptions(**fields) if "out" in fields else ActorOptions(**fields)
     process.run_as_child(options, lambda: os.read(0, 1))
 

@@ -1,12 +1,11 @@
-"""Keeps --out equal to the folder in which the learner writes, on a node that shares no file system with this one."""
+"""Keeps --out and --tensorboard equal to the learner's folders, on a node that shares no file system with this one."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from tensorbroker_workers.errors import Failure, Mistake
-from tensorbroker_workers.files import OUTPUTS, POLICY, STATE, replacing
+from tensorbroker_workers.files import OUTPUTS, POLICY, STATE, replacing, require_writable
 
 Changes = dict[str, bytes | None]
 """The new contents of files, or None for those that were removed."""
@@ -14,9 +13,8 @@ Changes = dict[str, bytes | None]
 
 def pack(out: Path, *, resume: bool) -> dict[str, bytes]:
     """What the learner's folder starts with. Files that it won't read are empty, and there only for it to remove."""
+    require_writable(out)
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
         present = [name for name in OUTPUTS if (out / name).exists()]
         return {name: (out / name).read_bytes() if resume and name in (POLICY, STATE) else b"" for name in present}
     except OSError as error:
@@ -33,6 +31,33 @@ def apply(out: Path, changes: Changes) -> None:
                 (out / name).unlink(missing_ok=True)
     except OSError as error:
         raise Failure(f"can't write to {out}: {error.strerror}") from None
+
+
+def append(directory: Path, additions: dict[str, bytes]) -> None:
+    try:
+        for name, addition in additions.items():
+            with (directory / Path(name).name).open("ab") as file:
+                file.write(addition)
+    except OSError as error:
+        raise Failure(f"can't write to {directory}: {error.strerror}") from None
+
+
+class GrowingFolder:
+    """A folder of files that only grow, as TensorBoard's do, and how much of each has been passed on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._read: dict[str, int] = {}
+
+    def additions(self) -> dict[str, bytes]:
+        """The bytes that each event file has gained since the last call."""
+        additions = {}
+        for path in self.path.glob("*tfevents*"):
+            with path.open("rb") as file:
+                file.seek(self._read.get(path.name, 0))
+                if addition := file.read():
+                    additions[path.name], self._read[path.name] = addition, file.tell()
+        return additions
 
 
 class WatchedFolder:

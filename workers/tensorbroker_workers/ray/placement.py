@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import socket
+import sysconfig
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +31,9 @@ def connected(address: str) -> Iterator[None]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         try:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            # Ray puts the current folder first on its workers' path, where a user's `click.py` would hide the real one.
+            with contextlib.chdir(sysconfig.get_path("stdlib")):
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ImportError, RayError) as error:
             raise Failure(f"can't reach the Ray cluster at {address}: {' '.join(str(error).split())}") from None
         yield

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import psutil
@@ -17,7 +17,7 @@ import tensorbroker as tb
 from tensorbroker_workers import process
 from tensorbroker_workers.options import ActorOptions, LearnerOptions, WorkerOptions
 from tensorbroker_workers.ray.folder import CLIENT_KEY, PrivateFolder
-from tensorbroker_workers.ray.outputs import Changes, WatchedFolder
+from tensorbroker_workers.ray.outputs import Changes, GrowingFolder, WatchedFolder
 
 POLL_SECONDS = 0.25
 TAIL_BYTES = 8_000  # This much of a dead actor's output is shown.
@@ -36,6 +36,7 @@ class JobStatus:
     exit_code: int | None  # It is None while the process runs.
     output: str
     files: Changes
+    events: dict[str, bytes] = field(default_factory=dict)  # TensorBoard's files have grown by these bytes.
 
 
 class Slot:
@@ -82,7 +83,9 @@ class Slot:
     def learn(self, options: LearnerOptions, files: dict[str, bytes]) -> None:
         """Starts the learner, in a folder that holds these files."""
         self._out, self._asked_out = WatchedFolder(self._folder.write("out", files)), options.out
-        self._start(replace(options, out=self._out.path), "learner")
+        self._events = GrowingFolder(self._folder.write("events", {}))
+        tensorboard = self._events.path if options.tensorboard else None
+        self._start(replace(options, out=self._out.path, tensorboard=tensorboard), "learner")
 
     def follow(self) -> JobStatus:
         """What the learner has printed and written since the last call."""
@@ -95,7 +98,7 @@ class Slot:
             lines = b"".join(line for line in log if line.endswith(b"\n") or exit_code is not None)
         self._read += len(lines)
         output = lines.decode(errors="replace").replace(str(self._out.path), str(self._asked_out))
-        return JobStatus(exit_code, output, self._out.changes())
+        return JobStatus(exit_code, output, self._out.changes(), self._events.additions())
 
     def interrupt(self) -> None:
         if self._job:
