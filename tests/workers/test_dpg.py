@@ -6,6 +6,7 @@ from gymnasium import spaces
 from tensorbroker_workers import envs
 from tensorbroker_workers.apex.table import open_table
 from tensorbroker_workers.dpg.actor import act
+from tensorbroker_workers.dpg.learner import policy_gain
 from tensorbroker_workers.dpg.network import PolicyAndCritic
 from tensorbroker_workers.dpg.settings import Settings
 from tensorbroker_workers.errors import Mistake
@@ -59,8 +60,14 @@ def test_the_slope_gives_the_policy_the_gradient_of_q_and_the_critic_none():
     assert all(each.grad is None for each in network.critic.parameters())
 
 
+def test_a_push_is_clipped_fades_towards_a_bound_and_turns_back_beyond_it():
+    action = torch.tensor([[0.0, 0.5, 1.0, 1.5, 1.0]], requires_grad=True)
+    policy_gain(action, torch.tensor([[9.0, 0.5, 1.0, 1.0, -1.0]])).backward()
+    assert action.grad.tolist() == [[1, 0.25, 0, -0.5, -2]]
+
+
 def test_an_actor_adds_noise_and_gives_each_transition_its_td_error_under_the_published_weights(client):
-    env, settings = envs.find("Pendulum-v1"), Settings(width=8, min_size=500, alpha=1.0, noise=0.2, send_every=3)
+    env, settings = envs.find("Pendulum-v1"), Settings(width=8, min_size=500, alpha=1.0, noise=0.2, send_every=2)
     network = PolicyAndCritic(env, settings).requires_grad_(False)
     client.weights("policy").publish(network)
     with acting(act, client, env, settings):
@@ -69,7 +76,7 @@ def test_an_actor_adds_noise_and_gives_each_transition_its_td_error_under_the_pu
     batch = sample.data
     assert (batch["action"] - network.policy(batch["obs"])).std() == pytest.approx(0.2, rel=0.25)
     next_q = network.critic(batch["next_obs"], network.policy(batch["next_obs"]))
-    td_errors = batch["reward"] + 0.99**5 * next_q - network.critic(batch["obs"], batch["action"])
+    td_errors = batch["reward"] + 0.98**3 * next_q - network.critic(batch["obs"], batch["action"])
     scale = sample.probabilities / (td_errors.abs() + MIN_PRIORITY)
     torch.testing.assert_close(scale, scale.mean().expand(512), rtol=1e-3, atol=0)
 

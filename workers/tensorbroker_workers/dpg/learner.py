@@ -1,5 +1,6 @@
 """The learner: the critic learns from prioritized n-step transitions, and the policy climbs the critic's slope."""
 
+from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from tensorbroker_workers.apex.table import open_table, priorities
@@ -20,8 +21,17 @@ def learn(run: LearnerRun, settings: Settings) -> None:
             q, chosen, slope = learner.trained(batch["obs"], batch["action"])
             returns = learner.target.returns(batch)
             loss = (weights * huber_loss(q, returns, reduction="none")).mean()
-            # The gradient of this is the deterministic policy gradient, with the slope clipped as in the paper.
-            gain = (slope.clamp(-1, 1) * chosen).sum(dim=1).mean()
 
-            learner.update(loss, q.mean(), gain=gain)
+            learner.update(loss, q.mean(), gain=policy_gain(chosen, slope))
             replay.update_priorities(sample.ids, priorities((returns - q).numpy(force=True)))
+
+
+def policy_gain(action: Tensor, slope: Tensor) -> Tensor:
+    """The gradient of this is the deterministic policy gradient, with the slope clipped as in the paper.
+
+    A push fades as the action nears the bound ahead of it, and turns back beyond that. A tanh would keep the bounds
+    too, but an untrained critic drives it so far into saturation that the policy never learns again.
+    """
+    slope = slope.clamp(-1, 1)
+    push = slope * (1 - slope.sign() * action.detach())
+    return (push * action).sum(dim=1).mean()

@@ -17,24 +17,24 @@ class PolicyAndCritic(MemorylessPolicy):
         super().__init__()
         torso = make_torso(env, settings.width, layer_norm=settings.layer_norm)
         output = nn.Linear(torso.width, env.actions)
-        nn.init.uniform_(output.weight, -3e-3, 3e-3)  # The first actions are near 0, where tanh is steepest.
+        nn.init.uniform_(output.weight, -3e-3, 3e-3)  # The first actions are near the middle of their range.
         nn.init.zeros_(output.bias)
-        self.policy = nn.Sequential(torso, output, nn.Tanh())
+        self.policy = nn.Sequential(torso, output)
         self.critic = Critic(env, settings)
 
     def forward(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What an update needs: the value of `action`, the policy's own action, and the critic's slope at that one."""
+        """What an update needs: the value of `action`, the policy's unclipped action, and the critic's slope there."""
         features, chosen = self.critic.torso(obs), self.policy(obs)
-        return self.critic.value(features, action), chosen, self.critic.slope(features, chosen)
+        return self.critic.value(features, action), chosen, self.critic.slope(features, chosen.clamp(-1, 1))
 
     def greedy(self, obs: Tensor) -> Tensor:
         action: Tensor = self.policy(obs)
-        return action
+        return action.clamp(-1, 1)
 
     @torch.no_grad()
     def returns(self, batch: Mapping[str, Tensor]) -> Tensor:
         """The n-step return of each transition, if the policy plays on from its end."""
-        next_q: Tensor = self.critic(batch["next_obs"], self.policy(batch["next_obs"]))
+        next_q: Tensor = self.critic(batch["next_obs"], self.greedy(batch["next_obs"]))
         return batch["reward"] + batch["discount"] * next_q
 
 

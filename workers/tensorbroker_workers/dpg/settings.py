@@ -13,9 +13,12 @@ class Settings(SharedSettings):
     """The standard deviation of the Gaussian noise on the actors' actions, which run from -1 to 1."""
 
     # The shared settings whose defaults differ from Ape-X DQN's
+    gamma: float = 0.98
+    n_step: int = 3
     samples_per_insert: float = 8.0
+    width: int = 64
     learning_rate: float = 1e-3
-    target_every: int = 50
+    target_every: int = 25
 
 
 PRESETS = {
