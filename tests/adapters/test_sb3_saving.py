@@ -45,7 +45,27 @@ def test_a_load_takes_the_place_of_what_the_table_holds(kit, caplog, path):
         loader.load_replay_buffer(path)
         assert kit.drawn(loader.replay_buffer) == saved
         assert (loader.replay_buffer.size(), loader.replay_buffer.pos) == (30, 10)
-    assert not caplog.records
+    assert caplog.messages == ["replay 'experience' loses its 30 transitions to those of a saved buffer"] * 3
+
+
+def test_a_load_and_a_reset_keep_the_tables_own_settings(kit, client, path):
+    len(table := client.replay("experience", capacity=30, seed=3))
+    model = kit.model(buffer_size=30).learn(10)
+    model.save_replay_buffer(path)
+    model.load_replay_buffer(path)
+    model.replay_buffer.reset()
+    assert (client.replay(table.name).settings["seed"], model.learn(5).replay_buffer.size()) == (3, 5)
+
+
+def test_a_model_with_its_own_buffer_gets_the_files_transitions_or_an_error(kit, path):
+    model = kit.model().learn(10)
+    model.save_replay_buffer(path)
+    plain = type(model)(model.policy_class, model.get_env(), buffer_size=10)
+    with pytest.raises(tb.Invalid, match="replay_buffer_class="):
+        plain.load_replay_buffer(path)
+    model.replay_buffer.reset()
+    plain.load_replay_buffer(path)
+    assert plain.replay_buffer.size() == 10
 
 
 def test_a_smaller_buffer_keeps_the_newest(kit, path):

@@ -161,3 +161,24 @@ def test_a_bad_batch_adds_none_of_its_trajectories(rl, buffer):
     with pytest.raises(tb.Invalid, match="one is inf"):
         buffer.extend(rl.steps(range(3), done=[0], td_error=torch.tensor([1, 1, torch.inf])))
     assert len(buffer) == 0
+
+
+def test_single_steps_go_on_only_from_the_step_that_led_to_them(rl, buffer):
+    for time in 0, 10, 20, 21, 22:
+        buffer.extend(rl.steps([time]))
+    assert rl.starts(buffer) == [(0, 20)]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_two_collectors_may_number_their_trajectories_alike(rl, buffer, size):
+    for start in range(0, 4, size):
+        for env in 0, 1:
+            buffer.extend(with_ids(rl.steps(range(start, start + size), env), torch.zeros(size, dtype=torch.long)))
+    assert rl.starts(buffer) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+
+
+def test_the_timeout_bounds_the_wait_for_the_tables_creator(rl, client):
+    buffer = rl.ReplayBuffer(client.replay("absent"), timeout=0)
+    for call in buffer.__len__, lambda: buffer.extend(rl.steps([0])):
+        with pytest.raises(tb.Timeout):
+            call()

@@ -10,6 +10,7 @@ import torch
 import tensorbroker as tb
 from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.wire import tree
+from tensorbroker.wire.tagged import check_tagged, from_tagged, renumber
 
 Point = collections.namedtuple("Point", "x y")
 SCALARS = [None, True, 3, -(1 << 70), 0.5, "text", b"bytes"]
@@ -57,10 +58,10 @@ def test_the_tagged_form_comes_back_as_the_tree_however_it_is_numbered(forest):
             return len(leaves) - 1
 
         tagged = msgpack.unpackb(msgpack.packb(tree.to_tagged(root, number, Limits(), set(), [])), strict_map_key=False)
-        tree.check_tagged(tagged, len(leaves), Limits())
-        assert tree.from_tagged(tagged, leaves) == root
-        renumbered = msgpack.unpackb(msgpack.packb(tree.renumber(tagged, {})), strict_map_key=False)
-        assert tree.from_tagged(renumbered, leaves[1:]) == root
+        check_tagged(tagged, len(leaves), Limits())
+        assert from_tagged(tagged, leaves) == root
+        renumbered = msgpack.unpackb(msgpack.packb(renumber(tagged, {})), strict_map_key=False)
+        assert from_tagged(renumbered, leaves[1:]) == root
 
 
 @pytest.mark.parametrize("other", [[1], {0: 1, 1: 2}, 5])

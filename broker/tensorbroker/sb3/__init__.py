@@ -165,6 +165,14 @@ class ReplayBuffer(buffers.ReplayBuffer):  # type: ignore[misc]
         if (current := _buffer_being_replaced()) is None:
             self._table.carried = contents
             return
+        if not isinstance(current, ReplayBuffer):  # The model has SB3's own, and so no table that is its to replace.
+            if size := len(self._table):
+                raise tb.Invalid(
+                    f"this buffer's table holds {size:,} transitions, and is not the model's; make or load the model "
+                    "with replay_buffer_class=tensorbroker.sb3.ReplayBuffer, and a name in replay_buffer_kwargs"
+                )
+            self._table.replace(contents)
+            return
         if (saved := self._transitions.describe()) != (own := current._transitions.describe()):
             raise tb.Invalid(f"the saved buffer has other spaces or n_steps than the model: {saved}, against {own}")
         current._table.replace(contents)
@@ -235,8 +243,8 @@ def _whole(name: str, value: Any) -> int:
     return int(float(value))
 
 
-def _buffer_being_replaced() -> ReplayBuffer | None:
-    """The buffer of the model whose `load_replay_buffer` is unpickling, if there is one and it is ours.
+def _buffer_being_replaced() -> Any:
+    """The buffer of the model whose `load_replay_buffer` is unpickling, if there is one.
 
     That method only assigns what it has unpickled, and calls no hook. Without a look at the stack, the transitions
     would go to the table and the broker of the run that saved them, and not to this model's.
@@ -244,5 +252,4 @@ def _buffer_being_replaced() -> ReplayBuffer | None:
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not OffPolicyAlgorithm.load_replay_buffer.__code__:
         frame = frame.f_back
-    buffer = frame and frame.f_locals["self"].replay_buffer
-    return buffer if isinstance(buffer, ReplayBuffer) else None
+    return frame and frame.f_locals["self"].replay_buffer

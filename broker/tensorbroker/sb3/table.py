@@ -44,6 +44,7 @@ class Table:
         self._name, self._address, self._namespace = name, address, namespace
         self._settings: dict[str, Any] = {"capacity": capacity, "like": transitions.like, "frames": transitions.frames}
         self._item_bytes = sum(item.nbytes for item in transitions.like.values())
+        self._client: Any = None
         self._replay: tb.Replay | None = None
         self._stream: Any = None  # The table has been checked once there is a stream.
         self._ahead: _Ahead | None = None
@@ -80,10 +81,15 @@ class Table:
         return dict(replay.sample(count).data)  # After `finish()` this raises, where an iterator only stops.
 
     def clear(self) -> None:
-        """This also removes a table of another capacity, or of other spaces."""
+        """A table that this buffer has used keeps its settings, such as a seed. Any other is removed, to make way."""
         self._drop_ahead()
         self.carried, self._written = None, 0
-        self._connect().delete()
+        replay = self._connect()
+        settings = None if self._stream is None else replay.settings
+        replay.delete()
+        if settings is not None:
+            with contextlib.suppress(tb.Invalid):  # An actor has already made it again, without those settings.
+                len(self._client.replay(replay.name, **settings))
 
     def save(self, newest: Rows | None) -> Contents:
         if self.carried is not None:
@@ -102,13 +108,15 @@ class Table:
             replay.sample(1, timeout=0)  # This raises if the run is finished.
         with _scratch() as path:
             path.write_bytes(contents.file)
+            if size := len(replay):
+                _log.warning("replay %r loses its %d transitions to those of a saved buffer", replay.name, size)
             self.clear()
             _load(replay, path, contents.newest)
 
     def _connect(self) -> tb.Replay:
         if self._replay is None:
-            client = tb.connect(self._address, namespace=self._namespace)
-            self._replay = client.replay(self._name or DEFAULT_NAME, **self._settings)
+            self._client = tb.connect(self._address, namespace=self._namespace)
+            self._replay = self._client.replay(self._name or DEFAULT_NAME, **self._settings)
         return self._replay
 
     def _open(self, *, is_quiet: bool = False) -> tb.Replay:

@@ -143,6 +143,7 @@ class ReplayBuffer:
             self.update_priority(index, priority)
 
     def __len__(self) -> int:
+        _ = self._settings
         return len(self._replay)
 
     @property
@@ -196,6 +197,7 @@ class ReplayBuffer:
 
     @functools.cached_property
     def _settings(self) -> dict[str, Any]:
+        self._replay.scan(1, timeout=self._timeout)  # This waits for the table's creator, and can time out.
         return self._replay.settings
 
     def _size(self, batch_size: int | None) -> int:

@@ -22,6 +22,7 @@ INDEX, STEP_IDS = ("index",), ("step_ids",)
 _ENV_INDEX = ("env_index",)  # A collector of asynchronous environments has this in place of the ids.
 _NOT_CARRIED = {"done", "terminated", "truncated", "reward"}  # A step's own values of these are not its forerunner's.
 _MOST_OPEN = 1 << 15  # Trajectories may be abandoned without an end, so the longest unused are forgotten.
+_MOST_NAMESAKES = 16  # So many collectors may share a buffer, and number their trajectories alike.
 
 _Carried = dict[Key, tuple[Any, Any]]
 """For each entry that is also under "next": its own bytes and those, with a row for each step."""
@@ -30,7 +31,7 @@ _Carried = dict[Key, tuple[Any, Any]]
 class _Open(NamedTuple):
     stream: Any
     led_to: dict[Key, int]  # These are the hashes of the last step's entries under "next".
-    trusted: set[Key]  # These entries were seen to pass from step to step, as under n-step returns they do not.
+    trusted: set[Key]  # These entries must pass from step to step: all, but for any that were seen not to.
 
 
 class Trajectories:
@@ -38,7 +39,7 @@ class Trajectories:
 
     def __init__(self, replay: tb.Replay, timeout: float | None) -> None:
         self._replay, self._timeout = replay, timeout
-        self._open: OrderedDict[Hashable, _Open] = OrderedDict()
+        self._open: OrderedDict[Hashable, list[_Open]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Trajectories, (self._replay, self._timeout)
@@ -59,29 +60,32 @@ class Trajectories:
         stored, carried = {key: columns[key] for key in fields}, _carried(columns)
         for start, stop in pairwise([0, *cuts.tolist(), len(ids)]):
             name = None if is_sample else (TRAJ_IDS in columns, int(ids[start]))
-            stream, trusted = self._stream(name, carried, start)
+            before = self._forerunner(name, carried, start)
+            stream, trusted = (before.stream, before.trusted) if before else (self._replay.stream(), set(carried))
             stream.extend(
                 tree_of(rows_of(stored, slice(start, stop))),
                 last=bool(done[last := stop - 1]),
                 priorities=None if priorities is None else _highest_ahead(priorities[start:stop], length),
                 timeout=self._timeout,
             )
-            self._open.pop(name, None)
+            others = [each for each in self._open.pop(name, ()) if each is not before][1 - _MOST_NAMESAKES :]
             if name and not done[last]:
-                if last > start:
+                if last > start:  # Under n-step returns, say, "next" is not the following step.
                     trusted = {key for key, (own, led) in carried.items() if np.array_equal(led[last - 1], own[last])}
-                self._open[name] = _Open(stream, {key: _hash(led[last]) for key, (_, led) in carried.items()}, trusted)
+                others.append(_Open(stream, {key: _hash(led[last]) for key, (_, led) in carried.items()}, trusted))
+            if others:
+                self._open[name] = others
         with contextlib.suppress(KeyError):  # Another thread may be doing the same.
             while len(self._open) > _MOST_OPEN:
                 self._open.popitem(last=False)
 
-    def _stream(self, name: Hashable, carried: _Carried, step: int) -> tuple[Any, set[Key]]:
-        """The stream that a step continues, with the entries that have passed on to it, or else a new one."""
-        if before := self._open.get(name):
-            passed = {key for key, (own, _) in carried.items() if _hash(own[step]) == before.led_to.get(key)}
-            if before.trusted <= passed:
-                return before.stream, passed
-        return self._replay.stream(), set()
+    def _forerunner(self, name: Hashable, carried: _Carried, step: int) -> _Open | None:
+        """The newest open trajectory of this name that has led to a step."""
+        hashes = {key: _hash(own[step]) for key, (own, _) in carried.items()}
+        for before in self._open.get(name, [])[::-1]:
+            if all(hashes.get(key) == before.led_to.get(key) for key in before.trusted):
+                return before
+        return None
 
 
 def _numbers(column: Any, default: Any) -> Any:

@@ -19,16 +19,8 @@ from tensorbroker.wire.codec import Flat, Revive
 from tensorbroker.wire.dtypes import NAMES, STORAGE, Array
 from tensorbroker.wire.layout import Leaf, parse
 from tensorbroker.wire.records import classes_in
-from tensorbroker.wire.tree import (
-    LISTED,
-    NUMBERS,
-    from_named,
-    from_tagged,
-    lift_scalars,
-    lower_scalars,
-    map_leaves,
-    sign,
-)
+from tensorbroker.wire.tagged import from_named, from_tagged, lift_scalars, lower_scalars
+from tensorbroker.wire.tree import LISTED, NUMBERS, map_leaves, sign
 from tensorbroker.wire.value import Frame, Value
 
 _LONGEST = 16 << 10  # A form has at most so many bytes.

@@ -1,6 +1,6 @@
 """A layout describes a value: its tree, with small scalars in place, and where each other leaf's bytes lie.
 
-It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form that `tree.py` describes.
+It travels as msgpack, `[tree, [[kind, dtype, shape], ...]]`, with the tree in the tagged form of `tagged.py`.
 The entry of a leaf that was cast from a wider dtype ends with "cast". In a table's schema, that of a field whose size
 varies ends with "ragged". If the tree has named tuples, their names (`records.py`) are a last leaf of bytes, to which
 the tree does not refer. It too ends with "cast", which is the one mark that the first release lets through.
@@ -25,7 +25,7 @@ from tensorbroker.wire.cache import SizedCache
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, describe
 from tensorbroker.wire.leaves import KINDS
 from tensorbroker.wire.records import classes_in
-from tensorbroker.wire.tree import check_tagged, from_named, from_tagged
+from tensorbroker.wire.tagged import check_tagged, from_named, from_tagged
 
 MAX_DIMENSIONS = 32
 CACHE_BYTES = 32 << 20  # A process keeps at most this much memory in parsed large layouts.

@@ -11,7 +11,7 @@ from tensorbroker._limits import Limits
 from tensorbroker.wire import header
 from tensorbroker.wire.cache import SizedCache
 from tensorbroker.wire.layout import arrange, parse
-from tensorbroker.wire.tree import renumber
+from tensorbroker.wire.tagged import renumber
 from tensorbroker.wire.value import Value
 
 CACHE_BYTES = 16 << 20

@@ -1,11 +1,8 @@
-"""Every walk over a tree: a user's, or its tagged form in a layout. No other module says what a branch is.
+"""Every walk over a user's tree. No other module says what a branch is.
 
 A branch is a mapping, a list, a tuple, or a record that can be seen as a mapping (`records.py`), and anything else is a
 leaf. A caller that draws the line elsewhere passes its own `branch_of`. Every walk over a user's tree descends through
 `_children`, which refuses a tree that is too deep.
-
-In the tagged form a mapping is a dict, a small scalar is itself, and anything else is an array that starts with a tag:
-`["list", ...]`, `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
 """
 
 import contextlib
@@ -15,7 +12,6 @@ import functools
 import sys
 from collections.abc import (
     Callable,
-    Collection,
     Iterable,
     Iterator,
     KeysView,
@@ -31,7 +27,8 @@ import numpy as np
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker._limits import DEEPEST, Limits
 from tensorbroker.wire.leaves import array_types, dissect, from_foreign, is_array, is_foreign
-from tensorbroker.wire.records import Classes, Entries, Fields, fields_of, is_named_tuple, is_tensordict
+from tensorbroker.wire.records import Entries, Fields, fields_of, is_named_tuple, is_tensordict
+from tensorbroker.wire.tagged import KEYS, SCALARS
 
 Path = tuple[Any, ...]
 BranchOf = Callable[[Any], Any]
@@ -44,9 +41,7 @@ LISTED = "OUST"  # An array of these kinds of dtype, which are objects and text,
 _SEQUENCES = list, tuple
 _BRANCHES = dict, list, tuple, Mapping
 _USUAL_BRANCHES = frozenset({dict, list, tuple})
-_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
-_KEYS = frozenset({str, int})
-_USUAL_LEAVES = _SCALARS | {np.ndarray}
+_USUAL_LEAVES = SCALARS | {np.ndarray}
 _NOT_RECORDS = "__array__", "__dlpack__", "named_parameters"  # A dataclass with one of these is an array or a module.
 _COLUMN = np.empty(0)
 _INLINE_TEXT = 256  # Longer strings and bytes are leaves, which keeps headers small.
@@ -253,7 +248,7 @@ def zip_leaves(trees: Sequence[Any], path: Path = ()) -> Iterator[tuple[Path, Se
 def to_tagged(
     node: Any, number: Callable[[Path, Any], int], limits: Limits, arrays: set[type], named: list[Any], path: Path = ()
 ) -> Any:
-    """The tagged form of a tree. `number` gives each leaf that is no small scalar its index.
+    """The tagged form (`tagged.py`) of a tree. `number` gives each leaf that is no small scalar its index.
 
     `named` gains each named tuple, with its path.
     """
@@ -288,100 +283,6 @@ def _key(key: Any, path: Path) -> str | int:
     raise Invalid(f"{name_of(path)} has the key {quote(key)}; keys must be strings or integers")
 
 
-def check_tagged(node: Any, leaves: int, limits: Limits, depth: int = 0) -> None:
-    """Raises unless a tagged form from a peer is sound. The two walks below rely on this check."""
-    if type(node) in _SCALARS:
-        return
-    children: Collection[Any]
-    if type(node) is dict and _KEYS.issuperset(map(type, node)):
-        children = node.values()
-    else:
-        match node:
-            case ["list" | "tuple", *rest]:
-                children = rest
-            case ["leaf", int(index)] if 0 <= index < leaves:
-                return
-            case ["int", str(digits)] if _is_hex(digits):
-                return
-            case _:
-                raise Invalid(f"the layout's tree holds the unknown node {quote(node)}")
-    if depth >= limits.tree_depth:
-        limits.check("tree_depth", depth + 1, "levels in one tree")
-    if _SCALARS.issuperset(map(type, children)):  # A long list of numbers needs no loop.
-        return
-    for child in children:
-        # A model has thousands of leaves, so they are spared a call each.
-        is_leaf = type(child) is list and len(child) == 2 and child[0] == "leaf"
-        if not (is_leaf and type(child[1]) is int and 0 <= child[1] < leaves):
-            check_tagged(child, leaves, limits, depth + 1)
-
-
-def _is_hex(digits: str) -> bool:
-    try:
-        int(digits, 16)
-    except ValueError:
-        return False
-    return True
-
-
-def from_tagged(node: Any, leaves: Sequence[Any]) -> Any:
-    """The mirror of `to_tagged`. `leaves` holds the leaf of each index."""
-    if type(node) is dict:
-        return {key: from_tagged(child, leaves) for key, child in node.items()}
-    if type(node) is not list:
-        return node
-    if node[0] == "leaf":
-        return leaves[node[1]]
-    if node[0] == "int":
-        return int(node[1], 16)
-    children = [from_tagged(child, leaves) for child in node[1:]]
-    return children if node[0] == "list" else tuple(children)
-
-
-def from_named(node: Any, leaves: Sequence[Any], classes: Classes | None) -> Any:
-    """`from_tagged`, for a tree that has named tuples."""
-    if classes and type(node) is dict:
-        return {key: from_named(child, leaves, classes.get(key)) for key, child in node.items()}
-    if not classes or type(node) is not list or node[0] not in ("list", "tuple"):
-        return from_tagged(node, leaves)
-    children = [from_named(child, leaves, classes.get(index)) for index, child in enumerate(node[1:])]
-    if node[0] == "list":
-        return children
-    own = classes.get(None)
-    return own._make(children) if own and len(own._fields) == len(children) else tuple(children)
-
-
-def renumber(node: Any, numbers: dict[int, int]) -> Any:
-    """Numbers the leaves of a tagged form as they are met, in place. `numbers` gains the new index of each old one."""
-    if type(node) is list and node[0] == "leaf":
-        node[1] = numbers.setdefault(node[1], len(numbers))
-    elif type(node) is dict or type(node) is list:
-        for child in node.values() if type(node) is dict else node:
-            renumber(child, numbers)
-    return node
-
-
-def lift_scalars(node: Any, first: int, scalars: list[Any]) -> Any:
-    """A tagged form whose small scalars have become leaves, numbered from `first`. `scalars` gains them in order."""
-    if type(node) is dict:
-        return {key: lift_scalars(child, first, scalars) for key, child in node.items()}
-    if type(node) is list and node[0] in ("list", "tuple"):
-        return [node[0], *(lift_scalars(child, first, scalars) for child in node[1:])]
-    if type(node) is list and node[0] == "leaf":
-        return node
-    scalars.append(node)
-    return ["leaf", first + len(scalars) - 1]
-
-
-def lower_scalars(node: Any, first: int, scalars: Sequence[Any]) -> Any:
-    """The mirror of `lift_scalars`."""
-    if type(node) is dict:
-        return {key: lower_scalars(child, first, scalars) for key, child in node.items()}
-    if node[0] == "leaf":
-        return node if node[1] < first else scalars[node[1] - first]
-    return [node[0], *(lower_scalars(child, first, scalars) for child in node[1:])]
-
-
 def sign(node: Any, signature: list[Any], arrays: list[Any], numbers: list[Any]) -> None:
     """Adds a tree's arrays and Python numbers to their lists, and all else that tells trees apart to `signature`.
 
@@ -398,7 +299,7 @@ def sign(node: Any, signature: list[Any], arrays: list[Any], numbers: list[Any])
         if len(signature) + len(branch) > _LONGEST_SIGNATURE:
             raise Invalid("the tree is not small")
         is_sequence = kind is not dict and isinstance(branch, _SEQUENCES)
-        if not (is_sequence or _KEYS.issuperset(map(type, branch))):  # True and 1.0 would each pass for the key 1.
+        if not (is_sequence or KEYS.issuperset(map(type, branch))):  # True and 1.0 would each pass for the key 1.
             raise Invalid("the tree has a key that is not quick to read")
         signature += (kind, len(branch)) if is_sequence else (dict, tuple(branch.keys()))
         for child in branch if is_sequence else branch.values():
