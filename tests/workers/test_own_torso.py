@@ -13,6 +13,7 @@ from tensorbroker_workers import algorithms, cli, envs
 from tensorbroker_workers.checkpoint import Checkpoint
 from tensorbroker_workers.coordination import Coordinator, Plan
 from tensorbroker_workers.ddp import LearnerGroup
+from tensorbroker_workers.errors import Mistake
 from tensorbroker_workers.evaluation import Evaluator
 from tensorbroker_workers.learner_run import LearnerRun
 from tensorbroker_workers.own_torso import OwnTorso, own_torsos
@@ -180,3 +181,18 @@ def test_train_runs_and_resumes_with_the_modules_of_the_current_folder_which_hid
         updates = summary["updates"]
     assert (summary["network"], summary["env_args"]) == ("nets:Torso", {"pay": "7"})
     assert Checkpoint.load(tmp_path / "run/checkpoint.npz").tensors["policy.0.own.layers.2.weight"].shape == (32, 64)
+
+
+def torso_named(name):
+    return OwnTorso(envs.find("CartPole-v1", network=f"tests.workers.torsos:{name}"))
+
+
+@pytest.mark.parametrize("name", ["with_options", "by_keyword"])
+def test_optional_parameters_keep_their_defaults_unless_they_ask_for_the_space(name):
+    assert torso_named(name).width == 3
+
+
+@pytest.mark.parametrize(("name", "cause"), [("shared", "a new module at each call"), ("Overwriting", "backward pass")])
+def test_what_would_go_wrong_only_in_training_is_refused_at_once(name, cause):
+    with pytest.raises(Mistake, match=cause):
+        torso_named(name), torso_named(name)

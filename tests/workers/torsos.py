@@ -85,3 +85,28 @@ def bfloat(space):
 
 def locked(space):
     return _Applying(torch.relu, lock=threading.Lock())
+
+
+def with_options(hidden=3, **_):
+    return nn.LazyLinear(hidden)
+
+
+def by_keyword(hidden=3, *, observation_space=None):
+    return nn.Linear(observation_space.shape[0], hidden)
+
+
+_SHARED = nn.LazyLinear(3)
+
+
+def shared():
+    return _SHARED
+
+
+class Overwriting(nn.LazyLinear):
+    cls_to_become = None
+
+    def __init__(self):
+        super().__init__(3)
+
+    def forward(self, obs):
+        return super().forward(obs).sigmoid().mul_(2)

@@ -6,6 +6,7 @@ that space's structure and with their values unchanged, and returns one row of f
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -18,6 +19,8 @@ from tensorbroker_workers.envs import Env
 from tensorbroker_workers.errors import Mistake
 
 _TRIAL_BATCHES = 2, 1  # An evaluation ends on a batch of one, which a careless squeeze() breaks.
+
+_built = weakref.WeakSet[nn.Module]()
 
 
 class OwnTorso(nn.Module):
@@ -40,6 +43,10 @@ class OwnTorso(nn.Module):
         for count in _TRIAL_BATCHES:
             self.width = self._try(torch.zeros(count, *env.observations.shape), title)
         _check_state(self.own, title)
+        with user_code.reporting(f"{title} failed in a backward pass"), torch.enable_grad():
+            output = copy.deepcopy(self)(torch.zeros(_TRIAL_BATCHES[0], *env.observations.shape))
+            if output.requires_grad:
+                torch.autograd.backward(output.sum())
 
     def forward(self, obs: Tensor) -> Tensor:
         if self.training != torch.is_grad_enabled():
@@ -90,11 +97,27 @@ def _find(network: str, title: str) -> Callable[..., object]:
 
 
 def _build(maker: Callable[..., object], space: spaces.Space[Any], title: str) -> nn.Module:
-    with user_code.reporting(f"{title} failed when called with the observation space, {space}"):
-        module = maker(copy.deepcopy(space)) if inspect.signature(maker).parameters else maker()
+    failure = f"{title} failed when called with the observation space, {space}, whose `shape` has the sizes"
+    with user_code.reporting(failure):
+        taker = next(filter(_takes_space, inspect.signature(maker).parameters.values()), None)
+        if taker is None:
+            module = maker()
+        elif taker.kind is taker.POSITIONAL_ONLY:
+            module = maker(copy.deepcopy(space))
+        else:
+            module = maker(**{taker.name: copy.deepcopy(space)})
     if not isinstance(module, nn.Module):
         raise Mistake(f"{title} must return a torch.nn.Module, and returned {type(module).__name__}")
+    if module in _built:
+        raise Mistake(f"{title} must make a new module at each call, and returned the same one again")
+    _built.add(module)
     return module
+
+
+def _takes_space(parameter: inspect.Parameter) -> bool:
+    """An optional parameter, such as `hidden=64`, keeps its default unless its name asks for the space."""
+    is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return is_named and (parameter.default is parameter.empty or "space" in parameter.name)
 
 
 def _check_state(module: nn.Module, title: str) -> None:
