@@ -1,6 +1,7 @@
 """The iterator behind `replay.batches` and `queue.batches`: it keeps requests in flight ahead of its consumer."""
 
 import abc
+import contextlib
 import functools
 import queue
 import threading
@@ -31,6 +32,8 @@ class Source(abc.ABC, Generic[T]):
     state: ResourceState
     is_hasty = False
     """Whether the consumer leaves no time to overlap a request. It then gets several at once, as it runs out."""
+    workers = 1
+    """So many threads may prepare slow batches at once. Another starts only when batches wait for the first."""
     together = 1
     """So many batches are asked for at once, by `request_several`, since a message costs more than a small batch."""
 
@@ -100,7 +103,7 @@ class _Pending(Generic[T]):
 class _Prefetcher(Generic[T]):
     """An iterator's requests in one process. The consumer who holds `lock` owns the deque.
 
-    The I/O thread, or for slow batches the worker, marks a request as ready. Any thread may close it.
+    The I/O thread, or for slow batches a worker, marks a request as ready. Any thread may close it.
     """
 
     def __init__(self, source: Source[T], prefetch: int) -> None:
@@ -109,7 +112,7 @@ class _Prefetcher(Generic[T]):
         self._source, self._carrier, self._prefetch = source, source.carrier, prefetch
         self._ahead: deque[_Pending[T]] = deque()  # The first may be the batch in hand.
         self._changed = Condition()
-        self._worker: threading.Thread | None = None
+        self._workers: list[threading.Thread] = []
         self._work: queue.SimpleQueue[_Pending[T] | None] = queue.SimpleQueue()
         self.connection.prefetchers.add(self)
 
@@ -169,8 +172,9 @@ class _Prefetcher(Generic[T]):
         return Error("the client is closed") if self.connection.closing else StopIteration()
 
     def join(self) -> None:
-        if self._worker is not None and self._worker is not threading.current_thread():
-            self._worker.join()
+        for worker in self._workers:
+            if worker is not threading.current_thread():
+                worker.join()
 
     def _await_first(self, deadline: float | None) -> _Pending[T]:
         if self._source.is_hasty and not self._ahead:
@@ -213,12 +217,12 @@ class _Prefetcher(Generic[T]):
     def _top_up(self, depth: int) -> None:
         if self._ahead and not self._ahead[-1].posted:  # Ctrl-C came first. It must still go before any later one.
             self._post(self._ahead[-1])
-        source, room = self._source, depth - sum([pending.several or 1 for pending in self._ahead])
-        several = source.together if source.together > 1 else 0
-        for _ in range(room // source.together):
-            call = source.request_several(several) if several else source.request()
+        source, together = self._source, self._source.together
+        coming = len(self._ahead) if together == 1 else sum([pending.several or 1 for pending in self._ahead])
+        while (coming := coming + together) <= depth:
+            call = source.request() if together == 1 else source.request_several(together)
             call.lane = PREFETCH
-            self._post(self._append(_Pending[T](call, several=several)))
+            self._post(self._append(_Pending[T](call, several=0 if together == 1 else together)))
 
     def _append(self, pending: _Pending[T]) -> _Pending[T]:
         pending.call.on_done = functools.partial(self._arrived, pending)
@@ -239,16 +243,16 @@ class _Prefetcher(Generic[T]):
             pending.ready = True
             self._changed.notify()
             return
-        self._work.put(pending)
-        if self._worker is None:
+        if not self._workers or (len(self._workers) < self._source.workers and not self._work.empty()):
             worker = threading.Thread(target=self._prepare_ahead, name="tensorbroker-prefetch", daemon=True)
-            try:
+            with contextlib.suppress(RuntimeError):  # The process is exiting, or has no thread to spare.
                 worker.start()
-                self._worker = worker
-            except RuntimeError:  # The process is exiting, or has no thread to spare. The consumer prepares the batch.
-                self._work.get()
-                pending.ready = True
-                self._changed.notify()
+                self._workers.append(worker)
+        if self._workers:
+            self._work.put(pending)
+        else:  # The consumer prepares the batch.
+            pending.ready = True
+            self._changed.notify()
 
     def _prepare(self, call: Call) -> Staged[T] | Exception:
         try:
@@ -263,6 +267,7 @@ class _Prefetcher(Generic[T]):
             pending.ready = True
             del pending
             self._changed.notify()
+        self._work.put(None)  # This ends any other worker.
 
 
 class Batches(Generic[T]):

@@ -104,10 +104,8 @@ class Form:
             columns.append(revive(leaf, out))
         return self._build(columns, runs[0][0])
 
-    def has_one_name(self, runs: Sequence[tuple[Frame, int]]) -> bool:
+    def names_agree(self, runs: Sequence[tuple[Frame, int]]) -> bool:
         """Whether all the rows name their tuples alike, as `stack` takes them to."""
-        if not self.layout.has_names:
-            return True
         start, size = self.layout.offsets[-1], self.layout.leaves[-1].nbytes
         names = np.concatenate(
             [np.ndarray((count, size), np.uint8, rows, start, (self.stride, 1)) for rows, count in runs]

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 
 import numpy as np
 import pytest
@@ -198,3 +199,19 @@ def test_a_batch_that_two_threads_gather_is_whole(client, frames):
     for count in 105, 211, 1000:
         data = replay.sample(count).data
         assert (data["obs"] == data["n"][:, None]).all()
+
+
+@one_broker
+def test_batches_that_two_threads_expand_keep_their_order_and_the_threads_end(client):
+    def prefetchers():
+        return {thread for thread in threading.enumerate() if thread.name == "tensorbroker-prefetch"}
+
+    before, replay, betas = prefetchers(), client.replay("t", capacity=2, alpha=1, frames={"obs": 1}), itertools.count()
+    replay.insert({"obs": np.arange(2, dtype=np.uint8).repeat(5000).reshape(2, -1)}, [1, 2])
+    with replay.batches(500, beta=lambda: next(betas) / 1e4, prefetch=8) as batches:
+        for index, sample in enumerate(batches):
+            assert (sample.data["obs"] == (sample.probabilities > 0.5)[:, None]).all()
+            assert sample.weights.min() == pytest.approx(0.5 ** (index / 1e4))
+            if index > 20 and len(prefetchers() - before) == 2:
+                break
+    assert not prefetchers() - before

@@ -52,7 +52,8 @@ def stack(values: Sequence[Value], runs: Runs, limits: Limits, buffers: Buffers,
             (value.view(start, value.size - start), count)
             for value, (_, count, start) in zip(values, runs, strict=True)
         ]
-        if (form := form_of(data, limits)).has_one_name(rows):
+        form = form_of(data, limits)
+        if not form.layout.has_names or form.names_agree(rows):
             return form.stack(rows, buffers.take, revive)
     items = items_in(values, runs, limits, _unstacked)
     if named := named_tuples_in(items[0]):

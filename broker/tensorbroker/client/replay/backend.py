@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 from tensorbroker.client.connection import Carrier, Connection
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.registry import settings_in
-from tensorbroker.client.replay.description import Description, Pace
+from tensorbroker.client.replay.description import APART, PACED, UNPACED, Description, Pace
 from tensorbroker.client.replay.state import TableState
 from tensorbroker.images.codec import Allocate, ImageCodec, codec_for
 from tensorbroker.images.hint import hint_at_repeats
@@ -40,14 +40,14 @@ class Backend(Protocol[D]):
         after: Sequence[int] = (),
     ) -> Pace:
         """`insert`, for what a user has passed. It never passes the inserts up to `after`, in each broker's queue."""
-        state, pace = self.states[0], Pace.PACED
+        state, pace = self.states[0], PACED
         if not state.hinted and table.schema is not None and not table.settings["frames"]:
             state.hinted = True
             hint_at_repeats(state.name, table.schema, columns)
         if paced is not True and not flag("paced", paced) and table.is_limited:
             if self._is_behind(held := [each.paced_until for each in self.states]):
                 self.catch_up(deadline)  # Any that are left after this are held by the limiter.
-            pace = Pace.APART if self._is_behind(held) and not self._is_behind(after) else Pace.UNPACED
+            pace = APART if self._is_behind(held) and not self._is_behind(after) else UNPACED
         self.insert(table, columns, prioritized, pace, deadline)
         return pace
 

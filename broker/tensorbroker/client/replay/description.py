@@ -19,6 +19,9 @@ class Pace(enum.Enum):
     APART = enum.auto()  # It is unpaced, and does not wait for those either.
 
 
+PACED, UNPACED, APART = Pace  # Looking a member up on its class is slow.
+
+
 class Description:
     """A table as its broker last described it. Only its cache of headers changes, a key at a time."""
 
@@ -30,7 +33,7 @@ class Description:
         self.length: int | None = settings.get("length")
         self.is_limited, self.is_seeded = settings["samples_per_insert"] is not None, "seed" in settings
         self._headers: dict[Hashable, Header] = {}  # The batcher joins writes that have the same header object.
-        self.step_header = self.insert(False, Pace.PACED)
+        self.step_header = self.insert(False, PACED)
         self.step_bytes = (self.schema.item_bytes if self.schema else 0) + MARKS.nbytes
         is_small = (settings["max_bytes"] or SMALL_TABLE) < SMALL_TABLE
         fits = self.step_bytes < min(CHUNK if self.images else 2 * SMALL, limits.value_bytes // 2)
@@ -38,8 +41,8 @@ class Description:
         """Whether a single step has only to be copied, and joined with its neighbours."""
 
     def insert(self, prioritized: bool, pace: Pace) -> Header:
-        if (header := self._headers.get(key := (prioritized, pace is Pace.PACED, pace is Pace.APART))) is None:
-            flags = {"steps": self.length, "unpaced": pace is not Pace.PACED, "apart": pace is Pace.APART}
+        if (header := self._headers.get(key := (prioritized, pace is PACED, pace is APART))) is None:
+            flags = {"steps": self.length, "unpaced": pace is not PACED, "apart": pace is APART}
             header = {"op": "replay.insert", **self._address, "schema": self.settings["like"]}
             header |= {"prioritized": prioritized, **{flag: True for flag, is_set in flags.items() if is_set}}
             self._headers[key] = header

@@ -1,5 +1,6 @@
 """The handle of a replay table."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -54,17 +55,8 @@ class Replay(Handle):
         Without priorities, its items get the highest that the table has lately been given. With `paced=False` they
         earn no samples, and the rate limiter never holds them.
         """
-
-        def take(table: Description, schema: Schema) -> list[Array]:
-            require_steps(self.name, table.length, False)
-            shape, columns = schema.take(batch)
-            if priorities is not None:
-                require_prioritized(self.name, table.settings)
-                columns.append(priorities_of(priorities, shape))
-            return columns
-
         backend, deadline = self._local(), deadline_of(timeout)
-        table, columns = fitted(backend, batch, 1, take, deadline)
+        table, columns = fitted(backend, batch, 1, functools.partial(self._take, batch, priorities), deadline)
         if columns is not None:
             backend.write(table, columns, priorities is not None, paced, deadline)
 
@@ -165,6 +157,15 @@ class Replay(Handle):
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""
         return self._local().count()
+
+    def _take(self, batch: Any, priorities: Any, table: Description, schema: Schema) -> list[Array]:
+        if table.length:
+            require_steps(self.name, table.length, False)
+        shape, columns = schema.take(batch)
+        if priorities is not None:
+            require_prioritized(self.name, table.settings)
+            columns.append(priorities_of(priorities, shape))
+        return columns
 
     def _open(self, deadline: float | None) -> Settings:
         return self._local().open(deadline)

@@ -94,7 +94,9 @@ def ids_of(given: Any, backend: Backend[Any], table: Description, *, any_shape: 
 
 def priorities_of(given: Any, shape: tuple[int, ...]) -> Array:
     """A priority for each item, in one row."""
-    priorities = _shaped("priorities", _array("priorities", given, "fiu"), shape).astype(FLOAT64.dtype, copy=False)
+    if not (type(given) is np.ndarray and given.ndim == 1 and given.shape == shape and given.dtype.kind == "f"):
+        given = _shaped("priorities", _array("priorities", given, "fiu"), shape)
+    priorities: Array = given.astype(FLOAT64.dtype, copy=False)
     if priorities.size:
         check_priorities(priorities)
     return priorities

@@ -81,6 +81,7 @@ class SampleSource(Source[Sample]):
         self._is_small = False  # The last batch that came by itself cost less than its message.
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
+        self.workers = 2 if len(backend.states) == 1 else 1  # Shards' parts are shuffled by one generator, in order.
         self._may_join = ahead > 2 and not callable(beta) and len(backend.states) == 1
 
     def advance(self, deadline: float | None) -> None:

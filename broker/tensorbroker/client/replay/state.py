@@ -13,7 +13,7 @@ from tensorbroker.client.batcher import WINDOW, Batcher, Write
 from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
-from tensorbroker.client.replay.description import SMALL_TABLE, Description, Pace
+from tensorbroker.client.replay.description import APART, PACED, SMALL_TABLE, Description, Pace
 from tensorbroker.client.replay.writes import ColumnBatcher
 from tensorbroker.images.codec import ImageCodec
 from tensorbroker.images.dedup import Deduplicator
@@ -68,7 +68,7 @@ class TableState(ResourceState):
         return first
 
     def batcher(self, pace: Pace) -> Batcher:
-        return self.updates if pace is Pace.APART else self.inserts
+        return self.updates if pace is APART else self.inserts
 
     def add_rows(self, table: Description, columns: Sequence[Array], prioritized: bool, pace: Pace) -> None:
         """Queues columns that have been checked, without waiting for credit."""
@@ -113,7 +113,7 @@ class TableState(ResourceState):
         if len(writes) > 1:  # If the table is removed halfway, the broker must refuse the rest.
             first, rest = ({**writes[0].header, "continues": each} for each in (False, True))
             writes = [writes[0]._replace(header=first), *(write._replace(header={**rest}) for write in writes[1:])]
-        if not (table.is_limited and pace is Pace.PACED):
+        if not (table.is_limited and pace is PACED):
             self.batcher(pace).add(writes)
             return
         # A copy of the header is never joined with another, so the limiter overshoots by one insert at most.
