@@ -62,6 +62,7 @@ class Flat:
                 first, _ = self._seen.setdefault(_identity(leaf, self._plain_types), (index, leaf))
                 if first != index:
                     return first
+                leaf = leaf.clone() if leaves.may_grow(leaf) else leaf
             remote = deferred.device_dtype(leaf)
         array: Any
         kind, dtype, array = ("torch", remote, None) if remote else dissect_at(leaf, path)

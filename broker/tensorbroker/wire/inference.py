@@ -35,12 +35,11 @@ def infer(tree: Any, limits: Limits, *, axes: int, ragged_names: Collection[str]
         return find_columns(tree, is_column, columns, axes > 0), columns
 
     skeleton, found = read(())
-    listed = tuple({type(node) for node in found.values() if _is_sequence(node) and _holds_only_items(node, axes)})
-    for stacked in () if not axes else [listed] if len(_lengths(found)) == 1 else [(list,), (list, tuple)]:
-        if len((other := read(stacked))[1]) > 1 and len(_lengths(other[1])) == 1:
-            skeleton, found = other
-            break
     if axes:
+        listed = {type(node) for node in found.values() if _is_sequence(node) and _holds_only_items(node, axes)}
+        readings = map(read, [tuple(listed)] if len(_lengths(found)) == 1 else [(list,), (list, tuple)])
+        fitting_ones = (each for each in readings if len(each[1]) > 1 and len(_lengths(each[1])) == 1)
+        skeleton, found = next(fitting_ones, (skeleton, found))
         _warn_of_rows(skeleton, _lengths(found))
     if unknown := set(ragged_names).difference(map(dotted, found)):
         raise Invalid(

@@ -79,6 +79,12 @@ def lacks_memory(tensor: Any) -> bool:
     return tensor.device.type in _EAGER_DEVICES and not is_wrapper
 
 
+def may_grow(tensor: Any) -> bool:
+    """Whether it may be a placeholder that its module will resize. Torch forbids that once NumPy has seen it."""
+    is_small = type(tensor) is sys.modules["torch"].Tensor and tensor.numel() <= 1 and tensor.ndim
+    return bool(is_small and tensor.is_cpu and is_dense(tensor) and not (tensor.is_quantized or lacks_memory(tensor)))
+
+
 def dissect(leaf: Any) -> tuple[str, str, Array]:
     """A leaf's kind, its dtype's wire name, and its data: a view, perhaps strided, unless it was on a device."""
     if type(leaf) is np.ndarray and (name := NAMES.get(leaf.dtype)):

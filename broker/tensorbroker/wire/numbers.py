@@ -74,9 +74,8 @@ def unify(parts: Sequence[Numbers]) -> tuple[str, str, list[Array]]:
     kind = "torch" if typed[0][0] == "torch" else "numpy"
     dtypes = list(dict.fromkeys(dtype for _, dtype, _ in (*typed, *parts)))
     rank = max(_RANKS[_arithmetic(dtype).kind] for dtype in dtypes)
-    wider = NAMES[
-        np.result_type(*map(_arithmetic, dtypes))
-    ]  # For int64 and uint64 this is a float, which is no choice.
+    # For int64 and uint64 the wider dtype is a float, which is then no choice.
+    wider = NAMES[np.result_type(*map(_arithmetic, dtypes))]
     *choices, last = [dtype for dtype in (*dtypes, wider) if _RANKS[_arithmetic(dtype).kind] == rank]
     for chosen in choices:
         with contextlib.suppress(Invalid):

@@ -162,6 +162,13 @@ def test_a_module_may_resize_its_buffers_as_it_loads(load):
     assert same(source, load(source, target))
 
 
+def test_buffers_can_still_grow_after_they_were_published_or_loaded(load):
+    source, target = (torch.ao.quantization.default_per_channel_weight_fake_quant() for _ in range(2))
+    load(source, target)
+    source(torch.randn(4, 3))
+    assert same(source, load(source, target)) and len(target.scale) == 4
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_module_may_rename_keys_as_it_loads(load, strict):
     source = nn.Sequential(nn.utils.weight_norm(nn.Linear(2, 2)))

@@ -53,7 +53,8 @@ def plain_destination(target: Any, source: Stored) -> Destination | None:
     if not (source.plain and target.is_cpu):
         return None
     try:
-        if target.shape != source.plain[1]:  # A tensor that NumPy has seen can no longer be resized by its module.
+        # A tensor that NumPy has seen can no longer be resized by its module.
+        if (shape := source.plain[1]) != target.shape or (shape == (1,) and leaves.may_grow(target)):
             return None
         array = target.detach().numpy()
         fits = (
@@ -76,7 +77,7 @@ def destination(target: Any, source: Stored, value: Value) -> Destination:
     elif is_wrapper(target):
         _try_a_copy(target, source, value)
         return target, source, "", None
-    elif not target.is_cpu or target.is_conj() or target.is_neg():
+    elif not target.is_cpu or target.is_conj() or target.is_neg() or leaves.may_grow(target):
         if _is_expanded(target):
             raise Invalid("is expanded in the target, so that its elements share memory")
         return target, source, "", None

@@ -145,7 +145,7 @@ def _copy_of(entry: Any) -> Any:
 def _undoing(target: Any) -> Callable[[], None]:
     """A function that gives an array or a tensor back the values that it has now."""
     is_tensor = not isinstance(target, np.ndarray)
-    if is_tensor and leaves.is_dense(target) and is_wrapper(target):
+    if is_tensor and leaves.is_dense(target) and (is_wrapper(target) or leaves.may_grow(target)):
         return functools.partial(write_tensor, target, target.detach().clone())
     _, dtype, data = leaves.dissect(target)
     if is_tensor and (not target.is_cpu or target.is_conj() or target.is_neg()):  # Then `data` is already a copy.
