@@ -116,6 +116,7 @@ def test_every_metric_has_a_sample_when_all_is_in_use(tmp_path):
         replay = client.replay("t", max_bytes=10_000, alpha=0.5, samples_per_insert=1)
         replay.insert(numbered(0, 2), [1, 2])
         replay.flush()
+        len(client.replay("steps", capacity=8, length=2, like=0))
         client.queue("q", capacity=1, max_bytes=1000).put(0)
         client.store()["k"] = client.weights("w").publish(0)
         samples = scrape(broker.http)
