@@ -7,11 +7,9 @@ import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.adapters import sb3_fixtures
 from tests.helpers import PATIENCE, in_thread, run_script, stats_of, until_waiting
 
 pytestmark = pytest.mark.system
-kit = sb3_fixtures.kit
 
 FLAT = ["box", "float64", "discrete", "multi-discrete", "multi-binary", "binary grid"]
 

@@ -4,12 +4,10 @@ import signal
 
 import pytest
 
-from tests.adapters import sb3_fixtures
 from tests.helpers import PATIENCE, posix_only, start_python, until
 from tests.test_docs import FENCED, ROOT
 
 pytestmark = pytest.mark.system
-kit = sb3_fixtures.kit
 
 
 def blocks(page):

@@ -11,10 +11,8 @@ import pytest
 import tensorbroker as tb
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.server.auth import Keyring
-from tests.adapters import sb3_fixtures
 
 pytestmark = pytest.mark.system
-kit = sb3_fixtures.kit
 
 
 @pytest.fixture

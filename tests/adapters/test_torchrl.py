@@ -1,6 +1,5 @@
 """The TorchRL buffer on flat tables, beside TorchRL's own where that has a meaning."""
 
-import importlib
 import pickle
 import re
 from pathlib import Path
@@ -13,11 +12,6 @@ import tensorbroker as tb
 from tests.helpers import PATIENCE, in_thread, until_waiting
 
 pytestmark = pytest.mark.system
-
-
-@pytest.fixture
-def rl():
-    return importlib.import_module("tests.adapters.torchrl_helpers")
 
 
 @pytest.fixture

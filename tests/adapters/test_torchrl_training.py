@@ -11,11 +11,6 @@ pytestmark = pytest.mark.system
 
 
 @pytest.fixture
-def rl():
-    return importlib.import_module("tests.adapters.torchrl_helpers")
-
-
-@pytest.fixture
 def table(client):
     return client.replay("t", capacity=100_000, alpha=0.6)
 

@@ -1,18 +1,11 @@
 """The TorchRL buffer on tables of windows. `rl.starts` fails if a window's steps do not follow each other."""
 
-import importlib
-
 import pytest
 import torch
 
 import tensorbroker as tb
 
 pytestmark = pytest.mark.system
-
-
-@pytest.fixture
-def rl():
-    return importlib.import_module("tests.adapters.torchrl_helpers")
 
 
 @pytest.fixture

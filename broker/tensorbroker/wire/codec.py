@@ -50,9 +50,8 @@ class Flat:
     def _add(self, path: Path, leaf: Any) -> int:
         index, remote = len(self._arrays), None
         if type(leaf) is np.ndarray:
-            if not self._cast and (
-                name := NAMES.get(leaf.dtype)
-            ):  # A model has hundreds, so they are spared the calls.
+            # A model has hundreds of plain arrays, so they are spared the calls below.
+            if not self._cast and (name := NAMES.get(leaf.dtype)):
                 self._entries.append(("numpy", name, leaf.shape))
                 self._arrays.append(leaf)
                 return index

@@ -8,9 +8,8 @@ from tensorbroker.wire.dtypes import Array
 _LARGE = 2 << 20  # A smaller copy ends before a thread has woken.
 _PIECES = 8
 
-_helper = concurrent.futures.ThreadPoolExecutor(
-    1, "tensorbroker-gather"
-)  # Its thread starts with the first large copy.
+# Its thread starts with the first large copy.
+_helper = concurrent.futures.ThreadPoolExecutor(1, "tensorbroker-gather")
 
 
 def take_rows(source: Array, indices: Array, out: Array) -> None:

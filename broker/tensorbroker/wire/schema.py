@@ -73,10 +73,8 @@ class Schema:
     """A table's fields. Any thread may use it: only the cache `_last_forms` changes, in one assignment."""
 
     def __init__(self, data: bytes, limits: Limits, tuple_names: bytes | None = None) -> None:
-        self.data, self.tuple_names = (
-            data,
-            tuple_names,
-        )  # The names are those of `records.py`, and are no part of `data`.
+        self.data = data
+        self.tuple_names = tuple_names  # The names are those of `records.py`, and are no part of `data`.
         self._layout = layout = parse(data, limits)
         item = layout.build([_LeafIndex(index) for index in range(len(layout.leaves))])
         found = flatten(item)
@@ -94,7 +92,7 @@ class Schema:
         ]
         self.ragged = {index: leaf for index, leaf in enumerate(self.fields.values()) if leaf.ragged}  # By column.
         self._branches = {path[:depth] for path in found for depth in range(len(path))}
-        self._named = named_tuples_in(layout.build([None] * len(found), tuple_names))
+        self._named = named_tuples_in(layout.build([None] * len(found), tuple_names)) if tuple_names else {}
         self.names = [dotted(path) for path in self.fields]
         self.item_bytes = sum(column.nbytes for column in self.columns)  # This leaves out the ragged fields.
         self.holds_tensors = any(leaf.kind == "torch" for leaf in layout.leaves)

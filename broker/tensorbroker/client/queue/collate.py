@@ -123,9 +123,9 @@ def revive_arrays(tree: Any, revive: Revive) -> Any:
     """What a user's collate function returned, with its arrays and tensors passed through `revive`."""
 
     def revive_leaf(path: Path, leaf: Any) -> Any:
-        if not (leaves.is_array(leaf) or leaves.is_foreign(leaf)) or isinstance(as_sendable(leaf, path), list):
+        if not leaves.is_array(plain := as_sendable(leaf, path)):
             return leaf
-        kind, dtype, array = dissect_at(leaf, path)
+        kind, dtype, array = dissect_at(plain, path)
         return revive(Leaf(kind, dtype, array.shape, array.nbytes), np.require(array, requirements=["C", "W"]))
 
     return map_leaves(revive_leaf, tree, keep_types=True)

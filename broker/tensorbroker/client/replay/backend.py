@@ -51,6 +51,10 @@ class Backend(Protocol[D]):
         self.insert(table, columns, prioritized, pace, deadline)
         return pace
 
+    def bounds(self, deadline: float | None) -> list[Header]:
+        """How far each broker's part of the table reaches. It is the one request that never waits for a creator."""
+        return [self.ask(shard, "scan", deadline, start=0, count=0, size=0).result for shard in range(len(self.states))]
+
     def _is_behind(self, ends: Sequence[int]) -> bool:
         return any(state.inserts.answered < end for state, end in zip(self.states, ends, strict=False))
 

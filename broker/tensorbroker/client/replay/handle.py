@@ -151,8 +151,7 @@ class Replay(Handle):
         backend = self._local()
         backend.catch_up(None)
         backend.raise_failure()
-        bounds = [backend.ask(shard, "scan", None, start=0, count=0, size=0) for shard in range(len(backend.states))]
-        return sum(call.result.get("end", 0) for call in bounds)
+        return sum(bounds.get("end", 0) for bounds in backend.bounds(None))
 
     def __len__(self) -> int:
         """With shards, these are the items of those that are up."""

@@ -48,9 +48,7 @@ def _fix_fields(
         take(table, schema := infer(tree, connection.status.limits, axes=axes, ragged_names=names))
         if schema.ragged and TEXT in connection.lacked:
             raise too_old(connection.lacked[TEXT], TEXT)
-        backend.open(
-            deadline, schema=schema.data, **({"tuple_names": schema.tuple_names} if schema.tuple_names else {})
-        )
+        backend.open(deadline, schema=schema.data, tuple_names=schema.tuple_names)
     except Invalid as error:
         if not backend.open(deadline)["like"]:  # Otherwise another writer was first, and the tree may fit its fields.
             raise _explained(error, tree, axes) from None
@@ -72,11 +70,9 @@ def is_list_of_steps(tree: Any) -> bool:
 
 
 def _explained(error: Invalid, tree: Any, axes: int) -> Invalid:
-    return (
-        Invalid(f"this looks like a list of steps: {_STACK_THEM} ({error})")
-        if axes and is_list_of_steps(tree)
-        else error
-    )
+    if axes and is_list_of_steps(tree):
+        return Invalid(f"this looks like a list of steps: {_STACK_THEM} ({error})")
+    return error
 
 
 def ids_of(given: Any, backend: Backend[Any], table: Description, *, any_shape: bool = False) -> Array:

@@ -82,7 +82,7 @@ class SampleSource(Source[Sample]):
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
         self.workers = 2 if len(backend.states) == 1 else 1  # Shards' parts are shuffled by one generator, in order.
-        self._may_join = ahead > 2 and not callable(beta) and len(backend.states) == 1
+        self._most_together = (ahead + 1) // 2 if not callable(beta) and len(backend.states) == 1 else 1
 
     def advance(self, deadline: float | None) -> None:
         try:
@@ -94,7 +94,7 @@ class SampleSource(Source[Sample]):
         table = self._backend.describe(deadline)
         self._is_seeded = table.is_seeded
         is_joined = self._is_small and not (table.is_limited or table.is_seeded)
-        self.together = (self._fields["ahead"] + 1) // 2 if is_joined else 1
+        self.together = self._most_together if is_joined else 1
         if table.is_limited:
             self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
 
@@ -128,7 +128,7 @@ class SampleSource(Source[Sample]):
             schema, (ids, weights, probabilities, *columns) = call.unpack()
         else:
             schema, (ids, weights, probabilities, *columns) = self._backend.unpack(call, self.state.buffers.take)
-            self._is_small = self._may_join and not self.is_slow(call) and self._fits(call.received[0].size)
+            self._is_small = self._most_together > 1 and not self.is_slow(call) and self._fits(call.received[0].size)
         leaf = _AS_TENSOR if schema.holds_tensors else _AS_ARRAY
         self.state.sampled_ids = ids = ids.copy()
         step_ids = columns.pop().copy() if len(columns) > len(schema.columns) else None
@@ -149,8 +149,7 @@ class SampleSource(Source[Sample]):
         return self._delivery.stage(build)
 
     def _fits(self, size: int) -> bool:
-        joined = size * (self._fields["ahead"] + 1) // 2
-        return size < SHARED and joined <= min(CHUNK, self.connection.status.limits.sample_bytes)
+        return size < SHARED and size * self._most_together <= min(CHUNK, self.connection.status.limits.sample_bytes)
 
 
 def _blank(columns: list[Array], padding: Array) -> None:

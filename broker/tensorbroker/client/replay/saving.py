@@ -65,9 +65,7 @@ def _create(
     backend: Backend[Description], passed: Settings, saved: Settings, is_first_use: bool, deadline: float | None
 ) -> None:
     """Creates the table, with the file's settings where the handle has none, unless it exists."""
-    shards = range(len(backend.states))
-    # A scan is the one request that is answered at once if there is no table.
-    tables = [backend.ask(shard, "scan", deadline, start=0, count=0, size=0).result for shard in shards]
+    shards, tables = range(len(backend.states)), backend.bounds(deadline)
     if exists := any("origin" in table for table in tables):
         # A handle with a capacity begins to create its table before `load` is called.
         own = settings.completed("replay", passed) if is_first_use and settings.creates("replay", passed) else None

@@ -59,10 +59,9 @@ class Scan:
         backend.catch_up(deadline)
         backend.raise_failure()
         backend.open(deadline)
-        self.name, self._bounds = backend.states[0].name, list[Header]()
-        for shard in range(len(backend.states)):
-            self._bounds.append(backend.ask(shard, "scan", deadline, start=0, count=0, size=0).result)
-            self._require(shard, self._bounds[-1])
+        self.name, self._bounds = backend.states[0].name, backend.bounds(deadline)
+        for shard, bounds in enumerate(self._bounds):
+            self._require(shard, bounds)
         self.table = max(self._bounds, key=lambda bounds: bounds["schema"] is not None)
         self.total = sum(bounds["end"] - bounds["first"] for bounds in self._bounds)
 

@@ -27,10 +27,13 @@ def for_array(target: Any, source: Any, value: Value) -> Stored:
         source = Stored.of(*numbers.dissect(source)[1:])
     has, shape = leaves.dtype_name(target.dtype), tuple(target.shape)
     is_numeric = type(source) is Stored and source.leaf.kind not in ("bytes", "str")
-    misfit = f"is {source.leaf if is_numeric else 'not an array'} in the weights, but {has} {shape} in the target"
+
+    def misfit() -> str:
+        return f"is {source.leaf if is_numeric else 'not an array'} in the weights, but {has} {shape} in the target"
+
     to = wire_name(has)
     if not is_numeric or to is None or not (source.leaf.shape == shape or (source.leaf.shape, shape) == ((1,), ())):
-        raise Invalid(misfit)
+        raise Invalid(misfit())
     sent: str = source.leaf.dtype
     if source.leaf.shape == shape and (sent == to or (casting.is_float(sent) and casting.is_float(to))):
         stored: Stored = source
@@ -41,7 +44,7 @@ def for_array(target: Any, source: Any, value: Value) -> Stored:
     try:
         return Stored.of(to, numbers.fit(array, sent, to))
     except Invalid as error:
-        raise Invalid(f"{misfit}, and {error}") from None
+        raise Invalid(f"{misfit()}, and {error}") from None
 
 
 def _require_dense(tensor: Any) -> None:

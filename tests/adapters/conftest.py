@@ -16,3 +16,8 @@ def kit(connect, monkeypatch, tmp_path, shared_broker, namespace):
     helpers.torch.set_num_threads(1)
     yield helpers
     helpers.torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def rl():
+    return importlib.import_module("tests.adapters.torchrl_helpers")
