@@ -34,6 +34,10 @@ class Budget:
         """The bytes for what grows until it is stopped. It leaves one `share` of the limit, and room for weights."""
         return self.free - max(self.limit // share, self.set_aside * for_weights)
 
+    def keep_aside(self, size: int) -> None:
+        """Sets more bytes aside for weights, or with a negative size fewer."""
+        self.set_aside += size
+
     def fix_credit(self) -> None:
         """Keeps the credit only if the data needs it. It then shrinks as that data goes."""
         self.credit *= self.used > self.limit

@@ -84,6 +84,7 @@ class Scope:
 
     def __init__(self, name: str, context: Context) -> None:
         self.name, self.context = name, context
+        self.budget = context.budget
         self.finished = False
         self.versions: dict[str, int] = {}
         self.followers: dict[str, list[Callable[[], None]]] = {}  # The weights of each name call these at a publish.
@@ -103,14 +104,14 @@ class Resource(abc.ABC):
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         self.name, self.settings, self.namespace = name, settings, namespace
-        self.context = namespace.context
+        self.context, self.budget = namespace.context, namespace.budget
         self.created, self.wire_revision = now, revisions.needed_by(self.kind, settings)
         self.vacant = True  # It has neither settings nor data yet, and so lasts only while requests wait on it.
         self.accepted: list[bytes | None] = []  # The last request passed these settings, which need no second check.
         self.users: set[Session] = set()
         self.wait_queues = WaitQueues()
         self.readers, self.writers = WaitStats(now), WaitStats(now)
-        self.account = Account(self.context.budget, str(self), self.kind)
+        self.account = Account(self.budget, str(self), self.kind)
         self.origin = self.context.new_origin(now)
 
     @property

@@ -18,7 +18,7 @@ from tensorbroker.protocol import (
     WeightsVersion,
     integer,
 )
-from tensorbroker.protocol.weights_version import PUSH_LIMIT, is_new, needs_data, only_of
+from tensorbroker.protocol.weights_version import is_new, needs_data, only_of
 from tensorbroker.wire import CHUNK, SMALL, Value
 
 _MOST_MARKS = 256
@@ -62,7 +62,7 @@ class Weights(Resource):
 
     def close(self) -> None:
         del self.namespace.versions[self.name]
-        self.context.budget.set_aside -= self._set_aside
+        self.budget.keep_aside(-self._set_aside)
         self.newest = WeightsVersion(self.context.limits)
 
     def place_of(self, stamp: Sequence[int]) -> int:
@@ -87,7 +87,7 @@ class Weights(Resource):
         pending = request.args.get("pending")
         version = self._number(request.args.get("version"), max(self.version, pending or 0))
         if pending is None:  # Otherwise the memory that this version needs is still reserved for the pending one.
-            self.context.budget.require(request.args["size"] - self._set_aside, f"version {version} of {self}")
+            self.budget.require(request.args["size"] - self._set_aside, f"version {version} of {self}")
         self.occupy()
         self._claims[request.session] = version
         return Reply({"version": version})
@@ -97,9 +97,9 @@ class Weights(Resource):
         if request.args.get("claimed") and integer("version", asked) < self.version:  # It was overtaken on its way.
             return Reply(self.newest.notice())
         version, values = self._number(asked, self.version), declared(request, 2)
-        growth = sum(map(self.context.budget.footprint, values)) - self.account.bytes
+        growth = sum(map(self.budget.footprint, values)) - self.account.bytes
         leeway = SMALL if self.version else 0  # A counter in its meta may have gained a byte.
-        self.context.budget.require(growth - request.reserved, f"version {version} of {self}", leeway)
+        self.budget.require(growth - request.reserved, f"version {version} of {self}", leeway)
         if request.values is None:
             return RequestEvent.PULL
         self.occupy()
@@ -125,10 +125,9 @@ class Weights(Resource):
     def _adopt(self, stored: Stored) -> None:
         self.version = self.namespace.versions[self.name] = stored.info
         self.newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
-        budget = self.context.budget
-        self.account.charge(sum(map(budget.footprint, stored.values)) - self.account.bytes)
+        self.account.charge(sum(map(self.budget.footprint, stored.values)) - self.account.bytes)
         before, self._set_aside = self._set_aside, self.newest.size + SMALL if self.newest.size > CHUNK else 0
-        budget.set_aside += self._set_aside - before
+        self.budget.keep_aside(self._set_aside - before)
 
     def on_fetch(self, request: Request, now: float) -> Outcome:
         """`have` is the stamp that the client has loaded. With `held`, `pushed` or `notice` it needs no data."""
@@ -139,11 +138,11 @@ class Weights(Resource):
             self.require_running()
             return Wait(args["min_version"])
         notice = newest.notice(only)
-        pushed = args.get("pushed") and notice["size"] <= PUSH_LIMIT
+        pushed = args.get("pushed") and newest.push(only)
         if pushed or args.get("notice") or not needs_data(newest.stamp, args):
             return Reply(notice)
         self.fetches.add(1, now)
-        return Reply(notice, newest.part(only, mapped=request.session.local), common=True)
+        return Reply(*newest.answer(args, mapped=request.session.local), common=True)
 
     def explain(self, request: Request, now: float) -> str:
         if not self.version:

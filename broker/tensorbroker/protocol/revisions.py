@@ -8,7 +8,7 @@ from tensorbroker._errors import Invalid
 from tensorbroker.protocol.settings import Settings
 from tensorbroker.wire import Header, header as headers
 
-REVISION = 3
+REVISION = 4
 
 INLINE, BUNDLES, TEXT = "inline values", "bundles", "text in tables"
 

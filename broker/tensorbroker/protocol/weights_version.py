@@ -59,6 +59,16 @@ class WeightsVersion:
             self._parts[only] = select(self.values[0], only, self.limits), self.values[1]
         return self._parts[only]
 
+    def push(self, only: Only) -> tuple[Header, Sequence[Value]] | None:
+        """What PUB sends to those who want the data of these keys, or None if they get only the notice."""
+        notice = self.notice(only)
+        return (notice, self.part(only)) if self.covers(only) and notice["size"] <= PUSH_LIMIT else None
+
+    def answer(self, fetch: Header, *, mapped: bool) -> tuple[Header, Sequence[Value]]:
+        """The reply to a fetch that needs data."""
+        only = only_of(fetch)
+        return self.notice(only), self.part(only, mapped=mapped)
+
     def notice(self, only: Only = ()) -> Header:
         part = self.part(only)
         return {"stamp": self.stamp, "size": sum(value.size for value in part) if part else self.size}

@@ -175,8 +175,8 @@ class Proxy:
         if isinstance(found, Error):
             self._deliver(client, [({**Reply.of(found).result, "id": fetch["id"]}, ())])
             return
-        only = only_of(fetch)
-        header, values = {**found.notice(only), "id": fetch["id"]}, found.part(only, mapped=client.local)
+        header, values = found.answer(fetch, mapped=client.local)
+        header["id"] = fetch["id"]
         resume = functools.partial(self._answer, client, fetch, found, moved=True)
         if not values:
             self._deliver(client, [(header, ())])

@@ -16,7 +16,7 @@ import zmq
 
 from tensorbroker._errors import Invalid
 from tensorbroker.net import transport
-from tensorbroker.protocol import PUSH_LIMIT, Topic, WeightsVersion
+from tensorbroker.protocol import Topic, WeightsVersion
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE
 from tensorbroker.wire import SMALL, Value, header, multipart
 
@@ -66,11 +66,7 @@ class Publisher:
             self._next_beacon = min(self._next_beacon, now + soon)
         self._announced, pushed = now, False
         for topic in sorted(self.topics.get(name, ()), key=lambda topic: topic.channel != DATA):
-            push = (
-                topic.channel == DATA
-                and version.covers(topic.only)
-                and version.notice(topic.only)["size"] <= PUSH_LIMIT
-            )
+            push = topic.channel == DATA and version.push(topic.only) is not None
             self._outbox[topic], pushed = (version, push), pushed or push
         self.flush(now)
         return pushed
@@ -87,10 +83,10 @@ class Publisher:
         """Sends what it can, in order, and returns when to call it again."""
         for _ in range(min(len(self._outbox), _AT_ONCE)):
             topic, (version, push) = next(iter(self._outbox.items()))
-            notice = version.notice(topic.only)
+            notice, values = (push and version.push(topic.only)) or (version.notice(topic.only), ())
             drop = now >= self._blocked + _PATIENCE or (push and notice["size"] >= 4 * SMALL)
             try:
-                self._send(topic, notice, version.part(topic.only) if push else (), drop=drop)
+                self._send(topic, notice, values, drop=drop)
             except zmq.Again:
                 self._blocked = min(self._blocked, now)
                 return now + 0.0005
