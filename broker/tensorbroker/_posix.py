@@ -42,6 +42,14 @@ def map_file(path: Path, *, private: bool = False, allocate: bool = False, popul
     raise OSError("shared memory needs Linux")
 
 
+def unmap_pages(address: int, size: int) -> None:
+    """Takes the whole pages in a part of a shared mapping out of this process. Reading them maps them again."""
+    if sys.platform == "linux":
+        start = address + -address % mmap.PAGESIZE
+        if (length := (address + size - start) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
 def page_flags(address: int, size: int) -> bytes:
     """What the kernel says of each page of a mapping: 64 bits, as its documentation of /proc/PID/pagemap has them."""
     if sys.platform == "linux":

@@ -10,6 +10,7 @@ from tensorbroker.core.queue.queue import Queue
 from tensorbroker.core.replay.table import Table
 from tensorbroker.core.store import Store
 from tensorbroker.server.dispatcher import Dispatcher
+from tensorbroker.shm.offload import patch_at_once
 from tensorbroker.wire.header import TAG
 from tests.core.harness import NoPool
 from tests.fuzz.shapes import LIMITS
@@ -18,11 +19,17 @@ from tests.fuzz.tape import pack
 _CONFIG = dataclasses.replace(configure(max_memory=50_000), limits=LIMITS)
 
 
+class NoThread:
+    """Stands for the offloader of a broker that has no shared memory, and does its work at once."""
+
+    patch = patch_at_once
+
+
 class World:
     def __init__(self, config=_CONFIG):
         self.now, self.replies = 0.0, []
         self.deaf = set()  # routes that have stopped reading
-        self.dispatcher = Dispatcher(config, NoPool(), None, self._send, lambda announcement: None, self.now)
+        self.dispatcher = Dispatcher(config, NoPool(), NoThread, self._send, lambda announcement: None, self.now)
         self.engine, self.sessions = self.dispatcher.engine, self.dispatcher.sessions
 
     def tell(self, route, header, frames=()):

@@ -159,7 +159,8 @@ def test_a_relay_stops_watching_when_its_subscribers_have_left(connect, relay):
     weights = connect().weights("w")
     weights.publish(1)
     with connect(relay.address) as client:
-        client.weights("w").subscribe().latest()
+        subscriber = client.weights("w").subscribe()
+        subscriber.latest()
         until_waiting(weights)
     until(lambda: stats_of(weights)["waiting"] == 0, timeout=20)  # well within the lease
 

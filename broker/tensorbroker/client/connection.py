@@ -52,6 +52,7 @@ class Connection:
         self.closing = False
         self.writes_through = False  # Nothing will close it at exit, so each write waits for its acknowledgement.
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
+        self.streams: weakref.WeakSet[Call] = weakref.WeakSet()  # Their replies come as their callers ask for them.
         self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
         self.post_soon, self.retract, self.carry = io.post_soon, io.inbox.retract, io.carry
         # Only functions that the I/O thread runs may use the rest.
@@ -126,6 +127,10 @@ class Connection:
 
     def set_waiting(self, call: Call, waiting: bool) -> None:
         self.post(functools.partial(self._io.session.set_waiting, call, waiting))
+
+    def ask_for_more(self, call: Call) -> None:
+        """The caller has taken a chunk of a reply that `is_streaming`."""
+        self.post(functools.partial(self._io.session.ask_for_more, call))
 
     def deliver(self, call: Call) -> None:
         """Sends a call that is never withdrawn, and waits for it only while the broker is answering."""

@@ -51,6 +51,10 @@ class Changes:
 
     def store(self, key: EntryKey, stored: Stored) -> None: ...
 
+    def patch(self, key: EntryKey, stored: Stored, delta: Value) -> None:
+        """`store`, for an entry whose first value a delta has made from the one before."""
+        self.store(key, stored)
+
     def drop(self, keys: Iterable[EntryKey]) -> None: ...
 
     def insert(self, columns: list[Array], masses: Array | None) -> None: ...

@@ -5,10 +5,11 @@ The engine knows no verb and no kind of resource. `protocol/operations.py` says 
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished, Timeout, log, quote
 from tensorbroker.core.budget import UPLOAD
+from tensorbroker.core.chores import Chore
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.parking import Parking, Place, count_reply
@@ -252,7 +253,7 @@ class Engine:
         self._under_way[request] = None
         self.context.change_log.effects.append(Upload(request, again=event is RequestEvent.ASK_AGAIN))
 
-    def _work(self, request: Request, steps: Steps, side: WaitStats, now: float) -> Iterator[None]:
+    def _work(self, request: Request, steps: Steps, side: WaitStats, now: float) -> Chore:
         try:
             while self._under_way.get(request) is steps:
                 yield next(steps)

@@ -10,13 +10,14 @@ from typing import Any, ClassVar, NamedTuple
 from tensorbroker._errors import Finished, Invalid, quote
 from tensorbroker.core.blocks import Blocks
 from tensorbroker.core.budget import Account, Budget
-from tensorbroker.core.chores import Chores
+from tensorbroker.core.chores import Chores, Pause
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
 from tensorbroker.core.removals import TICK, RemovalLog
 from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
 from tensorbroker.protocol.settings import value_in
 from tensorbroker.shm.counters import Counters
+from tensorbroker.shm.offload import Patch, patch_at_once
 from tensorbroker.wire import CHUNK, Limits, Value
 
 _MOST_BEHIND = 32
@@ -29,7 +30,7 @@ class Wait(NamedTuple):
     key: Hashable
 
 
-Steps = Generator[None, None, Reply]
+Steps = Generator[Pause | None, None, Reply]
 """The making of a large reply. Other requests are served wherever it yields."""
 
 Outcome = Reply | Wait | RequestEvent | Steps
@@ -50,6 +51,7 @@ class Context:
     jammed: dict["Resource", Any] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
     alarms: dict["Resource", float] = field(default_factory=dict)  # They are to be notified at these times.
     behind: dict["Resource", None] = field(default_factory=dict)  # They have put off some work, which `catch_up` does.
+    patch: Patch = patch_at_once
     counters: Counters = field(default_factory=Counters)
     blocks: Blocks = field(init=False)
     chores: Chores = field(default_factory=Chores)

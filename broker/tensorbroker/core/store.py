@@ -78,7 +78,7 @@ class Store(Resource):
         with self.entries.snapshot() as items:
             while some := _one_step(items, whole):
                 if values:
-                    yield
+                    yield None
                 values += listing.block(list(some), list(some.values()) if whole else [])
         return Reply({}, values)
 

@@ -1,12 +1,14 @@
-"""The newest version of some weights. Older ones live on only while they are being sent."""
+"""The newest version of some weights, and the deltas that led to it. Older ones last only while they are sent."""
 
 import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Error, Invalid, fresh, quote
+from tensorbroker.core.budget import UPLOAD
+from tensorbroker.core.chores import Pause
 from tensorbroker.core.effects import Announce, EntryKey, Stored
-from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago, declared
+from tensorbroker.core.resource import Outcome, Resource, Scope, Steps, Wait, ago, declared
 from tensorbroker.protocol import (
     Meter,
     Reply,
@@ -18,10 +20,12 @@ from tensorbroker.protocol import (
     WeightsVersion,
     integer,
 )
-from tensorbroker.protocol.weights_version import is_new, needs_data, only_of
+from tensorbroker.protocol.weights_version import Link, is_new, needs_data, only_of, recent
 from tensorbroker.wire import CHUNK, SMALL, Value
+from tensorbroker.wire.delta import Delta
 
 _MOST_MARKS = 256
+_SHARE = 100  # Deltas leave this share of the memory limit free. Queues leave more, so they do not crowd deltas out.
 
 
 class Weights(Resource):
@@ -39,6 +43,8 @@ class Weights(Resource):
         self.newest = WeightsVersion(self.context.limits)
         self.publishes, self.pushes, self.fetches = Meter(now), Meter(now), Meter(now)
         self.history = PublishTimes()
+        self.deltas = self.saved_bytes = 0
+        self._is_patching = False
         self._claims: dict[Session, int] = {}  # These clients are uploading the versions with these numbers.
         self._lineage = self.origin
         self._recovered: tuple[int, int] | None = None  # This is the stamp that the broker started with.
@@ -93,24 +99,81 @@ class Weights(Resource):
         return Reply({"version": version})
 
     def on_publish(self, request: Request, now: float) -> Outcome:
+        """With a `base`, the first value is a delta from that version. A client whose delta is refused sends all."""
         asked = request.args.get("version")
         if request.args.get("claimed") and integer("version", asked) < self.version:  # It was overtaken on its way.
             return Reply(self.newest.notice())
         version, values = self._number(asked, self.version), declared(request, 2)
-        growth = sum(map(self.budget.footprint, values)) - self.account.bytes
-        leeway = SMALL if self.version else 0  # A counter in its meta may have gained a byte.
-        self.budget.require(growth - request.reserved, f"version {version} of {self}", leeway)
+        if request.args.get("base") is not None:
+            self._require_base(request)
+            if self._is_patching:
+                raise Invalid(f"{self} is applying another delta; send the whole version")
+            return RequestEvent.PULL if request.values is None else self._patch(request, version, now)
+        self._require_room(sum(map(self.budget.footprint, values)) - request.reserved, version)
         if request.values is None:
             return RequestEvent.PULL
         self.occupy()
         changes = self.context.change_log.of(self)
-        if self._recovered and self._recovered[0] == self._lineage:
+        if self._is_recovered:
             self._lineage = self.context.new_origin(now)
             changes.drop(self._recovered_keys)
         self._adopt(stored := Stored(version, values))
+        changes.store(self._key, stored)
+        return self._published(now)
+
+    def _patch(self, request: Request, version: int, now: float) -> Steps:
+        """Has another thread make the new version, for which it holds memory as an upload does."""
+        assert request.values is not None
+        delta, meta = Delta(request.values[0], self.context.limits), request.values[1]
+        whole = Value(delta.layout, delta.whole_size, ())
+        self._require_room(self.budget.footprint(whole) + self.budget.footprint(meta) - request.reserved, version)
+        room = max(whole.size - self.prepaid(request), 0) if whole.size > CHUNK else 0
+        self.budget.require(room, f"version {version} of {self}")
+        pause, outcomes = Pause(), list[tuple[Value | Error, float]]()
+
+        def patched(outcome: Value | Error, now: float) -> None:
+            outcomes.append((outcome, now))
+            self.budget.charge(-room, UPLOAD)
+            self._is_patching = False
+            pause.end()
+
+        self.budget.charge(room, UPLOAD)
+        self._is_patching = True
+        self.context.patch(self.newest.values[0], [delta], self.context.limits, now, patched)
+        yield pause
+        tree, now = outcomes.pop()
+        if isinstance(tree, Error):
+            raise fresh(tree)
+        self._require_base(request)
+        version = self._number(request.args.get("version"), self.version)  # Another client may have claimed one.
+        self._adopt(stored := Stored(version, (tree, meta)), [*self.newest.links, Link(request.args["base"], delta)])
+        self.context.change_log.of(self).patch(self._key, stored, delta.value)
+        self.deltas += 1
+        self.saved_bytes += 0 if request.session.local else tree.size - delta.value.size
+        self.notify()
+        return self._published(now)
+
+    def _require_base(self, request: Request) -> None:
+        """The first version of a lineage comes whole, since it begins anew in the journal too."""
+        if request.args["base"] != self.newest.stamp or self._is_recovered:
+            raise Invalid(f"{self} cannot take a delta from {quote(request.args['base'])}; send the whole version")
+
+    def _require_room(self, size: int, version: int) -> None:
+        leeway = SMALL if self.version else 0  # A counter in its meta may have gained a byte.
+        self.budget.require(size - self.account.bytes, f"version {version} of {self}", leeway)
+
+    @property
+    def _is_recovered(self) -> bool:
+        """Whether the newest version is the one that the broker started with."""
+        return self._recovered is not None and self._recovered[0] == self._lineage
+
+    @property
+    def _key(self) -> int:
+        return 0 if self._lineage == self.origin else self._lineage
+
+    def _published(self, now: float) -> Reply:
         self.publishes.add(1, now)
-        self.history.add(version, now)
-        changes.store(0 if self._lineage == self.origin else self._lineage, stored)
+        self.history.add(self.version, now)
         self.context.change_log.emit(Announce((self.namespace.name, self.name), self.newest, self.pushes))
         for drop_stale in self.namespace.followers.get(self.name, ()):
             drop_stale()
@@ -122,12 +185,16 @@ class Weights(Resource):
             raise Invalid(f"{self} is at version {newest}, and version {version} would not move it forward")
         return version
 
-    def _adopt(self, stored: Stored) -> None:
+    def _adopt(self, stored: Stored, links: Sequence[Link] = ()) -> None:
+        """Of the `links`, it keeps those that a subscriber could want, in memory that nothing else needs."""
         self.version = self.namespace.versions[self.name] = stored.info
-        self.newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
-        self.account.charge(sum(map(self.budget.footprint, stored.values)) - self.account.bytes)
-        before, self._set_aside = self._set_aside, self.newest.size + SMALL if self.newest.size > CHUNK else 0
+        self.newest = newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
+        before, self._set_aside = self._set_aside, newest.size + SMALL if newest.size > CHUNK else 0
         self.budget.keep_aside(self._set_aside - before)
+        size = sum(map(self.budget.footprint, stored.values))
+        if links:
+            newest.links = recent(links, min(newest.size, self.budget.spare(_SHARE) + self.account.bytes - size))
+        self.account.charge(size + sum(link.size for link in newest.links) - self.account.bytes)
 
     def on_fetch(self, request: Request, now: float) -> Outcome:
         """`have` is the stamp that the client has loaded. With `held`, `pushed` or `notice` it needs no data."""
@@ -142,7 +209,10 @@ class Weights(Resource):
         if pushed or args.get("notice") or not needs_data(newest.stamp, args):
             return Reply(notice)
         self.fetches.add(1, now)
-        return Reply(*newest.answer(args, mapped=request.session.local), common=True)
+        result, values = newest.answer(args, mapped=request.session.local)
+        if "bases" in result:
+            self.saved_bytes += result["size"] - sum(value.size for value in values)
+        return Reply(result, values, common="bases" not in result)
 
     def explain(self, request: Request, now: float) -> str:
         if not self.version:
@@ -157,6 +227,8 @@ class Weights(Resource):
             "publish_rate": self.publishes.rate(now),
             "pushes": self.pushes.total,
             "fetches": self.fetches.total,
+            "deltas": self.deltas,
+            "saved_bytes": self.saved_bytes,
         }
 
 

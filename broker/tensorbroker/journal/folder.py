@@ -51,9 +51,11 @@ def _holder(marker: Path) -> str:
 
 
 def mark(path: Path, version: int) -> None:
-    """Writes the marker in place, since it is also the lock. Only one digit changes, so a crash cannot tear it."""
+    """Raises the format, in place, since the marker is also the lock. One digit changes, so no crash can tear it."""
     with (path / MARKER).open("r+b") as marker:
-        marker.write(f"tensorbroker {version}\n".encode())
+        text = max(marker.read(), f"tensorbroker {version}\n".encode())
+        marker.seek(0)
+        marker.write(text)
         marker.flush()
         os.fsync(marker.fileno())
 

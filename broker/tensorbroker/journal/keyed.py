@@ -28,7 +28,7 @@ class Index:
     """The live entries, and the file that each was last written to."""
 
     def __init__(self) -> None:
-        self.entries: ChainedDict[EntryKey, _Indexed] = ChainedDict()
+        self.entries: ChainedDict[EntryKey, Indexed] = ChainedDict()
         self.size = 0
         self.owed = 0  # Records that dropped the entries one by one would take at most so many bytes.
 
@@ -40,7 +40,7 @@ class Index:
                 self.size -= old.size
             else:
                 self.owed += _drop_size(key)
-            self.entries[key] = new = _Indexed(entry, file, _size(key, entry))
+            self.entries[key] = new = Indexed(entry, file, _size(key, entry))
             self.size += new.size
             file.keys[key] = None
         file.records += 1
@@ -53,7 +53,7 @@ class Index:
                 self.size, self.owed = self.size - old.size, self.owed - _drop_size(key)
 
 
-class _Indexed(NamedTuple):
+class Indexed(NamedTuple):
     stored: Stored
     file: File
     size: int
@@ -128,7 +128,7 @@ class KeyedLog(Changes):
         recovered, self.index = self.index, Index()
         self._copy_forward(recovered.entries)
 
-    def _copy_forward(self, entries: Mapping[EntryKey, _Indexed]) -> None:
+    def _copy_forward(self, entries: Mapping[EntryKey, Indexed]) -> None:
         batch: dict[EntryKey, Stored] = {}
         size = 0
         for key, entry in entries.items():

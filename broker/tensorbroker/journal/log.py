@@ -14,7 +14,8 @@ from pathlib import Path
 
 from tensorbroker import _posix
 from tensorbroker.core.effects import Announce, Answer, EntryKey
-from tensorbroker.journal.records import FILE_HEADER, Draft
+from tensorbroker.journal import folder
+from tensorbroker.journal.records import FILE_HEADER, FIRST_FORMAT, Draft
 from tensorbroker.journal.sink import Job, Sink, rewrite, step
 from tensorbroker.journal.writer import DiskWriter, Lane
 from tensorbroker.protocol import Session
@@ -59,6 +60,7 @@ class Volume:
         self.needed = 0  # No reply may overtake the job with this number.
         self.waiting: list[tuple[int, Waiter]] = []  # Each comes with the job that it waits for.
         self.receipts: Receipts = {}  # A client may yet retry these writes of the log.
+        self._format = FIRST_FORMAT  # The folder is known to be marked with at least this one.
 
     def submit(self, job: Callable[[], Job], size: int = 0, *, data: bool = False) -> None:
         self.writer.submit(self.lane, job, size, data=data)
@@ -66,14 +68,20 @@ class Volume:
     def do(self, action: Callable[[], object]) -> None:
         self.submit(functools.partial(step, action))
 
+    def require_format(self, version: int) -> None:
+        """Until a folder needs a later format it keeps its own, so that the release before can still open it."""
+        if version > self._format:
+            self.do(functools.partial(folder.mark, self.path.parent, version))
+            self._format = version
+
     def open_receipts(self) -> Receipts:
         self.receipts = {key: result for key, result in self.receipts.items() if key[1] in key[0].replies}
         return self.receipts
 
-    def sync_folder(self, folder: Path) -> None:
+    def sync_folder(self, path: Path) -> None:
         """Makes what was renamed or deleted in a folder as safe as what is written."""
         if self.writer.durable:
-            self.do(functools.partial(_posix.sync_folder, folder))
+            self.do(functools.partial(_posix.sync_folder, path))
 
     def erase(self, volume: Path) -> None:
         self.do(lambda: shutil.rmtree(volume) if volume.exists() else None)

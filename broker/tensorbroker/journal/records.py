@@ -13,7 +13,10 @@ from tensorbroker._errors import Error, Invalid
 from tensorbroker.wire import SMALL, Frame, Header, Value, aligned, header as headers
 from tensorbroker.wire.value import cut, padding
 
-FIRST_FORMAT, FORMAT = 1, 2  # Format 2 only adds settings and records, so its files are framed as the first's are.
+FIRST_FORMAT, FORMAT = (
+    1,
+    3,
+)  # Later formats only add settings and records, so their files are framed as the first's are.
 FILE_HEADER = b"tensorbroker" + struct.pack("<I", FIRST_FORMAT)
 
 _MAGIC = b"TBJR"

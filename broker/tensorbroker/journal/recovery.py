@@ -17,6 +17,7 @@ from tensorbroker.journal.keyed import KeyedRecovery
 from tensorbroker.journal.log import File, Files
 from tensorbroker.journal.records import Flaw, Record, scan
 from tensorbroker.journal.table import TableRecovery
+from tensorbroker.journal.weights import WeightsRecovery
 from tensorbroker.protocol import KINDS, settings
 from tensorbroker.wire import Header
 
@@ -27,7 +28,8 @@ Contents = KeyedRecovery | TableRecovery
 """All that differs by kind on disk. Recovery gives it each `begin` record and each record of data, and then restores
 its `entries`. It can then `open` the logs, on the files that were read or in a new volume."""
 
-CONTENTS: dict[str, Any] = {**dict.fromkeys((folder.OWN, *KINDS), KeyedRecovery), "replay": TableRecovery}
+CONTENTS: dict[str, Any] = dict.fromkeys((folder.OWN, *KINDS), KeyedRecovery)
+CONTENTS |= {"replay": TableRecovery, "weights": WeightsRecovery}
 
 
 @dataclass

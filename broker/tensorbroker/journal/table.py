@@ -7,7 +7,6 @@ What changes after an insert has a log of its own: priorities, overwritten field
 supersedes that log, by writing the masses of all items, and every field that was ever overwritten.
 """
 
-import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,9 +17,8 @@ from tensorbroker.core.effects import Changes, EntryKey, Stored
 from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec
-from tensorbroker.journal import folder
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
-from tensorbroker.journal.records import FORMAT, Draft, Record
+from tensorbroker.journal.records import Draft, Record
 from tensorbroker.protocol import check_priorities, integer, list_of
 from tensorbroker.protocol.settings import check_step_priorities
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Column, Header, Limits, Value
@@ -35,7 +33,6 @@ class TableLog(Changes):
 
     def __init__(self, volume: Volume, table: Table, files: Files) -> None:
         self.volume, self._table = volume, table
-        self._is_marked = False  # The folder is known to be marked as of the newest format.
         self.redefine()
         self.log, self._priorities = self.logs = Log(volume, ".log", files), Log(volume, ".pri", files)
         self._staged: tuple[Header, list[Value]] | None = None
@@ -48,7 +45,7 @@ class TableLog(Changes):
     def redefine(self) -> None:
         """Runs before the table's settings or its fields are written."""
         if self._table.wire_revision > 1:
-            self._require_format_2()
+            self.volume.require_format(2)
 
     def insert(self, columns: list[Array], masses: Array | None) -> None:
         storage = self._storage
@@ -60,7 +57,7 @@ class TableLog(Changes):
             self._staged = self._rows(start, Rows(columns), masses)
 
     def assign(self, numbers: Array, columns: dict[int, Array]) -> None:
-        self._require_format_2()
+        self.volume.require_format(2)
         header = {"type": "fields", "count": len(numbers), "fields": list(columns)}
         self._staged = header, [value_of([numbers, *columns.values()])]
 
@@ -123,16 +120,10 @@ class TableLog(Changes):
         storage, masses = self._table.storage, 8 * bool(self._table.settings["alpha"])
         return masses + (0 if storage is None else sum(storage.columns[field].nbytes for field in storage.assigned))
 
-    def _require_format_2(self) -> None:
-        """Until a folder needs format 2 it stays at 1, so that the release before can still open it."""
-        if not self._is_marked:
-            self.volume.do(functools.partial(folder.mark, self.volume.path.parent, FORMAT))
-            self._is_marked = True
-
     def _append(self, header: Header, values: list[Value], receipts: Receipts) -> None:
         file, storage = self.log.newest, self._storage
         if unpaced := self._table.limiter.unpaced:
-            self._require_format_2()
+            self.volume.require_format(2)
             header["unpaced"] = unpaced
         self.log.append(header, values, receipts)
         file.add_items(header["start"], header["count"])

@@ -59,6 +59,7 @@ class Call:
         self.overtakes = 0  # So many background writes may linger, and go after this call.
         self.on_done: Callable[[Call], None] | None = None  # This runs before any waiter wakes.
         self.on_download: Callable[[Call], None] | None = None  # This runs as a long reply begins to arrive.
+        self.on_chunk: Callable[[Call, Sequence[Frame]], None] | None = None  # This takes a long reply's frames.
         self.on_orphan: Callable[[Call], None] | None = None  # This runs if a reply came that nobody will read.
         self.make_whole: Callable[[Call], None] | None = None  # This adds the data that the broker turns out to lack.
         self.state = NEW
@@ -77,6 +78,11 @@ class Call:
         self.error: Error | None = None
         self._pending = threading.Lock()
         self._pending.acquire()
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether its reply has begun, and goes on only as its caller asks for more."""
+        return self.on_chunk is not None and "paced" in self.result
 
     def advance(self, event: CallEvent) -> None:
         self.state = TRANSITIONS[self.state][event]

@@ -87,6 +87,10 @@ class ClientSession:
         if call.state is SENT and self.online:
             self.tell({"op": "waiting", "id": call.id, "waiting": waiting})
 
+    def ask_for_more(self, call: Call) -> None:
+        if self.online and not call.done:
+            self.tell({"op": "more", "id": call.id})
+
     def send_held(self, now: float) -> None:
         if self.online and self.window.held:
             for call in self.window.due(now):
@@ -98,6 +102,9 @@ class ClientSession:
             self._orphan(call)
         elif call.state is QUEUED:
             self._close(call)
+        elif call.state is SENT and call.is_streaming:  # Confirming a reply gives up the rest of it.
+            self.unconfirmed = REPLY_WINDOW
+            self._fail(call, error)
         elif call.state is SENT and self.online:
             self.tell({"op": "cancel", "id": call.id})
         call.finish(error, ABANDON)
@@ -208,6 +215,12 @@ class ClientSession:
     def _continue_reply(self, call: Call, reassembler: multipart.Reassembler, frames: Sequence[Frame]) -> bool:
         """Returns whether the reply is now whole."""
         reassembler.add(frames)
+        if call.on_chunk is not None and call.is_streaming:
+            reassembler.forget_frames()
+            call.on_chunk(call, frames)
+            if is_over := reassembler.complete or call.state is WITHDRAWN:
+                self.unconfirmed = REPLY_WINDOW  # The broker must soon hear that it may let go.
+            return is_over
         if reassembler.complete:
             call.received = reassembler.finish(bytearray)
             self.unconfirmed += reassembler.size

@@ -17,6 +17,8 @@ class Downloads(dict[int, deque[list[Frame]]]):
     def start(
         self, header: Header, values: Sequence[Value], lend: Callable[[Value], bool], inline: bool = False
     ) -> list[Message]:
+        if "stream" in header:  # Whoever takes weights piece by piece wants their meta before their tensors.
+            values = values[::-1]
         manifest, chunks = multipart.split(values, lend, inline)
         header = {**header, "values": manifest}
         if len(chunks) == 1:

@@ -130,9 +130,10 @@ OPERATIONS: dict[str, Operation] = {
     "store.keys": Operation(_fields(key=optional(TEXT), cache=FLAG)),
     "store.list": _read(_fields(entries=FLAG)),
     "weights.claim": Operation(_fields(version=optional(INT), pending=optional(INT), size=INT)),
-    "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG)),
+    "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG, base=optional(LIST))),
     "weights.fetch": _read(
-        _fields(have=optional(LIST), held=optional(LIST), min_version=INT, wait=FLAG, pushed=FLAG, notice=FLAG),
+        _fields(have=optional(LIST), held=optional(LIST), min_version=INT, wait=FLAG, pushed=FLAG, notice=FLAG)
+        | _fields(base=optional(LIST), stream=FLAG),
         watch_flag="notice",  # A relay keeps a fetch parked whether or not any of its clients waits.
     ),
 }

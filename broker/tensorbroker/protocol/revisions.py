@@ -11,9 +11,10 @@ from tensorbroker.wire import Header, header as headers
 REVISION = 4
 
 INLINE, BUNDLES, TEXT = "inline values", "bundles", "text in tables"
+DELTAS, STREAMS = "weights.publish base", "weights.fetch stream"
 
-ADDED: dict[str, int] = dict.fromkeys(
-    (
+_ADDITIONS = {
+    2: (
         INLINE,
         BUNDLES,
         "store.list",
@@ -23,9 +24,7 @@ ADDED: dict[str, int] = dict.fromkeys(
         "queue.get ack",
         "queue.finish",
     ),
-    2,
-) | dict.fromkeys(
-    (
+    3: (
         TEXT,
         *(f"replay {setting}" for setting in ("length", "stride", "pad", "seed", "ragged")),
         "replay.insert steps",
@@ -35,8 +34,10 @@ ADDED: dict[str, int] = dict.fromkeys(
         "replay.scan",
         "replay.discard",
     ),
-    3,
-)
+    4: (DELTAS, STREAMS),
+}
+
+ADDED = {addition: revision for revision, additions in _ADDITIONS.items() for addition in additions}
 """The revision that brought each operation ("kind.verb"), field ("kind.verb field") or setting ("kind setting").
 
 A field or a setting that is None is not in use, so None must stand for what the earlier revisions did.
@@ -49,6 +50,7 @@ HINTS = {
     "queue.get waiting",
     "store.get cache",
     "store.keys cache",
+    "weights.fetch base",
 }
 """Fields that are sent to a peer of any revision, since one that ignores them does no worse than it always did."""
 

@@ -14,7 +14,7 @@ from tensorbroker.protocol.downloads import Downloads
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import KINDS, OPERATIONS, Operation
 from tensorbroker.protocol.settings import text
-from tensorbroker.wire import Header, Limits, Reassembler, Value
+from tensorbroker.wire import CHUNK, Header, Limits, Reassembler, Value
 
 Route = bytes | tuple[bytes, bytes]
 """A connection's routing id. Behind a relay it is the relay's id, and the frame that names the client there."""
@@ -219,6 +219,8 @@ class Session:
         self.replies[request_id], size = reply, 0
         for value in reply.values:
             size += value.size + len(value.layout)
+        if size > CHUNK and "stream" in reply.result:  # Its client makes other reads before it has taken all of this.
+            size = CHUNK
         reply.size = size
         self.unconfirmed += size
 

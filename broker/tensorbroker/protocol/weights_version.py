@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tensorbroker.protocol.operations import list_of
 from tensorbroker.wire import Header, Limits, Value
+from tensorbroker.wire.delta import WORTH, Delta
 from tensorbroker.wire.selection import select
 
 PUSH_LIMIT = 256 << 20  # Larger versions are always fetched: PUB would pin several of them for each slow subscriber.
@@ -12,6 +13,7 @@ PUSH_LIMIT = 256 << 20  # Larger versions are always fetched: PUB would pin seve
 Only = tuple[str, ...]  # Top-level keys, sorted. An empty tuple stands for the whole tree.
 
 _MOST_PARTS = 32
+_MOST_LINKS = 64
 
 
 def only_of(header: Header) -> Only:
@@ -31,6 +33,32 @@ def needs_data(stamp: Sequence[int] | None, fetch: Header) -> bool:
     return is_new(stamp, fetch.get("have"), fetch["min_version"]) and is_new(stamp, fetch.get("held"))
 
 
+class Link:
+    """The delta that leads from the version with the stamp `base` to the next."""
+
+    def __init__(self, base: Sequence[int], delta: Delta) -> None:
+        self.base, self.delta = list(base), delta
+        self.size = delta.value.size + len(delta.layout) + 2 * delta.rows.nbytes  # This is the memory that it holds.
+        self._parts: dict[Only, Value] = {(): delta.value}
+
+    def part(self, only: Only) -> Value:
+        if only not in self._parts:
+            if len(self._parts) >= _MOST_PARTS:
+                self._parts = {(): self.delta.value}
+            self._parts[only] = self.delta.select(only)
+        return self._parts[only]
+
+
+def recent(links: Sequence[Link], room: float) -> list[Link]:
+    """The newest links that fit in so many bytes."""
+    kept: list[Link] = []
+    for link in reversed(links[-_MOST_LINKS:]):
+        if (room := room - link.size) < 0:
+            break
+        kept.append(link)
+    return kept[::-1]
+
+
 @dataclass(eq=False)
 class WeightsVersion:
     """With no stamp, it says that nothing is published. With no values, it is only the news of a version."""
@@ -40,6 +68,7 @@ class WeightsVersion:
     values: Sequence[Value] = ()  # These are the tree and its meta.
     size: int = 0
     keys: Only = ()
+    links: Sequence[Link] = ()  # These lead, one after the other, from earlier versions to this one.
 
     def __post_init__(self) -> None:
         self.size = sum(value.size for value in self.values) or self.size
@@ -60,14 +89,26 @@ class WeightsVersion:
         return self._parts[only]
 
     def push(self, only: Only) -> tuple[Header, Sequence[Value]] | None:
-        """What PUB sends to those who want the data of these keys, or None if they get only the notice."""
+        """What PUB sends to those who want the data of these keys, or None if they get only the notice.
+
+        A version that came as a delta is fetched, since only then does each subscriber say which base it has.
+        """
         notice = self.notice(only)
-        return (notice, self.part(only)) if self.covers(only) and notice["size"] <= PUSH_LIMIT else None
+        is_pushed = self.covers(only) and notice["size"] <= PUSH_LIMIT and not self.links
+        return (notice, self.part(only)) if is_pushed else None
 
     def answer(self, fetch: Header, *, mapped: bool) -> tuple[Header, Sequence[Value]]:
-        """The reply to a fetch that needs data."""
-        only = only_of(fetch)
-        return self.notice(only), self.part(only, mapped=mapped)
+        """The reply to a fetch that needs data: the deltas from its `base` if they are worth it, or else the whole."""
+        only, bases = only_of(fetch), [link.base for link in self.links]
+        notice = self.notice(only)
+        if fetch.get("stream"):
+            notice["stream"] = True
+        elif not mapped and fetch.get("base") in bases:
+            first = bases.index(fetch["base"])
+            deltas = [link.part(only) for link in self.links[first:]]
+            if sum(delta.size for delta in deltas) <= WORTH * notice["size"]:
+                return notice | {"bases": bases[first:]}, [*deltas, self.values[1]]
+        return notice, self.part(only, mapped=mapped)
 
     def notice(self, only: Only = ()) -> Header:
         part = self.part(only)

@@ -137,6 +137,9 @@ class Proxy:
         op = header.get("op")
         if "release" in header or "retire" in header:
             client.loans.take_back(list_of(str, header, "release"), list_of(str, header, "retire"))
+        if client.downloads:  # A client gives up the rest of a reply by confirming it.
+            for request_id in list_of(int, header, "confirm"):
+                client.downloads.pop(request_id, None)
         if op == "gone":  # A relay further down has lost this client.
             self.drop(client)
             return

@@ -6,16 +6,18 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from tensorbroker._errors import Error, Finished, LimitExceeded
+from tensorbroker._errors import Error, Finished, Invalid, LimitExceeded, log, quote
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import Socket
 from tensorbroker.protocol import PUSH_LIMIT, Call, Only, Topic, WeightsVersion
 from tensorbroker.protocol.topics import DATA
+from tensorbroker.protocol.weights_version import Link, recent
 from tensorbroker.server.publisher import Name, Publisher
 from tensorbroker.shm.offload import HEAVY, Offloader, Work
-from tensorbroker.wire import Header, Limits
+from tensorbroker.wire import Header, Limits, Value
+from tensorbroker.wire.delta import Delta
 
 OnVersion = Callable[[WeightsVersion | Error], None]
 
@@ -33,6 +35,7 @@ class WeightsCache:
         self._entries: dict[Name, CacheEntry] = {}
         self._watches: dict[Name, Watch] = {}
         self._options, self._offloader, self._post = options, offloader, post
+        self.patch = offloader.patch
         self._threads: dict[str, IoThread] = {}  # Each namespace has a socket of its own, for weights to travel on.
 
     def begin(self, welcome: Header) -> None:
@@ -80,11 +83,14 @@ class WeightsCache:
         for io in self._threads.values():
             io.thread.join()
 
-    def fetch(self, name: Name, fields: Header, then: Callable[[Call], None]) -> Callable[[], None]:
-        """Asks the broker. Returns a function that withdraws the request."""
+    def fetch(
+        self, name: Name, fields: Header, then: Callable[[Call], None], begun: Callable[[Call], None] | None = None
+    ) -> Callable[[], None]:
+        """Asks the broker. `begun` hears of a long reply. Returns a function that withdraws the request."""
         namespace = name[0]
         call = Call({"op": "weights.fetch", "name": name[1], "min_version": 1, **fields})
         call.on_done = lambda call: self._post(functools.partial(self._fetched, call, then))
+        call.on_download = begun and (lambda call: self._post(functools.partial(begun, call)))
         if namespace not in self._threads or self._threads[namespace].status.stopped:
             try:
                 self._threads[namespace] = IoThread(dataclasses.replace(self._options, namespace=namespace))
@@ -119,7 +125,7 @@ class _Waiter(NamedTuple):
 
 
 class CacheEntry:
-    """The version last downloaded, and the clients that wait for a newer one. It downloads one at a time, whole."""
+    """The version last downloaded, and the clients that wait for a newer one. It downloads one at a time."""
 
     def __init__(self, name: Name, cache: WeightsCache) -> None:
         self.used = time.monotonic()
@@ -152,15 +158,44 @@ class CacheEntry:
         waiters, self._waiters = self._waiters, []
         followed = [topic.only for topic in self._cache.topics(self._name)]
         keys = union([*self._asked, *followed, *(waiter.only for waiter in waiters)])
-        self.downloading, self._asked, self._version = True, [], WeightsVersion(self._cache.limits)
-        self._cache.fetch(self._name, {"only": keys}, functools.partial(self._downloaded, keys, waiters))
+        self.downloading, self._asked = True, []
+        fields = {"only": keys, "base": self._version.stamp if self._version.covers(keys) else None}
+        self._cache.fetch(self._name, fields, functools.partial(self._downloaded, keys, waiters), self._begun)
+
+    def _begun(self, call: Call) -> None:
+        if "bases" not in call.result and not call.done:  # The old version makes room for the whole new one.
+            self._version = WeightsVersion(self._cache.limits)
 
     def _downloaded(self, keys: Only, waiters: list[_Waiter], call: Call) -> None:
+        limits, base = self._cache.limits, self._version
+        if call.error is not None or "bases" not in call.result:
+            self._end(waiters, call.error or WeightsVersion(limits, call.result["stamp"], call.received, keys=keys))
+            return
+        stamp, (*changes, meta) = call.result["stamp"], call.received
+
+        def patched(tree: Value | Error, now: float) -> None:
+            if isinstance(tree, Value):
+                kept = recent([*base.links, *links], min(tree.size, self._cache.max_memory - tree.size))
+                self._end(waiters, WeightsVersion(limits, stamp, (tree, meta), keys=keys, links=kept))
+            else:
+                log.warning("weights %s are fetched whole, since %s", quote(self._name[1]), tree)
+                self._version, self._waiters = WeightsVersion(limits), waiters + self._waiters
+                self._download()
+
+        try:
+            links = [Link(at, Delta(each, limits)) for at, each in zip(call.result["bases"], changes, strict=True)]
+            if links[0].base != base.stamp:
+                raise Invalid("the base of a delta is gone")
+        except Error as error:
+            patched(error, 0.0)
+        else:
+            self._cache.patch(base.values[0], [link.delta for link in links], limits, time.monotonic(), patched)
+
+    def _end(self, waiters: list[_Waiter], outcome: WeightsVersion | Error) -> None:
         """Clients that waited from a download's start take its outcome, whatever that is. Later ones may want more."""
-        if call.error is None:
-            self._version = WeightsVersion(self._cache.limits, call.result["stamp"], call.received, keys=keys)
+        self._version = outcome if isinstance(outcome, WeightsVersion) else WeightsVersion(self._cache.limits)
         for waiter in waiters:
-            waiter.then(call.error or self._version)
+            waiter.then(outcome)
         later, self._waiters, self.downloading = self._waiters, [], False
         self._serve(later)
 

@@ -34,6 +34,7 @@ class Dispatcher:
         self.config, self.pool = config, pool
         budget = Budget(config.max_memory, journal=config.data_dir is not None)
         self.context = Context(config.limits, budget, self._allocate, time.time() - now, counters=Counters(pool.folder))
+        self.context.patch = offloader.patch
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
         self.connected = self.sessions.connected

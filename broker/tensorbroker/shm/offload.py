@@ -1,17 +1,38 @@
-"""A thread that copies large values into segments, and frees them, since either would stall the loop."""
+"""A thread that copies large values into segments, patches them and frees them, since each would stall the loop."""
 
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from tensorbroker import _posix
+from tensorbroker._errors import Error, fresh, log, quote
 from tensorbroker.shm.pool import Pool
-from tensorbroker.wire import SHARED, Frame, Value
+from tensorbroker.wire import SHARED, Frame, Limits, Value, delta
+from tensorbroker.wire.delta import Delta
 
 HEAVY = 64 << 20  # Freeing a value of this size takes several milliseconds.
 
 Work = Callable[[], None]
+Patched = Callable[[Value | Error, float], None]
+Patch = Callable[[Value, Sequence[Delta], Limits, float, Patched], None]
+"""Makes a new value from a base and some deltas. Its last argument gets the outcome, and the time."""
+
+
+def patch_at_once(base: Value, deltas: Sequence[Delta], limits: Limits, now: float, then: Patched) -> None:
+    """The `Patch` of a core that has no loop."""
+    then(_patched(base, deltas, limits, None), now)
+
+
+def _patched(base: Value, deltas: Sequence[Delta], limits: Limits, loan: Value | None) -> Value | Error:
+    try:
+        return delta.apply(base, deltas, limits, into=loan)
+    except Error as error:
+        return fresh(error)  # Its traceback would pin both values.
+    except Exception as error:
+        log.exception("a delta could not be applied")
+        return Error(f"a delta could not be applied: {quote(error)}")
 
 
 class Offloader:
@@ -38,6 +59,22 @@ class Offloader:
             self._thread.submit(self._copy, value, loan)
         self._moving[value].append(then)
         return True
+
+    def patch(self, base: Value, deltas: Sequence[Delta], limits: Limits, now: float, then: Patched) -> None:
+        """A `Patch` whose result lies in a segment if there is room, which saves it a `move` and its fresh pages."""
+        size, base = deltas[-1].whole_size, base.pinned()
+        loan = self._pool.borrow(size, "offloader", now) if size >= SHARED else None
+
+        def work() -> None:
+            outcome = _patched(base, deltas, limits, loan if loan and self._pool.allocate(loan) else None)
+            self._post(lambda: done(outcome))
+
+        def done(outcome: Value | Error) -> None:
+            if isinstance(outcome, Value) and outcome.size >= HEAVY and not outcome.segment:
+                self.free_off_loop(outcome, outcome.frames)
+            then(outcome, time.monotonic())
+
+        self._thread.submit(work)
 
     def free_off_loop(self, value: Value, frames: Sequence[Frame]) -> None:
         """Holds on to some of a value's frames until the value dies, and then frees them off the loop."""

@@ -50,14 +50,18 @@ class OnDevice(Deferred):
 
     def __init__(self, tensor: Any, dtype: str, name: str) -> None:
         super().__init__(tuple(tensor.shape), dtype)
-        self._tensor, self._wire_dtype, self._name = tensor, dtype, name
+        self.tensor, self._wire_dtype, self._name = tensor, dtype, name
+
+    def standing_for(self, tensor: Any) -> "OnDevice":
+        """The same leaf, read from another tensor of its shape."""
+        return OnDevice(tensor, self._wire_dtype, self._name)
 
     def copy_to(self, out: Array) -> None:
         if not out.size:
             return
         host = leaves.to_tensor(self._wire_dtype, out)
         try:
-            tensor = self._tensor.detach()
+            tensor = self.tensor.detach()
             if leaves.lacks_memory(tensor):
                 raise unsendable(tensor)
             if leaves.address(tensor) is None:
@@ -72,4 +76,4 @@ class OnDevice(Deferred):
         except Invalid as error:
             raise Invalid(f"{self._name}: {error}") from None
         except (TypeError, RuntimeError) as error:
-            raise Invalid(f"{self._name}: {unsendable(self._tensor, error)}") from None
+            raise Invalid(f"{self._name}: {unsendable(self.tensor, error)}") from None

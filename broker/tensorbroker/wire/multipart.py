@@ -102,6 +102,10 @@ class Reassembler:
             raise Invalid(f"the frames hold {self._received:,} bytes, but the values declare {self.expected:,}")
         self._frames += frames
 
+    def forget_frames(self) -> None:
+        """Goes on counting, for a reader who takes the frames as they come."""
+        self._frames = []
+
     def discard(self) -> None:
         """Drops what has arrived, to be sent again from the start."""
         self._frames, self._received = [], 0

@@ -17,20 +17,21 @@ from tensorbroker.wire.value import Value
 CACHE_BYTES = 16 << 20
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """The part's layout and size, and where its runs of bytes start and stop in the whole. None is the whole."""
 
     layout: bytes | None
     size: int
     starts: list[int]
     stops: list[int]
+    kept: list[int]  # These are the indices that the part's leaves have in the whole.
     key_bytes: int  # This is the memory of what the cache keeps the plan under.
 
     def memory(self) -> int:
-        return self.key_bytes + len(self.layout or b"") + 96 * len(self.starts)
+        return self.key_bytes + len(self.layout or b"") + 96 * len(self.starts) + 40 * len(self.kept)
 
 
-_plans = SizedCache(CACHE_BYTES, _Plan.memory)
+_plans = SizedCache(CACHE_BYTES, Plan.memory)
 
 
 def select(value: Value, keys: Collection[str], limits: Limits) -> Value:
@@ -38,18 +39,22 @@ def select(value: Value, keys: Collection[str], limits: Limits) -> Value:
 
     The other keys stay, holding None, so that a subscriber who asked for a wrong key can name the right ones.
     """
-    plan = _plans.get(_plan, value.layout, frozenset(keys), limits)
-    if plan.layout is None:
+    part = plan(value.layout, keys, limits)
+    if part.layout is None:
         return value
-    runs = zip(plan.starts, plan.stops, strict=True)
-    return Value(plan.layout, plan.size, [piece for start, stop in runs for piece in value.pieces(start, stop)])
+    runs = zip(part.starts, part.stops, strict=True)
+    return Value(part.layout, part.size, [piece for start, stop in runs for piece in value.pieces(start, stop)])
 
 
-def _plan(data: bytes, keys: frozenset[str], limits: Limits) -> _Plan:
+def plan(layout: bytes, keys: Collection[str], limits: Limits) -> Plan:
+    return _plans.get(_plan, layout, frozenset(keys), limits)
+
+
+def _plan(data: bytes, keys: frozenset[str], limits: Limits) -> Plan:
     whole, key_bytes = parse(data, limits), len(data) + 192 * len(keys) + 4 * sum(map(len, keys))
     tree = whole.own_tree()
     if not isinstance(tree, dict) or tree.keys() <= keys:
-        return _Plan(None, whole.size, [], [], key_bytes)
+        return Plan(None, whole.size, [], [], [], key_bytes)
     numbers: dict[int, int] = {}
     tree = {key: renumber(node, numbers) if key in keys else None for key, node in tree.items()}
     kept = list(numbers) + [len(whole.leaves) - 1] * whole.has_names
@@ -67,4 +72,4 @@ def _plan(data: bytes, keys: frozenset[str], limits: Limits) -> _Plan:
                 shift = start - offsets[index]
                 starts.append(start)
                 stops.append(start + nbytes)
-    return _Plan(header.dumps((tree, [leaf.entry for leaf in leaves])), size, starts, stops, key_bytes)
+    return Plan(header.dumps((tree, [leaf.entry for leaf in leaves])), size, starts, stops, kept, key_bytes)

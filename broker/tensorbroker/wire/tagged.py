@@ -4,7 +4,7 @@ A mapping is a dict, a small scalar is itself, and anything else is an array tha
 `["tuple", ...]`, `["int", hex]` or `["leaf", index]`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
@@ -76,6 +76,15 @@ def from_named(node: Any, leaves: Sequence[Any], classes: Classes | None) -> Any
         return children
     own = classes.get(None)
     return own._make(children) if own and len(own._fields) == len(children) else tuple(children)
+
+
+def leaf_paths(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], int]]:
+    """The path and the index of each leaf, in the tree's order. A tied leaf comes under each of its paths."""
+    if type(node) is list and node[0] == "leaf":
+        yield path, node[1]
+    elif type(node) is dict or (type(node) is list and node[0] != "int"):
+        for key, child in node.items() if type(node) is dict else enumerate(node[1:]):
+            yield from leaf_paths(child, (*path, key))
 
 
 def renumber(node: Any, numbers: dict[int, int]) -> Any:

@@ -73,6 +73,19 @@ class Value:
             out[len(part) : covered] = 0
             out, index, start = out[covered:], index + 1, 0
 
+    def copy_from(self, offset: int, data: Array) -> None:
+        """The mirror of `copy_to`."""
+        while len(data):
+            _, frame, start = self._locate(offset)
+            part = np.frombuffer(frame, np.uint8)[start : start + len(data)]
+            part[:] = data[: len(part)]
+            covered = aligned(len(frame)) - start
+            offset, data = offset + covered, data[covered:]
+
+    def pinned(self) -> "Value":
+        """The same frames, in a value that another thread may read while this one is relocated."""
+        return Value(self.layout, self.size, self.frames, self.segment)
+
     def pieces(self, start: int, stop: int) -> Iterator[Frame]:
         """The bytes from an aligned `start` to `stop`, as frames that share this value's memory."""
         while start < stop:

@@ -134,11 +134,8 @@ def test_a_late_push_of_removed_weights_neither_loads_nor_spins(connect):
     assert subscriber.load_into(target, wait=True) == 2
     weights.delete()
     until(lambda: subscription.held is None)
-    subscription.held, subscription.newest, subscription.heard = (
-        late,
-        late.stamp,
-        math.inf,
-    )  # as if PUB had just delivered it
+    # This is as if PUB had just delivered it.
+    subscription.copy.version, subscription.newest, subscription.heard = late, late.stamp, math.inf
     assert (in_thread(subscriber.load_into, target).result(PATIENCE), target[0]) == (None, 2)
 
 

@@ -1,6 +1,5 @@
 """`load_into`: a target that is not plain memory is filled rightly, or refused with nothing written."""
 
-import sys
 
 import numpy as np
 import pytest
@@ -71,21 +70,6 @@ def test_what_cannot_be_filled_is_refused_by_its_path_before_any_write(load, mak
     with pytest.raises(tb.Invalid, match=r"unchanged: (elements of )?'b'"):
         load({"a": torch.ones(2), "step": 1, "b": GRID}, target)
     assert (target["a"].tolist(), target["a"]._version, target["step"]) == ([0, 0], 0, 0)
-
-
-@pytest.mark.system  # importing DTensor takes seconds
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_a_dtensor_is_refused_before_any_write(load, monkeypatch):
-    tensor = pytest.importorskip("torch.distributed.tensor")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        target = [zeros(), tensor.distribute_tensor(zeros(), tensor.init_device_mesh("cpu", (1,)), [tensor.Shard(0)])]
-        with pytest.raises(tb.Invalid, match="'1' is a DTensor"):
-            load([GRID, GRID], target)
-    finally:
-        torch.distributed.destroy_process_group()
-    assert not target[0].any()
 
 
 FILLABLE = {

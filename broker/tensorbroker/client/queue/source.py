@@ -14,8 +14,8 @@ from tensorbroker.client.prefetch import Source
 from tensorbroker.client.queue.collate import items_in, revive_arrays, stack
 from tensorbroker.client.queue.puts import Puts
 from tensorbroker.client.registry import ResourceState, settings_in
+from tensorbroker.client.weights.own_copy import NOTHING
 from tensorbroker.client.weights.state import WeightsState
-from tensorbroker.client.weights.subscription import NOTHING
 from tensorbroker.protocol import CHORE, Call, Settings
 from tensorbroker.protocol.call import DONE
 from tensorbroker.protocol.operations import MOST_BATCHES

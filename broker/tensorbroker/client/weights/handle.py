@@ -1,16 +1,18 @@
 """The handle of some weights."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.handle import Handle
 from tensorbroker.client.options import deadline_of
+from tensorbroker.client.weights.gathering import Gathering
+from tensorbroker.client.weights.ranks import ranks_of
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.state_dict import as_tree
 from tensorbroker.client.weights.subscriber import Subscriber
-from tensorbroker.protocol import WRITE, Call, integer
-from tensorbroker.wire import CHUNK, casting
+from tensorbroker.protocol import integer
+from tensorbroker.wire import Value, casting
 
 
 class Weights(Handle):
@@ -25,30 +27,31 @@ class Weights(Handle):
         version: int | None = None,
         meta: Any = None,
         cast: Any = None,
+        delta: bool = False,
         timeout: float | None = None,
     ) -> int:
         """Publishes a copy of a module, a tree, or a dict of them, as one version, and returns its number.
 
         Versions count on from the broker's newest, unless one is given. `meta` is any tree to go with it. `cast` is
-        a dtype, such as "bfloat16", in which wider floats travel. A large version is sent in the background.
+        a dtype, such as "bfloat16", in which wider floats travel. With `delta`, only what has changed since the last
+        version crosses the network. A large version is sent in the background.
+
+        With DTensors, as under FSDP2, every rank of their mesh must make this call.
         """
         connection, deadline = self._connector.connection, deadline_of(timeout)
-        state = connection.resource(WeightsState, self.name)
-        uploader, version = state.uploader, None if version is None else integer("version", version)
+        uploader = connection.resource(WeightsState, self.name).uploader
+        version = None if version is None else integer("version", version)
         dtype = None if cast is None else casting.choose(cast)
-        uploader.raise_failure()
-        values = [connection.encode(as_tree(source), deadline, tie=True, cast=dtype), connection.encode(meta, deadline)]
-        if uploader.is_idle and sum(value.size for value in values if not value.segment) <= CHUNK:
-            call = Call(self._header("publish", version=version), values, deadline)
-            call.on_done = state.published
-            del values
-            return int(connection.run(call).result["stamp"][1])
-        with uploader.turn(deadline):
-            size = sum(value.size for value in values)
-            claim = self._call("claim", deadline, version=version, pending=uploader.pending, size=size)
-            version = int(claim.result["version"])
-            uploader.add(Call(self._header("publish", version=version, claimed=True), values, lane=WRITE), claim)
-        return version
+
+        def send(tree: Callable[[], Value]) -> int:
+            uploader.raise_failure()
+            return uploader.publish([tree(), connection.encode(meta, deadline)], version, bool(delta), deadline)
+
+        if (ranks := ranks_of(source)) is None:
+            return send(lambda: connection.encode(as_tree(source), deadline, tie=True, cast=dtype))
+        gathering = Gathering(as_tree(source))
+        gathering.run(ranks, connection, dtype, deadline)
+        return int(ranks.first(lambda: send(lambda: gathering.value)))
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has the newest version that this client published."""

@@ -23,6 +23,8 @@ from tensorbroker.wire.tree import Slot, can_set, map_leaves, walk
 EXTRA_STATE = "_extra_state"
 ABSENT = object()
 
+_FSDP = "torch.distributed.fsdp._fully_shard"
+
 
 class ModuleState:
     """A module during one load. `plain` is its state under plain keys, and is what the load fills.
@@ -37,7 +39,7 @@ class ModuleState:
         for each in module.modules():
             live += each._parameters.values()
             live += each._buffers.values()
-            self._has_hooks = self._has_hooks or bool(each._load_state_dict_post_hooks)
+            self._has_hooks = self._has_hooks or _any_hook(each._load_state_dict_post_hooks)
         self._live = [tensor for tensor in live if tensor is not None]
         self._is_live = set(map(id, self._live)).issuperset(map(id, self._state.values()))
         self._slots: list[Slot] = []
@@ -62,7 +64,7 @@ class ModuleState:
         return tuple(
             bare((f"{name}.",)).lstrip(".")
             for name, each in self.module.named_modules()
-            if each._load_state_dict_pre_hooks
+            if _any_hook(each._load_state_dict_pre_hooks)
             or not type(each)._load_from_state_dict.__module__.startswith(("torch.nn.", "torch.jit.", "torch.ao.nn."))
         )
 
@@ -111,6 +113,11 @@ class ModuleState:
         for undo in self._undo:
             with contextlib.suppress(RuntimeError):  # A buffer that cannot be written has not been written.
                 undo()
+
+
+def _any_hook(hooks: dict[int, Any]) -> bool:
+    """FSDP2's own hooks only mend parameters that were replaced, or left whole, and `state_dict` has seen to that."""
+    return bool(hooks) and not all(_FSDP in str(getattr(hook, "__module__", "")) for hook in hooks.values())
 
 
 def _spelled_like(key: str, own_keys: dict[str, str]) -> str:

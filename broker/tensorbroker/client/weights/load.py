@@ -57,16 +57,9 @@ def select(tree: Any, only: tuple[str, ...] | None) -> Any:
 
 
 def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None, strict: bool) -> None:
-    named = around_modules(target) if only else None
-    keyed = only is not None and isinstance(named, Mapping) and any(key in named for key in only)
-    if only and named and keyed:
-        target = {key: named[key] for key in only if key in named}
-    alone = only is not None and len(only) == 1 and not keyed  # The target is the one network, with no dict around it.
-    layout = parse(value.layout, limits)
-    names = bytes(value.view(layout.offsets[-1], layout.leaves[-1].nbytes)) if layout.has_names else None
-    tree, sources, tuples = _sources(value.layout, limits, only, alone, names)
-    require_order(tuples, target)
-    _Load(target, tree, sources, value, strict).run()
+    plan = Load(target, value, limits, only, strict)
+    plan.check()
+    plan.write()
 
 
 @functools.lru_cache(maxsize=16)
@@ -78,11 +71,25 @@ def _sources(data: bytes, limits: Limits, only: tuple[str, ...] | None, alone: b
     return tree, flatten(tree), named_tuples_in(tree) if names else {}
 
 
-class _Load:
-    """One load: the writes that it has checked, and what stands in its way. Its paths are the target's."""
+class Load:
+    """One load: the writes that it has checked, and what stands in its way. Its paths are the target's.
 
-    def __init__(self, target: Any, tree: Any, sources: dict[Path, Any], value: Value, strict: bool) -> None:
+    Making one pairs the target's `slots` with their `sources`. Then comes `check`, which writes nothing, and `write`.
+    """
+
+    def __init__(self, target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None, strict: bool) -> None:
+        named = around_modules(target) if only else None
+        keyed = only is not None and isinstance(named, Mapping) and any(key in named for key in only)
+        if only and named and keyed:
+            target = {key: named[key] for key in only if key in named}
+        alone = only is not None and len(only) == 1 and not keyed  # The target is the network, with no dict around it.
+        layout = parse(value.layout, limits)
+        names = bytes(value.view(layout.offsets[-1], layout.leaves[-1].nbytes)) if layout.has_names else None
+        tree, sources, tuples = _sources(value.layout, limits, only, alone, names)
+        require_order(tuples, target)
         self._target, self._tree, self._value, self._strict = target, tree, value, strict
+        self._indirect: dict[Path, ModuleState] = {}
+        self._misfits: list[str] = []  # These were left to the modules' own code.
         self._states: list[ModuleState] = []
         self._arrays: dict[Path, Destination] = {}
         self._others: list[Slot] = []  # These are the other leaves, each with its new value.
@@ -98,9 +105,10 @@ class _Load:
             self._unexpected = [path for path in sources if path not in taken]
             slots = [slot for slot in slots if slot[0] in self._pairs]
             sources = {path: sources[source] for path, source in self._pairs.items()}
-        self._check(slots, sources)
+        self.slots, self.sources = slots, sources
 
-    def run(self) -> None:
+    def check(self) -> None:
+        self._check(self.slots, self.sources)
         misfits = self._problems() if self._faults or self._missing or self._unexpected else None
         modules = self._modules() if misfits is not None or any(each.is_indirect for each in self._states) else {}
         if modules or misfits is not None:
@@ -113,8 +121,12 @@ class _Load:
             raise _misfit(
                 [f"elements of {names} share memory in the target, but differ in the weights" for names in shared]
             )
-        if indirect := {path: state for path, state in modules.items() if state.is_indirect}:
-            self._load_indirect(indirect, misfits or [])
+        self._indirect = {path: state for path, state in modules.items() if state.is_indirect}
+        self._misfits = misfits or []
+
+    def write(self) -> None:
+        if self._indirect:
+            self._load_indirect(self._indirect, self._misfits)
         self._write(self._arrays, self._others)
 
     def _branch_of(self, node: Any) -> Any:

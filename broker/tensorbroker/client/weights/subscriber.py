@@ -18,11 +18,15 @@ from tensorbroker._errors import Timeout, Unavailable
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
-from tensorbroker.client.weights import load
+from tensorbroker.client.weights import load, scattering
+from tensorbroker.client.weights.download import Download
+from tensorbroker.client.weights.named_tensors import NamedTensors
+from tensorbroker.client.weights.own_copy import NOTHING, Received, Stamp, stamp_of
+from tensorbroker.client.weights.ranks import Ranks, may_be_sharded, ranks_of
 from tensorbroker.client.weights.state import WeightsState
-from tensorbroker.client.weights.subscription import IDLE, NOTHING, PUSHES, Received, Stamp, Subscription, stamp_of
+from tensorbroker.client.weights.subscription import IDLE, PUSHES, Subscription
 from tensorbroker.protocol import BEACONS_PER_LEASE, GRACE, Call, integer, is_new
-from tensorbroker.wire import codec
+from tensorbroker.wire import Value, codec
 
 _ECHO_WAIT = 2.0  # Seconds for which `push=True` waits to be sure that it will miss no push.
 _PUSH_WAIT = 0.05
@@ -47,6 +51,17 @@ class _Local(NamedTuple):
     lock: threading.Lock
 
 
+class _Loaded(NamedTuple):
+    """What a target holds. The watchers forget it when the target dies."""
+
+    stamp: Stamp
+    watchers: list[weakref.ref[Any]]
+    ranks: Ranks | None
+
+
+_NOT_LOADED = _Loaded(NOTHING, [], None)
+
+
 class Subscriber:
     """Made by `weights.subscribe`.
 
@@ -59,7 +74,7 @@ class Subscriber:
         self.version: int | None = None
         """The version last loaded, or None before the first."""
         self._connector, self._name, self._only, self._push = connector, name, only, push
-        self._loaded: dict[tuple[int, ...], tuple[Stamp, list[weakref.ref[Any]]]] = {}
+        self._loaded: dict[tuple[int, ...], _Loaded] = {}
         self._state: _Local | None = None
         self._local()
 
@@ -70,40 +85,86 @@ class Subscriber:
 
         With `wait`, it waits for a version that this target lacks. With `force`, the target counts as lacking all. With
         `strict=False`, only the keys that both have are loaded.
+
+        With DTensors, as under FSDP2, every rank of their mesh must make this call.
         """
         local, deadline = self._local(), deadline_of(timeout)
         anchors = load.anchors(target)
         key = tuple(map(id, anchors))
         while True:
-            have = self._stamp_of(key)
-            if not (found := self._newer(local, NOTHING if force else have, wait, deadline)):
+            have, watchers, ranks = loaded = self._loaded.get(key, _NOT_LOADED)
+            if loaded is _NOT_LOADED and may_be_sharded():
+                ranks = ranks_of(target)
+            stamp, tree = self._find(local, NOTHING if force else have, wait, deadline, ranks)
+            if stamp == NOTHING:
                 return None
             with local.lock:
-                if self._stamp_of(key) != have:  # Another thread filled the target first.
+                if self._loaded.get(key, _NOT_LOADED) is not loaded:  # Another thread filled the target first.
                     continue
-                _, watchers = self._loaded.pop(key, (None, None))  # An interrupt leaves the target to be loaded again.
-                load.load(target, found.tree, local.connection.status.limits, self._only, strict)
+                self._loaded.pop(key, None)  # An interrupt leaves the target to be loaded again.
+                if ranks is not None:
+                    scattering.load(ranks, target, tree, self._only, strict)
+                elif loaded is not _NOT_LOADED and ranks_of(target):  # It has been sharded since it was last loaded.
+                    continue
+                else:
+                    assert tree is not None
+                    load.load(target, tree, local.connection.status.limits, self._only, strict)
                 forget = functools.partial(self._loaded.pop, key)  # A dead reference calls this with itself.
-                self._loaded[key] = found.stamp, watchers or [weakref.ref(anchor, forget) for anchor in anchors]
-                self.version = found.stamp[1]
-                return found.stamp[1]
+                self._loaded[key] = _Loaded(stamp, watchers or [weakref.ref(each, forget) for each in anchors], ranks)
+                self.version = stamp[1]
+                return stamp[1]
 
     def latest(self, min_version: int = 1, *, timeout: float | None = None) -> Version:
         """A copy of the newest version, once that is at least `min_version`."""
-        local, least, deadline = self._local(), integer("min_version", min_version, least=0), deadline_of(timeout)
-        connection, uploader = local.connection, local.weights.uploader
-        connection.outwait(uploader, uploader.flushed(), deadline)  # This client's own version is the newest.
+        local, least, deadline = self._begin(min_version, timeout)
+        connection = local.connection
         found = self._fetch(local, NOTHING, least, True, deadline)
         assert found is not None
         tree, meta = (connection.decode(codec.copied(value)) for value in (found.tree, found.meta))
         self.version = found.stamp[1]
         return Version(self.version, load.select(tree, self._only), meta)
 
+    def named_tensors(self, min_version: int = 1, *, timeout: float | None = None) -> NamedTensors:
+        """The newest version, once that is at least `min_version`, as `(name, tensor)`, one at a time.
+
+        The broker keeps that version until the iterator ends, is closed or is dropped. `timeout` bounds only the wait
+        for the version.
+        """
+        local, least, deadline = self._begin(min_version, timeout)
+        fetch = {"op": "weights.fetch", "name": self._name, "only": local.subscription.only, "min_version": least}
+        download = Download(local.connection, fetch | {"wait": True}, deadline)
+
+        def taken() -> None:
+            self.version = download.stamp[1]
+            local.subscription.report(download.stamp)
+
+        return NamedTensors(local.connection, download, self._only, taken)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_loaded": {}, "_state": None}
 
-    def _stamp_of(self, key: tuple[int, ...]) -> Stamp:
-        return self._loaded.get(key, (NOTHING,))[0]
+    def _begin(self, min_version: int, timeout: float | None) -> tuple[_Local, int, float | None]:
+        """Waits for any version that this client is still sending, since that is the newest."""
+        local, least, deadline = self._local(), integer("min_version", min_version, least=0), deadline_of(timeout)
+        uploader = local.weights.uploader
+        local.connection.outwait(uploader, uploader.flushed(), deadline)
+        return local, least, deadline
+
+    def _find(
+        self, local: _Local, have: Stamp, wait: bool, deadline: float | None, ranks: Ranks | None
+    ) -> tuple[Stamp, Value | None]:
+        """A version that is newer than `have`, or `NOTHING`. Among `ranks`, only the first gets its data."""
+        if ranks is None:
+            found = self._newer(local, have, wait, deadline)
+            return (found.stamp, found.tree) if found else (NOTHING, None)
+        own: list[tuple[Stamp, Value | None]] = []
+
+        def find() -> Stamp:
+            own.append(self._find(local, have, wait, deadline, None))
+            return own[0][0]
+
+        lineage, version = ranks.first(find)
+        return own[0] if own else ((lineage, version), None)
 
     def _local(self) -> _Local:
         connection = self._connector.connection
@@ -144,7 +205,12 @@ class Subscriber:
         subscription, pushed = local.subscription, local.subscription.state is PUSHES
         asked = {"op": "weights.fetch", "name": self._name, "only": subscription.only, "have": have, "wait": wait}
         while True:
-            fields = {"min_version": least, "held": subscription.held_stamp, "pushed": pushed}
+            fields = {
+                "min_version": least,
+                "base": subscription.copy.base(),
+                "held": subscription.held_stamp,
+                "pushed": pushed,
+            }
             call = Call(asked | fields, deadline=deadline)
             call.on_download = call.on_done = subscription.fetched
             call.private = False
@@ -154,7 +220,10 @@ class Subscriber:
             if pushed and not call.received and subscription.held_stamp != stamp:
                 left = math.inf if deadline is None else deadline + GRACE / 2 - time.monotonic()
                 _await_push(subscription, stamp, min(0.5 + call.result["size"] / _SLOWEST_LINK, left))
-            found = Received(stamp, *call.received) if call.received else subscription.held
+            if "bases" in call.result:
+                found = subscription.copy.patch(call.result, call.received, local.connection.status.limits)
+            else:
+                found = Received(stamp, *call.received) if call.received else subscription.held
             if found is not None and found.stamp >= stamp and is_new(found.stamp, have, least):
                 return subscription.taken(found)
             pushed, found = False, None

@@ -4,19 +4,15 @@ import enum
 import math
 import secrets
 import time
-from typing import NamedTuple
 
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection
+from tensorbroker.client.weights.own_copy import NOTHING, OwnCopy, Received, Stamp, stamp_of
 from tensorbroker.protocol import Call, Only, Topic
 from tensorbroker.protocol.topics import DATA, ECHO, NOTICE
 from tensorbroker.wire import SHARED, Header, Value
 
 SMALL_MODEL = 8 << 20
-
-Stamp = tuple[int, int]  # A lineage and a version.
-
-NOTHING: Stamp = (0, 0)
 
 
 class SubscriptionState(enum.StrEnum):
@@ -58,31 +54,18 @@ TRANSITIONS = {
 _CHANNELS = {JOINING_NOTICES: (NOTICE, ECHO), NOTICES: (NOTICE,), JOINING_PUSHES: (DATA, ECHO), PUSHES: (DATA,)}
 
 
-class Received(NamedTuple):
-    """The data of one version."""
-
-    stamp: Stamp
-    tree: Value
-    meta: Value
-
-
-def stamp_of(notice: Header) -> Stamp:
-    lineage, version = notice["stamp"] or NOTHING
-    return lineage, version
-
-
 class Subscription:
     """A client's subscribers to the same keys of the same weights share one.
 
-    It ends with the last of them. The I/O thread runs every method but `taken`, whose counts only choose the channel
-    and so need no lock. Subscribers read it from their own threads.
+    It ends with the last of them. The I/O thread runs every method but `report` and `taken`, whose counts only
+    choose the channel and so need no lock. Subscribers read it from their own threads.
     """
 
     def __init__(self, connection: Connection, name: str, only: Only) -> None:
         self.name, self.only = name, only
         self.state = IDLE
         self.newest, self.size = NOTHING, 0  # This is the newest version that the client has heard of, by any path.
-        self.held: Received | None = None  # This is that version's data, if it has come.
+        self.copy = OwnCopy()
         self.announced = NOTHING  # PUB has told of this version, so no push of it is still to come.
         self.heard = -math.inf  # PUB last spoke then, and left no doubt that it had said everything.
         self.changed = Condition()
@@ -94,6 +77,12 @@ class Subscription:
         self._echo_token, self._echo_asked = "", 0.0
 
     @property
+    def held(self) -> Received | None:
+        """The newest version's data, if it has come."""
+        found = self.copy.version
+        return found if found is not None and found.stamp == self.newest else None
+
+    @property
     def held_stamp(self) -> Stamp | None:
         return held.stamp if (held := self.held) else None
 
@@ -102,9 +91,14 @@ class Subscription:
         if self._unread <= 1 and not self._keeps_up:
             self._keeps_up = True
             self._connection.post(self._choose_channel)
-        self._unread, self._loaded = 0, version.stamp
-        self._connection.report_load(self.name, version.stamp)
+        self._unread = 0
+        self.report(version.stamp)
         return version
+
+    def report(self, stamp: Stamp) -> None:
+        """Tells the broker's stats what a subscriber has loaded."""
+        self._loaded = stamp
+        self._connection.report_load(self.name, stamp)
 
     def subscribers_changed(self) -> None:
         self._push = max(self.subscribers, key=[False, None, True].index, default=False)
@@ -131,14 +125,17 @@ class Subscription:
         self.heard = -math.inf
 
     def clear(self) -> None:
-        self.held, self.newest, self.announced, self.size = None, NOTHING, NOTHING, 0
+        self.copy.version, self.newest, self.announced, self.size = None, NOTHING, NOTHING, 0
 
     def fetched(self, call: Call) -> None:
-        """Takes in what ROUTER said. At the start of a download, that frees the version which the download replaces."""
+        """Takes in what ROUTER said. At the start of a whole version's download, that frees the one before."""
         if call.error is None:
             if stamp_of(call.result) == NOTHING:
                 self.clear()
-            self.learn(call.result, call.received)
+            is_whole = "values" in call.result and "bases" not in call.result
+            if is_whole and self.copy.stamp < stamp_of(call.result):
+                self.copy.version = None
+            self.learn(call.result, call.received if is_whole else [])
 
     def hear(self, topic: Topic, notice: Header, values: list[Value], on_time: bool) -> None:
         """Takes in what PUB said."""
@@ -156,11 +153,13 @@ class Subscription:
     def learn(self, notice: Header, values: list[Value]) -> None:
         stamp = stamp_of(notice)
         if stamp > self.newest:
-            self.held, self.newest, self.size = None, stamp, notice["size"]
+            self.newest, self.size = stamp, notice["size"]
             self._unread += 1
             self._keeps_up &= self._unread <= 2
-        if values and stamp == self.newest:
-            self.held = Received(stamp, *values)
+        if values and stamp >= self.copy.stamp:
+            self.copy.version = Received(stamp, *values)
+        if self._connection.maps_segments and self.copy.stamp < self.newest:  # Such a client takes no deltas.
+            self.copy.version = None
         self._choose_channel()
 
     def _choose_channel(self) -> None:

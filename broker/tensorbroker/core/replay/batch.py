@@ -82,11 +82,11 @@ class Batch:
                 self._pack(slots, own, images)
             else:
                 storage.gather(slots, own)
-            yield
+            yield None
         if beta is not None:
             for rows in runs:
                 info[1][rows] = (least / masses[rows]) ** beta
-                yield
+                yield None
         if not self._packed:
             return Reply(self._result, [value])
         sections = [section for parts in images for section in zip(*parts, strict=True)]
@@ -150,4 +150,4 @@ class Batch:
 def _copy(pieces: Iterable[Array], out: Array) -> Iterator[None]:
     for piece in map(flat_bytes, pieces):
         out[: len(piece)], out = piece, out[len(piece) :]
-        yield
+        yield None
