@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.protocol.revisions import REVISION
-from tests.fuzz import shapes
+from tests.fuzz import deltas, shapes
 from tests.fuzz.tape import Packed, pack
 
 _PLAUSIBLE = {
@@ -84,6 +84,8 @@ class Actor:
             choices = (1, 2, 5, 0), (0, 0, 8), _PLAUSIBLE["version"]
             chosen = [(shapes.layout(tape), *map(tape.pick, choices)) for _ in range(1 + tape.byte() % 3)]
             header["runs"], header["values"], data = shapes.runs(chosen, inline=tape.rarely(3))
+        elif verb == "publish" and tape.byte() % 4:
+            data = deltas.publish(tape, header, resource)
         elif verb in ("put", "set", "share", "publish"):
             count = len(header["keys"]) if verb == "set" else 1 + (verb == "publish")
             layouts = [shapes.layout(tape) for _ in range(count)]
@@ -105,7 +107,7 @@ class Actor:
             verdict = "ack" if verb == "get" else tape.pick(("ack", "fail", "unused"))
             header[verdict] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
         elif op == "weights.fetch":
-            header[tape.pick(("have", "held"))] = [origin, tape.byte() % 3]
+            header[tape.pick(("have", "held", "base"))] = [origin, tape.byte() % 3]
         elif op == "broker.explain":
             header["request"] = header["id"] - 1 - tape.byte() % 4
         elif op == "broker.peek":

@@ -20,7 +20,7 @@ _MOVES = [
     *OPERATIONS,
     *("hello", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
 ]
-_FIELDS = "runs", "batches", "ack", "max_wait", "waiting"
+_FIELDS = "runs", "batches", "ack", "max_wait", "waiting", "base", "stream"
 
 
 def _acts_in_part(header, refusal):

@@ -33,7 +33,8 @@ def test_the_requests_reach_every_operation(tmp_path):
     served = fuzz(requests, tmp_path, 9000).served
     assert {op for op in OPERATIONS if not served[op]} == {"store.share"}  # which needs shared memory
     gets = (f"queue.get {field}" for field in ("runs", "batches", "ack", "max_wait", "waiting"))
-    assert [each for each in ("queue.put runs", "waiting", *gets) if not served[each]] == []
+    weights = "weights.publish base", "weights.fetch base", "weights.fetch stream"
+    assert [each for each in ("queue.put runs", "waiting", *gets, *weights) if not served[each]] == []
 
 
 def test_the_journal_is_scanned_recovered_salvaged_and_refused(tmp_path):

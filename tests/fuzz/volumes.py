@@ -7,7 +7,7 @@ from tensorbroker.journal import folder
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.records import FILE_HEADER, Draft, scan
 from tensorbroker.journal.recovery import Recovery
-from tests.fuzz import shapes
+from tests.fuzz import deltas, shapes
 from tests.fuzz.actor import Actor
 from tests.fuzz.tape import Packed, pack
 from tests.fuzz.world import World
@@ -69,8 +69,8 @@ def _write(path):
 
 
 def _requests(world):
-    def origin(*key):
-        return world.engine.namespaces["shared"].resources[key].origin
+    def find(*key):
+        return world.engine.namespaces["shared"].resources[key]
 
     def carrying(*layouts, **fields):
         manifest, data = shapes.manifest_and_data([shapes.LAYOUTS[index] for index in layouts])
@@ -82,7 +82,7 @@ def _requests(world):
             data, sections = shapes.insert(pack(schema), pack(settings), 3, False, first, 0)
             fields = {"count": 3, "schema": Packed(schema), "sections": sections, "steps": "length" in settings}
             yield "replay.insert", name, {**fields, "values": [[b"", len(data), None]]}, data
-    data = shapes.joined([origin("replay", "ranked").to_bytes(8, "little"), bytes(8)])
+    data = shapes.joined([find("replay", "ranked").origin.to_bytes(8, "little"), bytes(8)])
     yield "replay.update", "ranked", {"count": 1, "values": [[b"", len(data), None]]}, data
     fields = {"count": 1, "schema": Packed(shapes.SCHEMA), "fields": [0], "values": [[b"", len(data), None]]}
     yield "replay.assign", "ranked", fields, data
@@ -95,4 +95,8 @@ def _requests(world):
     yield "store.remove", "default", {"key": "k"}, b""
     yield "store.add", "default", {"key": "n", "amount": 1}, b""
     yield "weights.publish", "policy", *carrying(1, 0)
+    for value in deltas.VERSIONS[0], deltas.value_of(deltas.sound(0, 1)), deltas.value_of(deltas.sound(1, 2)):
+        base = None if value is deltas.VERSIONS[0] else find("weights", "policy").newest.stamp
+        manifest, data = deltas.fields_of(value)
+        yield "weights.publish", "policy", {"values": manifest, "base": base}, data
     yield "namespace.finish", "", {}, b""

@@ -14,6 +14,7 @@ from tensorbroker.wire.multipart import Reassembler
 from tensorbroker.wire.schema import Schema
 from tensorbroker.wire.value import Value
 from tests.fuzz import shapes
+from tests.fuzz.deltas import deltas
 from tests.fuzz.shapes import LIMITS
 from tests.fuzz.tape import Tape, pack
 
@@ -110,7 +111,7 @@ def options(tape):
     assert again == chosen
 
 
-DECODERS = values, headers, layouts, inserts, options, forms, bundles
+DECODERS = values, headers, layouts, inserts, options, forms, bundles, deltas
 
 
 def _decode(value):

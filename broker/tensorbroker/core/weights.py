@@ -25,7 +25,8 @@ from tensorbroker.wire import CHUNK, SMALL, Value
 from tensorbroker.wire.delta import Delta
 
 _MOST_MARKS = 256
-_SHARE = 100  # Deltas leave this share of the memory limit free. Queues leave more, so they do not crowd deltas out.
+_SHARE = 20  # Deltas leave this share of the memory limit free, unless they are within `_BORROWED`.
+_BORROWED = 16  # Deltas of up to this share of their model are kept wherever there is any memory.
 
 
 class Weights(Resource):
@@ -193,7 +194,10 @@ class Weights(Resource):
         self.budget.keep_aside(self._set_aside - before)
         size = sum(map(self.budget.footprint, stored.values))
         if links:
-            newest.links = recent(links, min(newest.size, self.budget.spare(_SHARE) + self.account.bytes - size))
+            growth = size - self.account.bytes
+            # Queues may have taken all but the room for the next version, of which a few deltas may borrow a little.
+            room = max(self.budget.spare(_SHARE) - growth, min(newest.size // _BORROWED, self.budget.free - growth))
+            newest.links = recent(links, min(room, newest.size))
         self.account.charge(size + sum(link.size for link in newest.links) - self.account.bytes)
 
     def on_fetch(self, request: Request, now: float) -> Outcome:

@@ -59,7 +59,7 @@ class Call:
         self.overtakes = 0  # So many background writes may linger, and go after this call.
         self.on_done: Callable[[Call], None] | None = None  # This runs before any waiter wakes.
         self.on_download: Callable[[Call], None] | None = None  # This runs as a long reply begins to arrive.
-        self.on_chunk: Callable[[Call, Sequence[Frame]], None] | None = None  # This takes a long reply's frames.
+        self.on_chunk: Callable[[Call, Sequence[Frame]], bool] | None = None  # It takes frames, or wants no more.
         self.on_orphan: Callable[[Call], None] | None = None  # This runs if a reply came that nobody will read.
         self.make_whole: Callable[[Call], None] | None = None  # This adds the data that the broker turns out to lack.
         self.state = NEW

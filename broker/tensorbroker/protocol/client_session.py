@@ -217,8 +217,7 @@ class ClientSession:
         reassembler.add(frames)
         if call.on_chunk is not None and call.is_streaming:
             reassembler.forget_frames()
-            call.on_chunk(call, frames)
-            if is_over := reassembler.complete or call.state is WITHDRAWN:
+            if is_over := not call.on_chunk(call, frames) or reassembler.complete:
                 self.unconfirmed = REPLY_WINDOW  # The broker must soon hear that it may let go.
             return is_over
         if reassembler.complete:

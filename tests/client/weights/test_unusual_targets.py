@@ -1,6 +1,5 @@
 """`load_into`: a target that is not plain memory is filled rightly, or refused with nothing written."""
 
-
 import numpy as np
 import pytest
 import torch

@@ -38,7 +38,7 @@ class Download:
         self._arrived_bytes = 0
         self._chunks: deque[list[tuple[int, Frame]]] = deque()  # Each frame comes with its offset in the reply.
         self._frames: deque[tuple[int, Frame]] = deque()  # These are left of the chunk that the reader took last.
-        self._has_ended = self._is_lost = False
+        self._has_ended = False
         self.stamp = NOTHING
         try:
             connection.post(call)
@@ -69,6 +69,7 @@ class Download:
         self._values, self._call.received = (), []
         self._chunks.clear()
         self._frames.clear()
+        self._connection.streams.discard(self._call)
         if not self._connection.status.stopped:  # A forked child must not wake its parent's thread.
             self._connection.abandon(self._call)
 
@@ -109,7 +110,7 @@ class Download:
             chunk = self._chunks.popleft()
         except IndexError:
             if self._has_ended:
-                raise fresh(call.error if call.error and not self._is_lost else self._lost()) from None
+                raise fresh(call.error or self._lost()) from None
             return []  # A reconnection has just begun the reply again.
         self._connection.ask_for_more(call)
         return chunk
@@ -120,11 +121,10 @@ class Download:
             f"version {self.stamp[1]} of weights {name} was lost with the connection; ask for the newest"
         )
 
-    def _arrived(self, call: Call, frames: Sequence[Frame]) -> None:
+    def _arrived(self, call: Call, frames: Sequence[Frame]) -> bool:
         if call.result is not self._reply:
             if self._reply and any(call.result[field] != self._reply[field] for field in ("stamp", "values")):
-                self._is_lost = True
-                raise self._lost()
+                return False
             assert call.reassembler is not None
             call.deadline, call.header = None, call.header | {"wait": False}
             self._chunks.clear()
@@ -136,14 +136,12 @@ class Download:
             self._arrived_bytes = start + len(frame)
         self._chunks.append(chunk)
         self._changed.notify()
+        return True
 
     def _ended(self, call: Call) -> None:
         if call.error is None and not self._reply:
             self.stamp, self._values = stamp_of(call.result), call.received
-        call.received, call.on_done, call.on_chunk = [], None, _ignore
+        call.received, call.on_done = [], None
+        call.on_chunk = lambda *_: False  # The reply to a call that was withdrawn may yet begin.
         self._has_ended = True
         self._changed.notify()
-
-
-def _ignore(call: Call, frames: Sequence[Frame]) -> None:
-    """Takes the chunk that may still come for a call that was withdrawn."""

@@ -1,6 +1,6 @@
 """The handle of some weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from tensorbroker._errors import Invalid, quote
@@ -40,18 +40,23 @@ class Weights(Handle):
         """
         connection, deadline = self._connector.connection, deadline_of(timeout)
         uploader = connection.resource(WeightsState, self.name).uploader
-        version = None if version is None else integer("version", version)
-        dtype = None if cast is None else casting.choose(cast)
 
-        def send(tree: Callable[[], Value]) -> int:
+        def prepare() -> str | None:
+            if version is not None:
+                integer("version", version)
             uploader.raise_failure()
-            return uploader.publish([tree(), connection.encode(meta, deadline)], version, bool(delta), deadline)
+            return None if cast is None else casting.choose(cast)
+
+        def send(values: list[Value]) -> int:
+            values.append(connection.encode(meta, deadline))
+            return uploader.publish(values, None if version is None else int(version), bool(delta), deadline)
 
         if (ranks := ranks_of(source)) is None:
-            return send(lambda: connection.encode(as_tree(source), deadline, tie=True, cast=dtype))
+            dtype = prepare()
+            return send([connection.encode(as_tree(source), deadline, tie=True, cast=dtype)])
         gathering = Gathering(as_tree(source))
-        gathering.run(ranks, connection, dtype, deadline)
-        return int(ranks.first(lambda: send(lambda: gathering.value)))
+        gathering.run(ranks, connection, ranks.each(prepare)[0], deadline)
+        return int(ranks.first(lambda: send([gathering.value])))
 
     def flush(self, *, timeout: float | None = None) -> None:
         """Waits until the broker has the newest version that this client published."""
