@@ -15,12 +15,14 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    deltas,
     feed,
     growth,
     handover,
     huge,
     inference,
     journal,
+    large_model,
     limits,
     load,
     memory,
@@ -56,6 +58,8 @@ BENCHMARKS: dict[str, Callable[[Effort], Iterable[Row]]] = {
     "relays": relays.run,
     "shards": shards.run,
     "huge": huge.run,
+    "deltas": deltas.run,
+    "large-model": large_model.run,
     "partition": partition.run,
     "store": store.run,
     "torchrl": torchrl_buffer.run,

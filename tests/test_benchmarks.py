@@ -29,7 +29,7 @@ def run(*arguments):
     (
         {"handover": 2, "scaling": 3 if release.why_missing() else 4, "memory": 3, "pixels": 4, "load": 5}
         | {"growth": 10, "huge": 4, "relays": 2, "stalls": 9, "release": 4, "inference": 0}
-        | {"sequences": 6, "feed": 0, "sb3": 3}
+        | {"sequences": 6, "feed": 0, "sb3": 3, "deltas": 4, "large-model": 4}
     ).items(),
 )
 def test_a_benchmark_without_peers_measures_all_its_targets(name, targets):
