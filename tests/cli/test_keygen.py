@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
+from tensorbroker.net import keys
 from tensorbroker.net.keys import ClientKey
 from tensorbroker.server.auth import Keyring
 from tests.helpers import posix_only
@@ -67,9 +68,9 @@ def test_clients_are_added_and_revoked_one_by_one(folder):
     assert keygen(folder, "--add", "node-7.a").exit_code == 0
     first, added = ClientKey.read(folder / "client.key"), ClientKey.read(folder / "node-7.a.key")
     assert first.broker == added.broker and first.pair != added.pair
-    assert Keyring(folder).allowed() == {first.pair.public, added.pair.public}
+    assert Keyring(folder).allowed().keys() == {first.pair.public, added.pair.public}
     assert keygen(folder, "--revoke", "client").exit_code == 0
-    assert Keyring(folder).allowed() == {added.pair.public}
+    assert Keyring(folder).allowed().keys() == {added.pair.public}
     assert_refused(keygen(folder, "--revoke", "client"), "its clients are 'node-7.a'")
 
 
@@ -86,6 +87,65 @@ def test_a_name_cannot_lead_out_of_the_folder(folder, tmp_path, flag, name):
     before = files(tmp_path)
     assert_refused(keygen(folder, flag, name), "a client's name")
     assert files(tmp_path) == before
+
+
+def test_a_scope_is_in_the_allow_list_alone_in_a_format_of_its_own(folder):
+    assert keygen(folder, "--add", "a", "--namespace", "a-*", "--namespace", "both", "--read-only").exit_code == 0
+    client = fields(folder / "a.key")
+    assert (client["format"], client.keys()) == (1, fields(folder / "client.key").keys())
+    scope = {"namespaces": ["a-*", "both"], "read_only": True}
+    assert fields(folder / "allowed/a.pub") == {"format": 2, "public": client["public"], **scope}
+
+
+@pytest.mark.parametrize("pattern", ['a"b\\', "two  spaces", "line\nbreak\x7f", "آزمایش-*", "🙂", "[[]x]", "[z-a"])
+def test_a_pattern_is_kept_as_it_was_given(folder, pattern):
+    assert keygen(folder, "--add", "a", "--namespace", pattern).exit_code == 0
+    key = Keyring(folder).allowed()[fields(folder / "a.key")["public"]]
+    assert (key.name, key.namespaces, key.read_only, key.may_see("other")) == ("a", (pattern,), False, False)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "words"),
+    [([""], "1 to 256 characters"), (["x" * 257], "1 to 256"), (["\udc80"], "Unicode"), (["x"] * 33, "1 to 32")],
+)
+def test_a_bad_pattern_writes_nothing(folder, patterns, words):
+    before = files(folder)
+    assert_refused(keygen(folder, "--add", "a", *(f"--namespace={pattern}" for pattern in patterns)), words)
+    assert files(folder) == before
+
+
+@pytest.mark.parametrize("flag", ["--read-only", "--namespace=x"])
+def test_a_scope_needs_a_key_to_add(tmp_path, flag):
+    result = keygen(tmp_path, flag)
+    assert (result.exit_code, "need --add" in result.output, files(tmp_path)) == (2, True, {})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("format = 2", "format = 1"),
+        ("format = 2", "format = 3"),
+        ("namespaces", "namespace"),
+        ("read_only = true", ""),
+        ("true", '"true"'),
+        ('["a-*"]', '"a-*"'),
+        ('["a-*"]', "[]"),
+    ],
+)
+def test_a_scope_that_is_not_whole_gives_no_rights(folder, old, new):
+    keygen(folder, "--add", "a", "--namespace", "a-*", "--read-only")
+    entry, complaints = folder / "allowed/a.pub", []
+    entry.write_text(entry.read_text().replace(old, new))
+    assert [key.name for key in Keyring(folder).allowed(complaints.append).values()] == ["client"]
+    assert [str(entry) in complaint for complaint in complaints] == [True]
+
+
+def test_a_key_that_is_listed_twice_keeps_its_scope(folder):
+    keygen(folder, "--add", "m", "--read-only")
+    public = fields(folder / "m.key")["public"]
+    for name in "az":
+        keys.write(folder / f"allowed/{name}.pub", "", public=public)
+    assert Keyring(folder).allowed()[public].read_only
 
 
 def test_adding_needs_the_brokers_keys(tmp_path):

@@ -69,6 +69,12 @@ def receive(socket: Socket) -> list[zmq.Frame] | None:
     return frames
 
 
+def receive_frame(socket: Socket) -> zmq.Frame | None:
+    """The next frame, for an XPUB socket, which may withhold the rest of a message."""
+    frame: zmq.Frame | None = _recv(socket, _NOW, False) if _get(socket, _EVENTS) & _READABLE else None
+    return frame
+
+
 def receive_routed(socket: Socket, wait: bool) -> tuple[bytes, zmq.Frame, list[zmq.Frame]] | None:
     """A ROUTER's next message: its routing id, its first frame and the others. It may `wait` as the next one does."""
     if not (wait or _get(socket, _EVENTS) & _READABLE):

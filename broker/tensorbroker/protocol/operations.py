@@ -1,6 +1,8 @@
 """Every operation: the fields that its request must carry, and how the broker treats it.
 
 The engine and the journal read these declarations, and know no operation by name. Unknown fields are tolerated.
+A read-only key may use only an operation that is `harmless`. A key for some namespaces may use one of the broker's own
+only if that is `filtered` or `in_own_namespace`.
 """
 
 import functools
@@ -48,6 +50,11 @@ class Operation:
     watch_flag: str | None = None  # With this field set it is always parked, which the stats do not count as waiting.
     served_if: Callable[[Header], bool] | None = None  # The stats count it as served only if this holds of its header.
     items: Callable[[Any, Any], int] | None = None  # It moves so many items, given the request and its reply.
+    harmless: bool = False  # It changes nothing that others would notice, if `core/read_only.py` lets it pass.
+    draws: bool = False  # It is part of sampling, which moves a table's rate limiter and its seeded generator.
+    filtered: bool = False  # It shows only what `Session.may_see`, and a `namespace` among its fields must be that too.
+    in_own_namespace: bool = False  # It is of the broker, but serves only what a client does in its namespace.
+    logged_as: str | None = None  # The log says that its client, with its key, has done this.
     _sound_shapes: set[tuple[Any, ...]] = field(default_factory=set)  # Headers of these fields and types have passed.
 
     def check(self, header: Header) -> None:
@@ -67,7 +74,9 @@ def _count(request: Any, reply: Any) -> int:
 
 _fields = dict[str, Types]
 _write = functools.partial(Operation, write=True, ordered=True)
-_read = functools.partial(Operation, bulky=True)
+_look = functools.partial(Operation, harmless=True)
+_read = functools.partial(_look, bulky=True)
+_removal = functools.partial(Operation, write=True, removes=True, logged_as="deleted")
 
 MOST_ITEMS = 512  # One put carries at most so many items, since a journal records them one by one in a single turn.
 MOST_BATCHES = 16  # One get takes at most so many batches.
@@ -76,17 +85,17 @@ LARGEST_BLOCK = 8 << 20  # One value of a put holds at most so many bytes of row
 KINDS = ("replay", "queue", "store", "weights")
 
 OPERATIONS: dict[str, Operation] = {
-    "broker.stats": Operation(_fields(namespace=optional(TEXT), offset=optional(INT), limit=optional(INT))),
-    "broker.explain": Operation(_fields(request=INT)),
-    "broker.survey": Operation(),
-    "broker.peek": _read(_fields(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT)),
-    "broker.lease": Operation(_fields(size=INT)),
-    "namespace.finish": Operation(finishes=True),
-    "namespace.reset": Operation(write=True, removes=True),
-    **{f"{kind}.open": Operation(_fields(schema=optional(BYTES))) for kind in KINDS},
-    **{f"{kind}.delete": Operation(write=True, removes=True) for kind in KINDS},
-    "replay.discard": Operation(write=True, removes=True, only_unused=True),
-    **{f"{kind}.len": Operation() for kind in ("replay", "queue", "store")},
+    "broker.stats": _look(_fields(namespace=optional(TEXT), offset=optional(INT), limit=optional(INT)), filtered=True),
+    "broker.explain": _look(_fields(request=INT), filtered=True),
+    "broker.survey": _look(filtered=True),
+    "broker.peek": _read(_fields(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT), filtered=True),
+    "broker.lease": Operation(_fields(size=INT), in_own_namespace=True),
+    "namespace.finish": Operation(finishes=True, logged_as="finished"),
+    "namespace.reset": _removal(logged_as="reset"),
+    **{f"{kind}.open": _look(_fields(schema=optional(BYTES))) for kind in KINDS},
+    **{f"{kind}.delete": _removal() for kind in KINDS},
+    "replay.discard": _removal(only_unused=True),
+    **{f"{kind}.len": _look() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
         | _fields(continues=FLAG, steps=FLAG, unpaced=FLAG, apart=FLAG),
@@ -104,20 +113,22 @@ OPERATIONS: dict[str, Operation] = {
         moot_if_absent=True,
         served_if=lambda _: False,  # Nor must this pass for a learner's sample.
     ),
-    "replay.sample": _read(_fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=_count),
-    "replay.weigh": Operation(polls=True),
+    "replay.sample": _read(_fields(count=INT, beta=NUMBER, ahead=optional(INT)), items=_count, draws=True),
+    "replay.weigh": _look(polls=True, draws=True),
     "replay.draw": _read(
         _fields(count=INT, charge=INT, by_mass=FLAG, excess=optional(NUMBER), highest=optional(NUMBER)),
         items=_count,
+        draws=True,
         served_if=lambda header: header["count"] > 0 or header["charge"] > 0,  # A learner that is held draws nothing.
     ),
     "queue.put": _write(_fields(version=optional(INT), runs=optional(LIST)), items=lambda request, _: request.applied),
-    "queue.get": _read(
+    "queue.get": Operation(
         _fields(count=INT, consumer=optional(INT), runs=FLAG, max_wait=optional(NUMBER), waiting=FLAG)
         | _fields(batches=optional(INT), ack=optional(LIST)),
+        bulky=True,
         items=lambda _, reply: len(reply.result["items"]),
     ),
-    "queue.finish": Operation(write=True, frees=True),
+    "queue.finish": Operation(write=True, frees=True, logged_as="finished"),
     "queue.settle": Operation(
         _fields(ack=optional(LIST), fail=optional(LIST), unused=optional(LIST), consumer=optional(INT), leave=FLAG),
         moot_if_absent=True,
@@ -127,7 +138,7 @@ OPERATIONS: dict[str, Operation] = {
     "store.remove": _write(_fields(key=optional(TEXT), revision=optional(INT)), frees=True),
     "store.share": _write(_fields(key=TEXT)),
     "store.get": _read(_fields(keys=LIST, wait=FLAG, cache=FLAG)),
-    "store.keys": Operation(_fields(key=optional(TEXT), cache=FLAG)),
+    "store.keys": _look(_fields(key=optional(TEXT), cache=FLAG)),
     "store.list": _read(_fields(entries=FLAG)),
     "weights.claim": Operation(_fields(version=optional(INT), pending=optional(INT), size=INT)),
     "weights.publish": _write(_fields(version=optional(INT), claimed=FLAG, base=optional(LIST))),

@@ -13,6 +13,7 @@ from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.protocol.downloads import Downloads
 from tensorbroker.protocol.meter import Meter
 from tensorbroker.protocol.operations import KINDS, OPERATIONS, Operation
+from tensorbroker.protocol.rights import Key, Rights
 from tensorbroker.protocol.settings import text
 from tensorbroker.wire import CHUNK, Header, Limits, Reassembler, Value
 
@@ -122,7 +123,9 @@ class Session:
         self.patience = patience  # The client may keep retrying a write for so many seconds.
         self.namespace = self.name = self.host = ""  # Its first hello sets these.
         self.pid, self.wire_revision = 0, 1
-        self.key: str | None = None  # It connected with this public key.
+        self.key: Key | None = None  # It connected with this key, or its relay did.
+        self.rights = Rights()  # Each hello sets these, and the two flags that follow from them for its own namespace.
+        self.may_read = self.may_write = True
         self.token = secrets.token_hex(8)  # This tells a returning client whether its requests are remembered.
         self.attempt = -1  # This numbers its current connection.
         self.route: Route | None = None
@@ -150,6 +153,19 @@ class Session:
     @property
     def congested(self) -> bool:
         return self.unconfirmed >= REPLY_WINDOW
+
+    @property
+    def key_name(self) -> str | None:
+        return self.rights.name
+
+    def may_see(self, namespace: str) -> bool:
+        return self.rights.may_see(namespace)
+
+    def authorize(self, key: Key | None, rights: Rights) -> None:
+        if rights != self.rights:
+            self.shed()  # A reply may hold values of a namespace that the new keys do not cover.
+        self.key, self.rights = key, rights
+        self.may_read, self.may_write = rights.may_see(self.namespace), rights.may_write(self.namespace)
 
     def produce(self, items: int, now: float) -> None:
         if self.items_in.last is None:

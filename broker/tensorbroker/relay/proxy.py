@@ -1,4 +1,7 @@
-"""Passes messages between a relay's clients and the broker, and answers for shared memory and weights on the way."""
+"""Passes messages between a relay's clients and the broker, and answers for shared memory and weights on the way.
+
+The relay names each client's key in its hello, and the broker holds the client to that key as well as to the relay's.
+"""
 
 import functools
 import itertools
@@ -8,12 +11,13 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorbroker._errors import Error, Unavailable, fresh, log, quote
+from tensorbroker._errors import Error, Unauthorized, Unavailable, fresh, log, quote
 from tensorbroker.config.options import Config
 from tensorbroker.net.transport import VIA
 from tensorbroker.protocol import Meter, Reply, Route, WeightsVersion, list_of, needs_data, only_of, revisions
 from tensorbroker.protocol.downloads import Downloads, Message
 from tensorbroker.protocol.operations import INT, OPERATIONS, TEXT, check_fields
+from tensorbroker.protocol.rights import Key, Rights
 from tensorbroker.relay.uplink import LINGER, Uplink
 from tensorbroker.relay.weights_cache import WeightsCache
 from tensorbroker.server.responder import Send, refusal
@@ -36,7 +40,9 @@ class Downstream:
     hello: Header
     loans: Loans
     heard: float
-    key: str | None = None
+    key: Key | None
+    rights: Rights  # These leave out the relay's own key, which only the broker knows the rights of.
+    is_unconfined: bool  # Its key is scoped, and the broker has yet to say that it will hold the client to that.
     local: bool = False  # The client has proved that it can map the relay's segments.
     is_slow: bool = False  # Its last message came so long after the one before that lingering costs it little.
     fetches: dict[int, Header] = field(default_factory=dict)  # The broker has yet to answer these.
@@ -56,15 +62,17 @@ class Proxy:
         self._by_via: dict[bytes, Downstream] = {}
         self._numbers = itertools.count()
 
-    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
+    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float, key: Key | None = None) -> None:
         header: Header = {}
         try:
             self._cache.limits.check("header_bytes", len(head), "bytes in one header")
             header = headers.unpack(head)
             if header.get("op") == "hello":
-                self._admit(route, header, now)
+                self._admit(route, header, self.connected[route].key if route in self.connected else key, now)
             elif (client := self.connected.get(route)) is None:
                 self.turn_away(route, Unavailable("this connection must say hello first"))
+            elif client.is_unconfined and header.get("op") != "gone":
+                raise Unavailable("this connection must wait for its welcome")
             else:
                 client.is_slow, client.heard = now - client.heard > _SLOW, now
                 self.connected.move_to_end(route)
@@ -82,6 +90,10 @@ class Proxy:
         header = headers.unpack(head)
         op = header.get("op")
         if op == "welcome":
+            if client.is_unconfined and not header.get("confined"):
+                self._refuse_unconfined(client)
+                return
+            client.is_unconfined = False
             self._uplink.lease = header["lease"]
             self._uplink.bundles = revisions.BUNDLES not in revisions.lacking(header)
             self._cache.begin(header)
@@ -124,14 +136,22 @@ class Proxy:
         while self.connected and (client := next(iter(self.connected.values()))).heard + self._uplink.lease < now:
             self.drop(client)
 
-    def _admit(self, route: Route, hello: Header, now: float) -> None:
+    def _refuse_unconfined(self, client: Downstream) -> None:
+        """An older broker has ignored the keys in the hello, and would give the client all the rights of the relay."""
+        self.drop(client)
+        why = f"the broker is too old to hold a client to the scoped key {quote(client.rights.name)}"
+        self._send(client.route, [refusal({}, Unauthorized(f"{why}; upgrade tensorbroker where it runs"))])
+
+    def _admit(self, route: Route, hello: Header, key: Key | None, now: float) -> None:
         self.closed(route, now)
         if self._uplink.refusal is not None:
             raise fresh(self._uplink.refusal)
         self._config.limits.check("clients", len(self.connected) + 1, "clients of one relay")
-        client = Downstream(route, VIA + next(self._numbers).to_bytes(6), hello, Loans(self._pool), now)
-        self.connected[route] = self._by_via[client.via] = client
-        self._forward(client, headers.pack({"relay": socket.gethostname() or "unknown", **hello}), (), now, asks=True)
+        rights, via = Rights.of(key, hello), VIA + next(self._numbers).to_bytes(6)
+        client = Downstream(route, via, hello, Loans(self._pool), now, key, rights, is_unconfined=rights.is_scoped)
+        self.connected[route] = self._by_via[via] = client
+        passed_on = {"relay": socket.gethostname() or "unknown", **hello, "keys": rights.as_listed()}
+        self._forward(client, headers.pack(passed_on), (), now, asks=True)
 
     def _pass_up(self, client: Downstream, header: Header, head: bytes, frames: Sequence[Frame], now: float) -> None:
         op = header.get("op")
@@ -151,6 +171,7 @@ class Proxy:
             self._deliver(client, client.downloads.more(header["id"]))
         elif op == "weights.fetch" and not header.get("notice"):
             _check_fetch(header)
+            client.rights.require_sight(str(client.hello.get("namespace")))  # The cache was filled with another key.
             client.fetches[header["id"]], head = header, headers.pack({**header, "notice": True})
         self._forward(client, head, frames, now, asks=op == "ping", may_linger=client.is_slow and op in _UNHURRIED)
 

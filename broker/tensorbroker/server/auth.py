@@ -1,14 +1,14 @@
 """Which clients may connect: a broker's key folder, and the thread that answers ZeroMQ's question for each connection.
 
-That thread reads the allow list from disk, so a key that is added works at once, and a revoked one is reported within
-a second.
+That thread reads the allow list from disk, so a key that is added works at once, and one that is revoked, or given
+other rights, is reported within a second.
 """
 
 import contextlib
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from zmq.utils import z85
 from tensorbroker._errors import Error, Invalid, log, quote
 from tensorbroker.net import keys
 from tensorbroker.net.keys import KeyPair
+from tensorbroker.protocol.rights import EVERY_NAMESPACE, Key
 
 FIRST_CLIENT = "client"
 
@@ -27,7 +28,7 @@ _REFRESH = 0.5
 
 
 class Keyring:
-    """A folder with `broker.key`, and in `allowed/` one public key for each client."""
+    """A folder with `broker.key`, and in `allowed/` each client's public key and scope."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,14 +41,15 @@ class Keyring:
         keys.write(self._broker, "A broker's own keys. Keep this file on its host.", **KeyPair.generate()._asdict())
         return self.add(FIRST_CLIENT)
 
-    def add(self, name: str) -> Path:
+    def add(self, name: str, namespaces: Sequence[str] = (), *, read_only: bool = False) -> Path:
         broker, (secret_file, public_file), pair = self.broker(), self._files(name), KeyPair.generate()
+        key = Key.checked(name, namespaces or EVERY_NAMESPACE, read_only, pair.public)
         self._require_absent(secret_file, public_file)
         self._allowed.mkdir(mode=0o700, exist_ok=True)
         keys.write(
             secret_file, "All that a tensorbroker client needs. Keep it secret.", **pair._asdict(), broker=broker.public
         )
-        keys.write(public_file, "A client that may connect. Deleting this file revokes it.", public=pair.public)
+        keys.write_allowed(public_file, key)
         return secret_file
 
     def revoke(self, name: str) -> None:
@@ -62,14 +64,16 @@ class Keyring:
             raise Invalid(f"{self.path} holds no broker.key; `tensorbroker keygen {self.path}` writes one")
         return KeyPair(*keys.read(self._broker, "public", "secret"))
 
-    def allowed(self) -> frozenset[str]:
-        """The public keys that may connect. A file that cannot be read allows nobody."""
-        found = set()
+    def allowed(self, complain: Callable[[str], None] = lambda _: None) -> dict[str, Key]:
+        """The entries by public key. A file that cannot be read allows nobody, and a scoped copy beats a full one."""
+        found = []
         with contextlib.suppress(OSError):
             for path in self._allowed.glob("*.pub"):
-                with contextlib.suppress(Invalid):
-                    found.update(keys.read(path, "public"))
-        return frozenset(found)
+                try:
+                    found.append(keys.read_allowed(path))
+                except Invalid as error:
+                    complain(str(error))
+        return {key.public: key for key in sorted(found, key=lambda key: (key.is_scoped, key.name))}
 
     def _files(self, name: str) -> tuple[Path, Path]:
         if not _NAME.fullmatch(name):
@@ -87,21 +91,32 @@ class Keyring:
 class Authenticator:
     """The allowed keys. Its own thread owns the socket and replaces `allowed` whole, so any thread may read that."""
 
-    def __init__(self, context: zmq.Context[Any], keyring: Keyring, revoked: Callable[[], None]) -> None:
-        self._keyring, self._revoked = keyring, revoked
+    def __init__(self, context: zmq.Context[Any], keyring: Keyring, changed: Callable[[], None]) -> None:
+        """`changed` is called when a key that was allowed is gone, or has other rights."""
+        self._keyring, self._changed = keyring, changed
         # With no handler, CURVE admits anyone who knows the broker's public key, so the handler is bound first.
         self.socket_options = {
             "curve_server": 1,
             "curve_secretkey": keyring.broker().secret.encode(),
             "zap_domain": b"tensorbroker",
         }
-        self.allowed = keyring.allowed()
+        self.allowed: dict[str, Key] = {}
+        self.has_scopes = False  # Some of the allowed keys are scoped.
+        self._complaints: set[str] = set()  # The log has told of these unreadable files.
         self._refreshed = self._warned = 0.0
+        self._refresh()
         self._socket = context.socket(zmq.REP)
         self._socket.bind("inproc://zeromq.zap.01")
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="tensorbroker-auth", daemon=True)
         self._thread.start()
+
+    def key_of(self, frame: zmq.Frame) -> Key | None:
+        """The key of the connection that a frame came over, if it is still allowed."""
+        try:
+            return self.allowed.get(str(frame.get("User-Id")))
+        except zmq.ZMQError:  # ZeroMQ made the frame itself, for a connection that has closed.
+            return None
 
     def close(self) -> None:
         self._stopping = True
@@ -128,6 +143,12 @@ class Authenticator:
         return [version, sequence, b"400", b"not allowed", b"", b""]
 
     def _refresh(self) -> None:
-        before, self.allowed, self._refreshed = self.allowed, self._keyring.allowed(), time.monotonic()
-        if before - self.allowed:
-            self._revoked()
+        complaints: set[str] = set()
+        before, allowed = self.allowed, self._keyring.allowed(complaints.add)
+        self.has_scopes = any(key.is_scoped for key in allowed.values())
+        self.allowed, self._refreshed = allowed, time.monotonic()
+        for complaint in complaints - self._complaints:
+            log.warning("%s; that key is refused", complaint)
+        self._complaints = complaints
+        if not before.items() <= allowed.items():
+            self._changed()

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorbroker._errors import Error, Invalid, Unavailable, quote
+from tensorbroker._errors import Error, Invalid, Unauthorized, Unavailable, quote
 from tensorbroker.config.options import Config
 from tensorbroker.core.budget import Budget
 from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol import REPLY_WINDOW, Request, RequestState, Route, Session, list_of, revisions, text
 from tensorbroker.protocol.operations import HELLO, INT, OPERATIONS, check_fields
+from tensorbroker.protocol.rights import Key, Rights
 from tensorbroker.server.admin import Admin
+from tensorbroker.server.permissions import require_permitted, require_resumable
 from tensorbroker.server.responder import Announcer, Responder, Send
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
@@ -45,7 +47,7 @@ class Dispatcher:
         self._admin = Admin(self.engine, self.sessions, self.reporter, self.responder)
         self._offloader = offloader
 
-    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None:
+    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float, key: Key | None = None) -> None:
         header: Header = {}
         try:
             if len(head) > self.config.limits.header_bytes:
@@ -54,7 +56,7 @@ class Dispatcher:
             if type(op := header.get("op")) is not str:
                 raise Invalid(f"the field 'op' must be str, not {quote(op)}")
             if op == "hello":
-                self._hello(route, header, now)
+                self._hello(route, header, self.connected[route].key if route in self.connected else key, now)
             elif session := self.sessions.heard_from(route, now):
                 session.bytes_in.add(len(head) + sum(map(len, frames)) if frames else len(head), now)
                 self._take_news(session, header, now)
@@ -76,24 +78,36 @@ class Dispatcher:
         self.sessions.detach(self.connected[route], now)
 
     def turn_away(self, route: Route, error: Error) -> None:
-        if session := self.connected.get(route):
+        if (session := self.connected.get(route)) and isinstance(error, Unauthorized):
             self.sessions.dismiss(session, time.monotonic(), "revoked")
+        elif session:
+            self.sessions.detach(session, time.monotonic(), "reconnected")
         self.responder.refuse(route, {}, error, rejoin=True)
 
-    def _hello(self, route: Route, hello: Header, now: float) -> None:
+    def _hello(self, route: Route, hello: Header, key: Key | None, now: float) -> None:
+        """A key is welcome in any namespace, if only to ask about the broker, as the commands do from "default"."""
         check_fields(hello, HELLO)
         still_open = set(list_of(int, hello, "open"))
         for field in "client", "namespace", "name", "host", *(["relay"] if "relay" in hello else []):
             self.config.limits.check("name_length", len(text(field, hello[field])), f"characters in the {field}")
-        known = self.sessions.by_id.get(hello["client"])
-        if known and hello["attempt"] <= known.attempt:
-            raise Invalid("this hello was overtaken by a later one")
-        place = self.sessions.agreed_place(hello)
+        rights, namespace = Rights.of(key, hello), hello["namespace"]
+        if known := self.sessions.by_id.get(hello["client"]):
+            require_resumable(known, rights, namespace)
+            if hello["attempt"] <= known.attempt:
+                raise Invalid("this hello was overtaken by a later one")
+        place = self.sessions.agreed_place(hello) if rights.may_see(namespace) else None
         session = self.sessions.attach(route, hello, now)
-        session.relay, session.shard, session.wire_revision = hello.get("relay"), place, hello.get("revision") or 1
-        tick, since = self.context.new_origin(now), hello.get("since")
+        session.authorize(key, rights)
+        session.relay, session.wire_revision = hello.get("relay"), hello.get("revision") or 1
+        session.shard = place if session.may_write else None  # Others would be held to it.
+        if not session.may_write:
+            self.engine.forget(session, now)  # It may hold queue items, from before its key lost its rights.
+        if not session.may_read:
+            session.loaded.clear()
+        tick = self.context.new_origin(now)
         session.welcomed = session.welcomed or tick
         session.confirm(session.replies.keys() - still_open)
+        since, removals = hello.get("since"), self.context.removals
         welcome = {
             "op": "welcome",
             "revision": revisions.REVISION,
@@ -102,9 +116,10 @@ class Dispatcher:
             "lease": self.config.lease,
             "limits": self.reporter.limits,
             "pub": self.config.pub.port,
-            "shm": self.pool.path,
-            "tick": tick,
-            "missed": [] if since is None else self.context.removals.missed(session.namespace, since, tick),
+            "shm": self.pool.path if session.may_write else None,  # A store's shared buffer could be written to.
+            "tick": tick if session.may_read else since,
+            "missed": removals.missed(namespace, since, tick) if since is not None and session.may_read else [],
+            "confined": rights.is_scoped,
         }
         self.responder.tell(session, welcome, now)
 
@@ -117,7 +132,7 @@ class Dispatcher:
                 self.engine.decongest(session, now)
         if "release" in header or "retire" in header:
             self.sessions.loans[session].take_back(list_of(str, header, "release"), list_of(str, header, "retire"))
-        if "loaded" in header:
+        if "loaded" in header and session.may_read:
             session.note_loads(header["loaded"], self.config.limits, now)
 
     def _handle(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> None:
@@ -128,7 +143,7 @@ class Dispatcher:
             case "note":
                 pass
             case "prove":
-                session.local = self.pool.is_proved_by(header.get("nonce"))
+                session.local = session.may_write and self.pool.is_proved_by(header.get("nonce"))
             case "gone":  # The client's relay sends this.
                 self.sessions.detach(session, now)
             case "bye":
@@ -174,8 +189,11 @@ class Dispatcher:
         if not request.operation.background:
             self.sessions.unhurried = 0
         if request.kind == "broker":
+            require_permitted(request)
             self._admin.serve(request, now)
         else:
+            if not session.may_write:
+                require_permitted(request)
             self.engine.submit(request, now, self.responder.flush)
 
     def _parse(self, session: Session, header: Header, frames: Sequence[Frame], now: float) -> Request:

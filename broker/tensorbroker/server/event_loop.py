@@ -26,10 +26,12 @@ from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.monitor.routes import Sources
 from tensorbroker.net.waker import Waker
 from tensorbroker.protocol import Route, bundle
+from tensorbroker.protocol.rights import Key
 from tensorbroker.server.auth import Authenticator, Keyring
 from tensorbroker.server.garbage import Freezer
 from tensorbroker.server.publisher import Publisher
 from tensorbroker.server.sockets import Sockets, binding
+from tensorbroker.server.subscriptions import Gate
 from tensorbroker.shm.offload import Offloader
 from tensorbroker.shm.pool import Pool
 from tensorbroker.wire import Frame
@@ -41,7 +43,7 @@ _PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuc
 
 
 class Peer(Protocol):
-    key: str | None
+    key: Key | None
     heard: float
 
 
@@ -51,12 +53,14 @@ class Handler(Protocol):
     @property
     def connected(self) -> Mapping[Route, Peer]: ...
 
-    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float) -> None: ...
+    def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float, key: Key | None = None) -> None:
+        """`key` is given for a route that is not connected. One that is keeps the key of its peer."""
 
     def closed(self, route: Route, now: float) -> None:
         """A connected client's socket has closed."""
 
-    def turn_away(self, route: Route, error: Error) -> None: ...
+    def turn_away(self, route: Route, error: Error) -> None:
+        """Has the client say hello again. Unless the error is `Unauthorized`, its session may go on."""
 
 
 class EventLoop(abc.ABC):
@@ -81,6 +85,8 @@ class EventLoop(abc.ABC):
             self._pool = undo.enter_context(contextlib.closing(Pool(config.max_memory)))
             self._offloader = undo.enter_context(contextlib.closing(Offloader(self._pool, self._post)))
             self._open(undo)
+            if self._auth:
+                self._publisher.guard(Gate(self._auth.key_of, self._sockets.drop_subscribers))
             self._cleanup = undo.pop_all()
         gc.freeze()  # Otherwise each full collection would stall the loop on all that was imported and recovered.
 
@@ -136,8 +142,8 @@ class EventLoop(abc.ABC):
     def _listen(self, config: Config, undo: contextlib.ExitStack) -> Config:
         self._context: zmq.Context[Any] = zmq.Context()
         undo.callback(self._context.destroy)
-        revoked = functools.partial(self._post, self._expel)
-        self._auth = config.keys and Authenticator(self._context, Keyring(config.keys), revoked)
+        changed = functools.partial(self._post, self._expel)
+        self._auth = config.keys and Authenticator(self._context, Keyring(config.keys), changed)
         if self._auth:
             undo.callback(self._auth.close)
         self._sockets = Sockets(self._context, config, self._auth.socket_options if self._auth else {})
@@ -197,9 +203,11 @@ class EventLoop(abc.ABC):
         """Reads what has come. A `lingering` turn also sleeps on this socket for more, which is cheaper than a poll."""
         sockets, connected, receive = self._sockets, self._handler.connected, self._handler.receive
         now = started = time.monotonic()
-        message, slept = sockets.receive(), 0.0
+        message, slept, has_scopes = sockets.receive(), 0.0, self._auth and self._auth.has_scopes
         while message:
             route, head, frames = message
+            if has_scopes:
+                self._close_if_usurped(route, head, now)
             if route in connected:
                 receive(route, head.bytes, frames, now)
             else:
@@ -225,27 +233,36 @@ class EventLoop(abc.ABC):
             self._handler.turn_away(route, error)
             return
         for via, own_head, own_frames in messages:
+            if self._auth and self._auth.has_scopes:
+                self._close_if_usurped((route, via), head, now)
             if (route, via) in self._handler.connected:
                 self._handler.receive((route, via), own_head, own_frames, now)
             else:
                 self._admit((route, via), head, own_head, own_frames, now)
 
+    def _close_if_usurped(self, route: Route, source: zmq.Frame, now: float) -> None:
+        """A peer may choose its routing id, and so take that of a connection whose closing has yet to be noticed."""
+        peer = self._handler.connected.get(route)
+        if peer is not None and peer.key is not None and peer.key.public != source.get("User-Id"):
+            self._handler.closed(route, now)
+
     def _admit(self, route: Route, source: zmq.Frame, head: bytes, frames: Sequence[Frame], now: float) -> None:
         """Checks the key of a route that has no session, and passes on its message. `source` came over it."""
-        connected, key = self._handler.connected, str(source.get("User-Id")) if self._auth else None
-        if self._auth and key not in self._auth.allowed:
+        key = self._auth.key_of(source) if self._auth else None
+        if self._auth and key is None:
             self._handler.turn_away(route, _revoked())
             return
-        self._handler.receive(route, head, frames, now)
-        if route in connected:
-            connected[route].key = key
+        self._handler.receive(route, head, frames, now, key)
+        if route in self._handler.connected:
             self._sockets.watch(route, source)
 
     def _expel(self) -> None:
-        """Ends the sessions and the subscriptions of the clients whose key was revoked."""
+        """Ends the connections and the subscriptions of the clients whose key was revoked, or given other rights."""
         assert self._auth
-        for route in [route for route, peer in self._handler.connected.items() if peer.key not in self._auth.allowed]:
-            self._handler.turn_away(route, _revoked())
+        allowed, changed = self._auth.allowed, Unavailable("the rights of this client's key have changed")
+        for route, key in [(route, peer.key) for route, peer in self._handler.connected.items()]:
+            if key is not None and allowed.get(key.public) != key:
+                self._handler.turn_away(route, changed if key.public in allowed else _revoked())
         self._sockets.drop_subscribers()
 
     def _post(self, work: Callable[[], None]) -> None:

@@ -14,10 +14,10 @@ from collections.abc import Callable, Sequence
 
 import zmq
 
-from tensorbroker._errors import Invalid
 from tensorbroker.net import transport
 from tensorbroker.protocol import Topic, WeightsVersion
 from tensorbroker.protocol.topics import BEACONS_PER_LEASE, DATA, ECHO, NOTICE
+from tensorbroker.server.subscriptions import Gate, Subscriptions
 from tensorbroker.wire import SMALL, Value, header, multipart
 
 Name = tuple[str, str]  # The name of a namespace, and of some weights in it.
@@ -36,20 +36,20 @@ class Publisher:
         self.epoch, self.lease = epoch, lease
         self.topics: dict[Name, set[Topic]] = {}
         self._socket, self._newest = socket, newest
+        self._subscriptions = Subscriptions(socket, None)
         self._next_beacon = self._announced = -math.inf
         self._outbox: OrderedDict[Topic, tuple[WeightsVersion, bool]] = OrderedDict()  # The flag is set for a push.
         self._blocked = math.inf  # The first of those has waited for room since then.
 
+    def guard(self, gate: Gate) -> None:
+        """Holds subscribers to their keys. The socket must be in manual mode, and not have been read yet."""
+        self._subscriptions = Subscriptions(self._socket, gate)
+
     def read_subscriptions(self) -> None:
-        while message := transport.receive(self._socket):
-            event = message[0].bytes
-            try:
-                topic = Topic.decode(event[1:])
-            except Invalid:
-                continue
+        for topic, is_wanted in self._subscriptions.changes():
             name = topic.namespace, topic.name
             topics = self.topics.setdefault(name, set())
-            if event[0] == 1 and topic.epoch == self.epoch and topic.channel in (DATA, NOTICE, ECHO):
+            if is_wanted and topic.epoch == self.epoch and topic.channel in (DATA, NOTICE, ECHO):
                 topics.add(topic)
                 if topic.channel == ECHO:  # The echo tells a subscriber that its earlier subscriptions are in force.
                     self._notify(topic, self._newest(name))

@@ -8,6 +8,7 @@ from tensorbroker._errors import Error
 from tensorbroker.core.effects import Announce, Answer, Removed, Upload
 from tensorbroker.core.resource import Context
 from tensorbroker.protocol import CHUNKS_IN_FLIGHT, Reply, Request, Route, Session, revisions
+from tensorbroker.server.permissions import log_ending
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.offload import Offloader
 from tensorbroker.wire import Frame, Header, Value, header as headers
@@ -47,6 +48,8 @@ class Responder:
             effect = effects.popleft()
             if isinstance(effect, Answer):
                 request, reply = effect
+                if request.operation.logged_as:
+                    log_ending(request, reply)
                 self.reply(request.session, request.id, reply, now)
                 self._awaited |= not (reply.result or request.operation.moot_if_absent)
             elif isinstance(effect, Upload) and effect.again:
@@ -56,7 +59,7 @@ class Responder:
             elif isinstance(effect, Removed):
                 (namespace, kind, name), tick = effect
                 for session in list(self._sessions.connected.values()):
-                    if session.namespace == namespace:
+                    if session.namespace == namespace and session.may_read:
                         self.tell(session, {"op": "removed", "kind": kind, "name": name, "tick": tick}, now)
             else:
                 self._announce(effect)

@@ -48,7 +48,9 @@ class Sockets:
             rcvtimeo=1,
             **options,
         )
-        self.pub = transport.open_socket(context, zmq.XPUB, ipv6=pub.is_ipv6, sndhwm=_PINNED, **options)
+        self.pub = transport.open_socket(
+            context, zmq.XPUB, ipv6=pub.is_ipv6, sndhwm=_PINNED, xpub_manual=int(bool(security)), **options
+        )
         self.router_address, self.pub_address = _bind(self.router, bind), _bind(self.pub, pub)
         self.monitor = transport.open_monitor(self.router, zmq.EVENT_DISCONNECTED, "router-monitor")
         self._routes: dict[int, Route] = {}  # The monitor names a closed socket only by its descriptor.

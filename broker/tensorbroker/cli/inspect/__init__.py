@@ -47,7 +47,7 @@ def inspect(
     with contextlib.closing(source):
         resources = [
             resource
-            for resource in source.survey()
+            for resource in source.survey(namespace)
             if namespace in (None, resource["namespace"]) and name in (None, resource["name"])
         ]
         if not resources and (name or namespace):

@@ -45,7 +45,8 @@ class _StoredLeaf:
 
 
 class Inspected(Protocol):
-    def survey(self) -> list[Resource]: ...
+    def survey(self, namespace: str | None) -> list[Resource]:
+        """All the resources that may be seen. It raises if those of `namespace` may not."""
 
     def check(self) -> dict[str, Any]: ...
 
@@ -69,8 +70,8 @@ class Running(Inspected):
         self._client = connect(address, name="tensorbroker inspect", key=key, timeout=timeout, shm=False)
         self._connection = self._client._connector.connection
 
-    def survey(self) -> list[Resource]:
-        return list(self._connection.call({"op": "broker.survey"}).result["resources"])
+    def survey(self, namespace: str | None) -> list[Resource]:
+        return list(self._connection.call({"op": "broker.survey", "namespace": namespace}).result["resources"])
 
     def check(self) -> dict[str, Any]:
         journal = self._client.stats()["broker"]["journal"]
@@ -104,7 +105,7 @@ class Stopped(Inspected):
         self._engine = Engine(Context(_ANY, Budget(available_memory()), _never, time.time()))
         self._recovery = Recovery(path, self._engine, 0.0, salvage=True)
 
-    def survey(self) -> list[Resource]:
+    def survey(self, namespace: str | None) -> list[Resource]:
         return list(inspection.survey(self._engine, 0.0))
 
     def check(self) -> dict[str, Any]:
