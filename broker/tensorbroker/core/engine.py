@@ -304,7 +304,7 @@ class Engine:
         key = request.kind, request.name
         self._parked.park(request, key, Place(namespace.absent, side=self.missing.side((namespace.name, *key), now)))
         head, dormant = namespace.absent.head(key), RequestState.DORMANT
-        if head is not None and head.state is dormant and request.state is not dormant:
+        if head is not None and head.state is dormant and request.state is not dormant and request.session.may_write:
             # The name is in use again. Retry the older reads, whose settings may create the resource.
             sleepers = [other for other in namespace.absent.waiting_for(key) if other.state is dormant]
             for sleeper in sleepers:

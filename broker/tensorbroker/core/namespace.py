@@ -6,6 +6,7 @@ from typing import TypeVar, cast
 
 from tensorbroker._errors import Invalid
 from tensorbroker.core.queue.queue import Queue
+from tensorbroker.core.read_only import make_unnoticeable
 from tensorbroker.core.replay.shard import new_table
 from tensorbroker.core.resource import Context, Resource, Scope
 from tensorbroker.core.store import Store
@@ -44,13 +45,16 @@ class Namespace(Scope):
     def is_unused(self, request: Request) -> bool:
         """Whether a request's resource is there, has never held anything, and is known only to that client."""
         resource = self.resources.get((request.kind, request.name))
-        return resource is not None and resource.is_new and resource.users <= {request.session}
+        others = resource.users - {request.session} if resource else ()
+        return resource is not None and resource.is_new and not any(other.may_write for other in others)
 
     def open(self, request: Request, now: float) -> Resource | None:
         """A request's resource, created if its settings say how. Returns None if the request must wait for it."""
         data = request.args.get("settings")
         passed = _passed(request.kind, data)
         resource = self.resources.get((request.kind, request.name))
+        if not request.session.may_write:
+            make_unnoticeable(request, resource, passed)
         if resource is not None:
             if resource.wire_revision > request.session.wire_revision:
                 raise Invalid(f"{resource} has settings that this client is too old for; upgrade its tensorbroker")
