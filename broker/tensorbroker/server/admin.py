@@ -25,7 +25,8 @@ class Admin:
         def survey() -> Iterator[None]:
             described = []
             for resource in inspection.survey(self._engine, now):
-                described.append(resource)
+                if request.session.may_see(resource["namespace"]):
+                    described.append(resource)
                 if request.session.route is None:
                     return
                 yield
