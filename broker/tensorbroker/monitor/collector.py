@@ -1,5 +1,6 @@
 """Collects the stats of all that a broker holds, and diagnoses it, in steps too short to stall the loop."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from tensorbroker.monitor.diagnosis.context import RuleContext
 from tensorbroker.monitor.query import Query
 from tensorbroker.monitor.resource_stats import Figures, lag_of
 from tensorbroker.protocol import KINDS, Request, Session
+from tensorbroker.protocol.rights import Rights
 
 _SLICE = 64  # The collector takes so many steps in one turn of the loop.
 _MOST_MISSING = 20
@@ -22,7 +24,11 @@ _MOST_MISSING = 20
 class Collector:
     """One pass over the namespaces, and the figures that it has gathered so far. The loop's thread owns it."""
 
-    def __init__(self, engine: Engine, connection_log: ConnectionLog, broker: Figures, now: float) -> None:
+    def __init__(
+        self, engine: Engine, connection_log: ConnectionLog, broker: Figures, now: float, sight: Rights
+    ) -> None:
+        """The pass leaves out what `sight` hides, so that no finding can name it."""
+        self.sight, self._may_see = sight, functools.cache(sight.may_see)
         self._engine, self._connection_log, self._broker, self._now = engine, connection_log, broker, now
         self._namespaces: dict[str, Figures] = {}
         self._diagnosis = Diagnosis(broker, self._namespaces)
@@ -35,8 +41,9 @@ class Collector:
 
     def page(self, query: Query, now: float) -> Figures:
         wanted, connection_log = query.namespace, self._connection_log
-        clients = [session for session in connection_log.present if wanted in (None, session.namespace)]
-        departed = [gone for gone in reversed(connection_log.departed.values()) if wanted in (None, gone.namespace)]
+        is_shown = self._may_see if wanted is None else lambda name: name == wanted and self._may_see(name)
+        clients = [session for session in connection_log.present if is_shown(session.namespace)]
+        departed = [gone for gone in reversed(connection_log.departed.values()) if is_shown(gone.namespace)]
         return {
             "diagnosis": self._diagnosis.findings(wanted),
             "broker": self._broker,
@@ -50,10 +57,11 @@ class Collector:
         sessions: dict[str, list[Session]] = defaultdict(list)
         departed: dict[str, list[Departure]] = defaultdict(list)
         for session in self._connection_log.present:
-            sessions[session.namespace].append(session)
+            if self._may_see(session.namespace):
+                sessions[session.namespace].append(session)
         for gone in self._connection_log.departed.values():
             departed[gone.namespace].append(gone)
-        namespaces = list(self._engine.namespaces.values())
+        namespaces = [each for each in self._engine.namespaces.values() if self._may_see(each.name)]
         for namespace in namespaces:
             yield from self._count(namespace, sessions[namespace.name])
         for namespace in namespaces:

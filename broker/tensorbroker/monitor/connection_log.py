@@ -25,6 +25,7 @@ class Departure(NamedTuple):
     namespace: str
     host: str
     pid: int
+    key_name: str | None
     items_in: int
     items_out: int
     connected_seconds: float
@@ -70,7 +71,7 @@ class ConnectionLog:
         # A script that polls the stats must not flush the list.
         if reason == "reconnected" or (orderly and not session.worked):
             return
-        identity = session.name, session.namespace, session.host, session.pid
+        identity = session.name, session.namespace, session.host, session.pid, session.key_name
         record = session.items_in.total, session.items_out.total, now - session.joined
         self.departed[session.id] = Departure(*identity, *record, reason, now, session.worked)
         if len(self.departed) > _REMEMBERED:

@@ -71,6 +71,7 @@ def client(session: Session, lags: dict[str, Lag], now: float) -> Figures:
         "namespace": session.namespace,
         "host": session.host,
         "pid": session.pid,
+        "key": session.key_name,
         "transport": "shm" if session.local else "tcp",
         "relay": session.relay,
         "connected_seconds": now - session.joined,
@@ -87,5 +88,6 @@ def client(session: Session, lags: dict[str, Lag], now: float) -> Figures:
 def departure(departure: Departure, now: float) -> Figures:
     figures = departure._asdict()
     del figures["worked"]
+    figures["key"] = figures.pop("key_name")
     figures["seconds_ago"] = now - figures.pop("at")
     return figures

@@ -13,6 +13,7 @@ from tensorbroker.monitor.collector import Collector
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
 from tensorbroker.protocol import Session
+from tensorbroker.protocol.rights import Rights
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.shm.pool import Pool
 
@@ -51,8 +52,9 @@ class Reporter:
             self._current, self._next = self._next, self._current
         query, answer, session = self._current[0]
         try:
-            if self._collector is None:
-                self._collector = Collector(self._engine, self._sessions.connection_log, self._broker(now), now)
+            sight = Rights() if session is None else session.rights.sight
+            if self._collector is None or self._collector.sight != sight:
+                self._collector = Collector(self._engine, self._sessions.connection_log, self._broker(now), now, sight)
             if not self._collector.advance(now):
                 return
             if session is None or session.route is not None:
