@@ -112,6 +112,7 @@ class Store(Handle, MutableMapping[str, Any]):
             raise Invalid("like must be an array, a tensor, or a tree of them")
         absent = not self._has(_key(key), deadline)
         if not connection.maps_segments or connection.status.relayed:
+            connection.call({"op": "broker.lease", "size": 1}, (), deadline)  # A read-only key is told so here.
             raise Invalid("store.shared needs shared memory: the broker's own host, no relay, and no shm=False")
         if wanted and absent:
             value = connection.borrow(max(wanted.layout.size, 1))
