@@ -9,7 +9,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ARGUMENTS = {"dqn": ["20"], "sb3_actors": ["150"]}  # enough updates to publish new weights, though not to learn
-SLOW = {"hindsight", "ppo", "sb3_actors"}  # These train until they have learned, or import a large library.
+SLOW = {
+    "hindsight",
+    "post_training",
+    "ppo",
+    "sb3_actors",
+}  # These train until they have learned, or import a large library.
 NEEDS = {"sb3_actors": "stable_baselines3"}
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 

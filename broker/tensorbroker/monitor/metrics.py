@@ -124,6 +124,8 @@ _METRICS = [
         ("publishes_total", "publishes", "Versions published."),
         ("pushes_total", "pushes", "Versions sent over PUB."),
         ("fetches_total", "fetches", "Versions sent over ROUTER."),
+        ("deltas_total", "deltas", "Versions that came as deltas."),
+        ("saved_bytes_total", "saved_bytes", "Bytes that deltas have spared the broker's links."),
     ),
 ]
 
