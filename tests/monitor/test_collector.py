@@ -41,6 +41,19 @@ def test_time_blocked_counts_overlapping_waits_once():
     assert blocked["write"]["seconds"] == 0
 
 
+def test_a_namespace_has_its_total_and_the_time_since_it_was_used():
+    run = Run()
+    run.engine.namespace("declared").finished = True
+    client = run.join()
+    run.create(client, "replay", capacity=100), run.create(client, "queue", capacity=1)
+    run.insert(client), run.put(client)
+    run.wait(7)
+    namespaces = run.stats()["namespaces"]
+    held = namespaces["n"]
+    assert held["bytes"] == held["replay"]["t"]["bytes"] + held["queue"]["t"]["bytes"] > 800
+    assert (held["quota"], held["idle"], namespaces["declared"]["idle"]) == (None, 7, None)
+
+
 def test_a_lag_in_seconds_is_within_a_fifth_and_the_history_stays_small():
     versions, times, chance = PublishTimes(), [0.0], random.Random(0)
     for version in range(1, 20_001):

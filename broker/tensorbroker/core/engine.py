@@ -173,6 +173,7 @@ class Engine:
     def _attempt(self, request: Request, now: float) -> None:
         session, operation, resource = request.session, request.operation, None
         namespace = self.namespaces.get(session.namespace) or self.namespace(session.namespace)
+        namespace.last_used = now
         try:
             if operation.finishes:
                 self._finish(namespace)

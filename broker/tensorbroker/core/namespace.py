@@ -31,6 +31,7 @@ class Namespace(Scope):
         super().__init__(name, context)
         self.resources: dict[tuple[str, str], Resource] = {}
         self.absent = WaitQueues()
+        self.last_used: float | None = None  # A client's request last came to it at this time.
 
     def tidy(self, kind: str, name: str) -> bool:
         """Removes a resource if it is vacant and nothing waits on it. Returns whether the namespace is then empty."""

@@ -72,6 +72,9 @@ class Collector:
     def _count(self, namespace: Namespace, sessions: list[Session]) -> Iterator[None]:
         held = self._namespaces[namespace.name] = {
             "finished": namespace.finished,
+            "bytes": sum(resource.account.bytes for resource in namespace.resources.values()),
+            "quota": None,
+            "idle": None if namespace.last_used is None else self._now - namespace.last_used,
             "clients": len(sessions),
             "producers": sum(session.items_in.total > 0 for session in sessions),
             "consumers": sum(session.items_out.total > 0 for session in sessions),
