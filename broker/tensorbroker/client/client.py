@@ -123,12 +123,12 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None = None, *_: object) -> None:
         if kind is None:
             self.close()
         else:
             with contextlib.suppress(Error):  # The error that ended the block matters more.
-                self._connector.close(None, hurried=issubclass(kind, KeyboardInterrupt | Error))
+                self._connector.close(None, hurried=issubclass(kind, KeyboardInterrupt | Error), cause=error)
 
     def __repr__(self) -> str:
         addresses = ",".join(each.options.address.url() for each in (self._connector, *self._connector.others))

@@ -54,7 +54,7 @@ class Connection:
         self.prefetchers: weakref.WeakSet[Any] = weakref.WeakSet()  # These close with the connection.
         self.streams: weakref.WeakSet[Call] = weakref.WeakSet()  # Their replies come as their callers ask for them.
         self.post, self.abandon, self.report_load, self.probe = io.post, io.abandon, io.report_load, io.probe
-        self.post_soon, self.retract, self.carry = io.post_soon, io.inbox.retract, io.carry
+        self.post_soon, self.retract, self.carry, self.blame = io.post_soon, io.inbox.retract, io.carry, io.blame
         # Only functions that the I/O thread runs may use the rest.
         self.submit, self.expedite, self.later, self.send_backlog = io.submit, io.expedite, io.later, io.send_backlog
         self.listen, self.backlog, self.withdraw = io.sub_socket.listen, io.backlog, io.session.abandon

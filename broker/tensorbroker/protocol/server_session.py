@@ -137,6 +137,7 @@ class Session:
         self.joined = self.heard = now
         self.burst = 0  # So many of its messages in a row have closely followed another.
         self.dismissed = False  # It has said goodbye, or can no longer come back.
+        self.crash: str | None = None  # Its goodbye named this type of exception.
         self.worked = False  # It has used a resource.
         self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
         self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.

@@ -147,6 +147,7 @@ class Dispatcher:
             case "gone":  # The client's relay sends this.
                 self.sessions.detach(session, now)
             case "bye":
+                session.crash = header["error"] if type(header.get("error")) is str else None
                 self.responder.tell(session, {"op": "bye"}, now)
                 self.sessions.dismiss(session, now)
             case _:
