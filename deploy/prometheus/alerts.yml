@@ -38,7 +38,7 @@ groups:
           summary: A run on {{ $labels.instance }} reports {{ $labels.code }}. `tensorbroker stats` says what to change.
 
       - alert: TensorbrokerLosingClients
-        expr: sum without (reason) (increase(tensorbroker_departures_total{reason=~"disconnected|silent"}[10m])) > 5
+        expr: sum without (reason) (increase(tensorbroker_departures_total{reason=~"crashed|disconnected|silent"}[10m])) > 5
         labels: { severity: warning }
         annotations:
           summary: Clients of {{ $labels.instance }} keep dying or falling silent. `tensorbroker stats` lists them.

@@ -54,6 +54,24 @@ def test_a_namespace_has_its_total_and_the_time_since_it_was_used():
     assert (held["quota"], held["idle"], namespaces["declared"]["idle"]) == (None, 7, None)
 
 
+def test_a_table_below_min_size_estimates_when_it_will_be_ready():
+    def ready_in():
+        return run.stats()["namespaces"]["n"]["replay"]["t"]["ready_in"]
+
+    run = Run()
+    run.create(actor := run.join(), "replay", capacity=1000, min_size=1000)
+    run.wait(4)
+    assert ready_in() is None
+    for second in range(1, 31):
+        run.insert(actor, 10)
+        run.wait(1)
+        assert ready_in() == pytest.approx(100 - second, rel=0.2)
+    run.wait(20)
+    assert ready_in() is None
+    run.insert(actor, 700)
+    assert ready_in() is None
+
+
 def test_a_lag_in_seconds_is_within_a_fifth_and_the_history_stays_small():
     versions, times, chance = PublishTimes(), [0.0], random.Random(0)
     for version in range(1, 20_001):

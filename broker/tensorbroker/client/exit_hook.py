@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 
 from tensorbroker import _posix
+from tensorbroker.client import crash
 
 
 class _LastThread(threading.Thread):
@@ -26,6 +27,7 @@ class ExitHook:
         """Has the action run at exit. Returns False if the exit has come too far for that."""
         if self._finalizer is None or not self._finalizer.still_active():
             self._finalizer = multiprocessing.util.Finalize(None, self._run, exitpriority=100)
+            crash.watch_child()
         caller = threading.current_thread()
         if caller.is_alive() and not multiprocessing.util.is_exiting():  # The main thread is not alive during atexit.
             return True
@@ -35,6 +37,7 @@ class ExitHook:
         self._finalizer = None
 
     def _run(self) -> None:
+        crash.look()
         if not (_working_threads() and threading.main_thread().is_alive() and self._defer()):
             self._action()
 

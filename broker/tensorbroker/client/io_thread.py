@@ -1,7 +1,7 @@
 """The I/O thread. It owns the sockets and the session, and it never decodes a tensor or runs a user's code.
 
-Other threads reach it by appending to its inbox, or with one assignment in `report_load`. So Ctrl-C cannot leave the
-session half changed, and finalizers can post from anywhere. While it is idle, `lender.py` lends its socket to callers.
+Other threads reach it by appending to its inbox, or with one assignment in `report_load` or `blame`. So Ctrl-C cannot
+leave the session half changed, and finalizers can post from anywhere. While it is idle, `lender.py` lends its socket.
 """
 
 import contextlib
@@ -60,6 +60,7 @@ class IoThread:
         self._note_due = self._leave_by = math.inf
         self._is_mending = False  # It is offline only because a caller has left the last socket torn.
         self._tick: int | None = None  # This client has heard of every removal up to this time of the broker's.
+        self._goodbye: Header = {"op": "bye"}
         self.thread = threading.Thread(target=self._run, name="tensorbroker-io", daemon=True)
         self.thread.start()
 
@@ -94,6 +95,11 @@ class IoThread:
         self.session.loaded[name] = stamp
         self.inbox.ensure_timer(self.status.lease / 15, self._send_loads)
 
+    def blame(self, error: str | None) -> None:
+        """Has the goodbye name the type of the exception that is ending this client."""
+        if error is not None:
+            self._goodbye = {"op": "bye", "error": error}
+
     def probe(self) -> None:
         if self.watchdog.wants_probe():
             self.post(self.watchdog.probe)
@@ -127,7 +133,7 @@ class IoThread:
         elif self._leave_by == math.inf:
             self._leave_by = time.monotonic() + (GRACE if self.session.online else 0)
             if self.session.online:
-                self.session.tell({"op": "bye"})
+                self.session.tell(self._goodbye)
 
     def _run(self) -> None:
         reason = Error("the client is closed")

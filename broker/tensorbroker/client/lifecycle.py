@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorbroker import _posix
 from tensorbroker._errors import Error, Finished, log
+from tensorbroker.client import crash
 from tensorbroker.client.cluster import Cluster
 from tensorbroker.client.connection import Connection, gravest
 from tensorbroker.client.exit_hook import ExitHook
@@ -59,14 +60,17 @@ class Connector:
         """What a `finish` or a `remove` must reach."""
         return self.cluster if self.others else self.connection
 
-    def close(self, timeout: float | None, *, hurried: bool) -> None:
-        """Closes every shard's connection, whatever happens, and raises the first failure."""
+    def close(self, timeout: float | None, *, hurried: bool, cause: BaseException | None = None) -> None:
+        """Closes every shard's connection, whatever happens, and raises the first failure.
+
+        `cause` is the exception that has ended the client's `with` block.
+        """
         began, failures = time.monotonic(), []
 
         def close_one(connector: Connector) -> None:
             left = None if timeout is None else max(began + timeout - time.monotonic(), 0)
             try:
-                connector._close_own(_HURRIED if hurried else left)
+                connector._close_own(_HURRIED if hurried else left, crash.name_of(cause) or crash.of_process())
             except Error as error:
                 failures.append(error)
 
@@ -78,11 +82,12 @@ class Connector:
         if failures:
             raise gravest(failures)
 
-    def _close_own(self, timeout: float | None) -> None:
+    def _close_own(self, timeout: float | None, error: str | None) -> None:
         with self._lock:
             self._connection, self.closed = None, True
         if (connection := self._last) is not None:
             self._on_drop.detach()
+            connection.blame(error)
             try:
                 connection.close(timeout)
             finally:
@@ -119,6 +124,7 @@ def _restore(options: Options, others: Sequence[Connector]) -> Connector:
 def _close_all() -> None:
     interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
     for connection in list(_open_connections):
+        connection.blame(crash.of_process())
         try:
             with contextlib.suppress(Finished):
                 connection.close(_HURRIED if interrupted or connection.status.url in STOPPED_HERE else None)
@@ -129,6 +135,7 @@ def _close_all() -> None:
 def _drop(connection: Connection, pid: int) -> None:
     """Nobody holds the client any more. This is a finalizer, so it only posts, and the I/O thread ends itself."""
     if pid == os.getpid():
+        connection.blame(crash.of_process())
         connection.post(lambda: connection.leave_when_flushed(lambda: _open_connections.discard(connection)))
 
 

@@ -10,13 +10,14 @@ from tensorbroker.protocol import Session
 
 REASONS = {
     "closed": "said goodbye",
+    "crashed": "crashed",
     "disconnected": "lost its connection without a goodbye",
     "silent": "was not heard for a lease",
     "revoked": "had its key revoked",
     "reconnected": "replaced its connection",
 }
 
-_REMEMBERED = 1000
+_REMEMBERED, _LONGEST_ERROR = 1000, 100
 _BURST, _PERIOD = 10, 60.0  # At most so many lines are logged in so many seconds, and the rest are counted.
 
 
@@ -30,12 +31,18 @@ class Departure(NamedTuple):
     items_out: int
     connected_seconds: float
     reason: str
+    error: str | None  # It crashed with an exception of this type.
     at: float
     worked: bool  # The client used a resource, and did not only ask about the broker.
 
 
 def who(client: Session | Departure) -> str:
     return f"{quote(client.name)} (pid {client.pid} on {quote(client.host)})"
+
+
+def how(reason: str, error: str | None) -> str:
+    """How a client left, as the rest of a sentence about it."""
+    return REASONS[reason] if error is None else f"crashed with {quote(error)}"
 
 
 class ConnectionLog:
@@ -61,19 +68,21 @@ class ConnectionLog:
 
     def leave(self, session: Session, reason: str, now: float) -> None:
         del self.present[session]
+        error = session.crash[:_LONGEST_ERROR] if session.crash else None
+        reason = "crashed" if error else reason
         self._departures[reason] += 1
         self._carry(session, 1)
         orderly = reason in ("closed", "reconnected")
         if session.worked and not orderly:
-            self._announce(logging.WARNING, session, REASONS[reason], now)
+            self._announce(logging.WARNING, session, how(reason, error), now)
         else:
-            _log(logging.DEBUG, session, REASONS[reason])
+            _log(logging.DEBUG, session, how(reason, error))
         # A script that polls the stats must not flush the list.
         if reason == "reconnected" or (orderly and not session.worked):
             return
         identity = session.name, session.namespace, session.host, session.pid, session.key_name
         record = session.items_in.total, session.items_out.total, now - session.joined
-        self.departed[session.id] = Departure(*identity, *record, reason, now, session.worked)
+        self.departed[session.id] = Departure(*identity, *record, reason, error, now, session.worked)
         if len(self.departed) > _REMEMBERED:
             self.departed.popitem(last=False)
 

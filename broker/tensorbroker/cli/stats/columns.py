@@ -50,6 +50,7 @@ RESOURCES = {
         _words("table", "name"),
         _ITEMS,
         GridColumn("min_size", lambda row: count(row["min_size"]) if row["size"] < row["min_size"] else "", 3),
+        GridColumn("ready in", lambda row: duration(row.get("ready_in")), 3),
         GridColumn("windows", lambda row: count(row["windows"]["count"]) if row.get("windows") else "", 3),
         _size("data", "stored_bytes", 6, limit="max_bytes"),
         _figure("inserts/s", "insert_rate", number, 1),
@@ -117,7 +118,7 @@ CLIENTS = [
 DEPARTED = [
     _words("left", "name"),
     *_WHERE,
-    _words("why", "reason"),
+    GridColumn("why", lambda row: f"crashed: {row['error']}" if row.get("error") else row["reason"], words=True),
     _figure("ago", "seconds_ago", duration, 1),
     _figure("stayed", "connected_seconds", duration, 4),
     _figure("items in", "items_in", count, 2),

@@ -13,6 +13,7 @@ from tensorbroker.protocol.steps import why_no_window
 from tensorbroker.wire import Array
 
 _PERCENTILES = 0, 1, 10, 50, 90, 99, 100
+_YOUNG = 10.0  # Seconds.
 _DESCRIBED, _SURVEYED = 100_000, 512  # So many items' priorities stand for all in `percentiles`, and in `spread`.
 
 
@@ -56,12 +57,21 @@ def stats(table: Contents, now: float) -> dict[str, Any]:
         "mean_age": mean_age,
         "replay_ratio": table.sampled / table.inserted if table.inserted else 0.0,
         "min_size": limiter.min_size,
+        "ready_in": _ready_in(table, oldest_age or 0, now),
         "samples_per_insert": limiter.samples_per_insert,
         "slack": limiter.slack,
         "balance": None if limiter.slack is None else limiter.balance(table.inserted, table.sampled),
         "priorities": spread(storage, table.selector) if storage else None,
         "windows": windows(table),
     }
+
+
+def _ready_in(table: Contents, filling: float, now: float) -> float | None:
+    """The seconds until `min_size` at the recent rate, for a table whose first item came `filling` seconds ago."""
+    lacking = table.limiter.min_size - table.inserted
+    # The meter of a young table also counts the time before its first insert, and takes one burst for a high rate.
+    rate = table.inserts.total / max(filling, 1) if filling < _YOUNG else table.inserts.rate(now)
+    return lacking / rate if lacking > 0 and rate else None
 
 
 def percentiles(storage: Storage, selector: Selector) -> dict[str, float] | None:

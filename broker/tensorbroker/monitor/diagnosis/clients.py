@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tensorbroker.monitor.connection_log import REASONS, Departure
+from tensorbroker.monitor.connection_log import Departure, how
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, name_clients, several
 from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol import KINDS, Session
@@ -17,7 +17,7 @@ def lost(context: RuleContext) -> Iterator[Finding]:
         gone
         for gone in reversed(context.departed)
         if gone.worked
-        and gone.reason in ("disconnected", "silent")
+        and gone.reason in ("crashed", "disconnected", "silent")
         and context.now - gone.at < _LOSS_LEASES * context.lease
     ]
     if not suspects:
@@ -26,12 +26,12 @@ def lost(context: RuleContext) -> Iterator[Finding]:
     began = context.now - max((figures["age"] for figures in _resources(context, KINDS)), default=0)
     if unreplaced := _unreplaced(context, [gone for gone in suspects if gone.at > began]):
         latest = unreplaced[0]
+        sought = "the traceback" if latest.error else "a crash or a kill for memory, check its host's network"
         yield Finding(
             "client_lost",
             f"The run has lost {several(len(unreplaced), 'client')}: {name_clients(unreplaced)}. "
-            f"{'It' if len(unreplaced) == 1 else 'The latest'} {REASONS[latest.reason]}, "
-            f"{duration(context.now - latest.at)} ago. Look in its log for a crash or a kill for memory, check its "
-            "host's network, and start it again.",
+            f"{'It' if len(unreplaced) == 1 else 'The latest'} {how(latest.reason, latest.error)}, "
+            f"{duration(context.now - latest.at)} ago. Look in its log for {sought}, and start it again.",
         )
 
 
