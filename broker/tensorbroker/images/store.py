@@ -37,7 +37,8 @@ class Admission(NamedTuple):
 class ImageStore:
     """An arena for each group of fields, and the images that each writer has sent. The loop's thread owns it."""
 
-    def __init__(self, codec: ImageCodec, slots: int, limit: int) -> None:
+    def __init__(self, codec: ImageCodec, slots: int, limit: int, reach: int) -> None:
+        """The arenas grow to `limit` bytes together, though an earlier run's images may lie as far as `reach`."""
         counts = [sum(codec.columns[field].shape[0] for field in group.fields) for group in codec.groups]
         sizes = [count * group.image_bytes for group, count in zip(codec.groups, counts, strict=True)]
         if codec.schema.ragged:  # Nothing is known yet of their sizes.
@@ -47,7 +48,7 @@ class ImageStore:
         self._kept: list[int] = []  # No other group may take these bytes, since a page never changes groups.
         for group, count, size in zip(codec.groups, counts, sizes, strict=True):
             share = limit * size // sum(sizes)
-            self.arenas.append(Heap(group, limit, share) if group.ragged else Arena(group, slots, count, limit, share))
+            self.arenas.append(Heap(group, reach, share) if group.ragged else Arena(group, slots, count, reach, share))
             self._kept.append(max(share // 2, self.arenas[-1].page_bytes))
         self.writers: dict[Hashable, list[Array]] = {}
 

@@ -57,13 +57,14 @@ class Recovery:
         self.torn: list[str] = []
         self._engine, self._now, self._salvage = engine, now, salvage
         self._removed: set[str] = set()
+        engine.context.recovering = True
         try:
             self._ends = clean_stop.read(path)
             for volume in folder.volumes(path):
                 self._read(Found(volume))
         except OSError as error:
             raise Error(f"cannot read {error.filename}: {error.strerror}") from None
-        engine.context.budget.fix_credit()
+        engine.end_recovery()
 
     def _read(self, found: Found) -> None:
         kind, origin = folder.kind_and_origin(found.path)

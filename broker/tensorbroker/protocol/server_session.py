@@ -142,6 +142,7 @@ class Session:
         self.items_in, self.items_out = Meter(now), Meter(now)  # These count the items of tables and queues.
         self.first_write, self.longest_pause = now, 0.0  # These time its writes of such items.
         self.bytes_in, self.bytes_out = Meter(now), Meter(now)
+        self.since: int | None = None  # The first tick that its hellos named, perhaps one of an earlier run.
         self.welcomed = 0  # Its first connection to this broker began at this tick.
         self.used: set[tuple[str, str]] = set()  # These resources, by kind and name, may hold something for it.
         self.open: dict[int, Request] = {}

@@ -36,7 +36,7 @@ class Dispatcher:
         self.config, self.pool = config, pool
         budget = Budget(config.max_memory, journal=config.data_dir is not None)
         self.context = Context(config.limits, budget, self._allocate, time.time() - now, counters=Counters(pool.folder))
-        self.context.patch = offloader.patch
+        self.context.patch, self.context.quotas = offloader.patch, config.quotas
         self.engine = Engine(self.context)
         self.sessions = Sessions(self.engine, pool, config.lease)
         self.connected = self.sessions.connected
@@ -104,10 +104,9 @@ class Dispatcher:
             self.engine.forget(session, now)  # It may hold queue items, from before its key lost its rights.
         if not session.may_read:
             session.loaded.clear()
-        tick = self.context.new_origin(now)
-        session.welcomed = session.welcomed or tick
+        tick, since, removals = self.context.new_origin(now), hello.get("since"), self.context.removals
+        session.welcomed, session.since = session.welcomed or tick, session.since or since
         session.confirm(session.replies.keys() - still_open)
-        since, removals = hello.get("since"), self.context.removals
         welcome = {
             "op": "welcome",
             "revision": revisions.REVISION,
