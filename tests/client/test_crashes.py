@@ -64,8 +64,7 @@ def departure(client, namespace):
     ("main", "expected"),
     [
         ("fail()", CRASHED),
-        (f"child({METHODS[0]!r}, fail)", CRASHED),
-        *(slow(f"child({method!r}, fail)", CRASHED) for method in METHODS[1:]),
+        *(slow(f"child({method!r}, fail)", CRASHED) for method in METHODS),
         slow(f"child({METHODS[0]!r}, fail_beside_a_thread)", CRASHED),
         slow(f"child({METHODS[0]!r}, fail_as_under_torch)", CRASHED),
         slow("client = work(); atexit.register(client.close); 1 / 0", CRASHED),

@@ -17,12 +17,14 @@ from tensorbroker.client.connection import Connection, gravest
 from tensorbroker.client.exit_hook import ExitHook
 from tensorbroker.client.options import Options
 from tensorbroker.net.address import STOPPED_HERE
+from tensorbroker.protocol import GRACE
 
 _HURRIED = 1.0  # Seconds of flushing for a process that is being interrupted.
 
 _connectors: weakref.WeakSet["Connector"] = weakref.WeakSet()
 _unpickled: weakref.WeakValueDictionary[str, "Connector"] = weakref.WeakValueDictionary()
 _open_connections: set[Connection] = set()
+_leaving: weakref.WeakSet[threading.Thread] = weakref.WeakSet()  # These say the goodbyes of clients that nobody holds.
 _inherited: list[Connection] = []  # These hold a parent's sockets, which a child must never touch, even to close them.
 
 
@@ -130,13 +132,21 @@ def _close_all() -> None:
                 connection.close(_HURRIED if interrupted or connection.status.url in STOPPED_HERE else None)
         except Error as error:
             log.error("a client that was not closed lost some writes: %s", error)
+    for thread in threading.enumerate():
+        if thread in _leaving:
+            thread.join(2 * GRACE)
 
 
 def _drop(connection: Connection, pid: int) -> None:
     """Nobody holds the client any more. This is a finalizer, so it only posts, and the I/O thread ends itself."""
+
+    def flushed() -> None:
+        _leaving.add(threading.current_thread())
+        _open_connections.discard(connection)
+
     if pid == os.getpid():
         connection.blame(crash.of_process())
-        connection.post(lambda: connection.leave_when_flushed(lambda: _open_connections.discard(connection)))
+        connection.post(lambda: connection.leave_when_flushed(flushed))
 
 
 def _after_fork() -> None:
