@@ -125,7 +125,7 @@ def test_a_mistake_in_the_file_is_named_with_the_file(write, text, words):
 @pytest.mark.parametrize("value", ["true", "-1", "[1]", "{a = 1}", "1979-05-27", "nan", r'"\u0000"'])
 def test_no_value_of_a_wrong_type_gets_past_the_checks(write, value):
     for name in SETTABLE:
-        if (name, value) != ("insecure", "true"):
+        if (name, value) not in (("insecure", "true"), ("quotas", "{a = 1}")):
             with pytest.raises(tb.Invalid, match=name):
                 gather({"config": write(f"{name} = {value}")}, {})
 
@@ -184,7 +184,7 @@ def test_only_a_daemon_has_default_files_and_stop_finds_the_same(write, tmp_path
 
 def test_every_option_has_a_flag_and_its_line_in_the_docs():
     flags = {option.name for option in serve.params}
-    assert flags ^ set(SETTABLE) == {"config", "daemon", "salvage", "http_token"}
+    assert flags ^ set(SETTABLE) == {"config", "check", "daemon", "salvage", "http_token"}
     assert set(inspect.signature(tb.serve).parameters) - flags == {"http_token"}
     for option in serve.params:
         assert f"| `{option.opts[0]}" in (DOCS / "broker.md").read_text("utf-8")

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tensorbroker.core.blocks import Blocks
+from tensorbroker.core.blocks import Allowance, Blocks
 from tensorbroker.core.chores import Chores
 from tensorbroker.core.queue.items import Items
 from tensorbroker.core.queue.runs import Run
@@ -20,8 +20,8 @@ sources = pytest.mark.parametrize("shared", [False, True], ids=["socket", "segme
 class Store:
     """One queue's items. Each row is filled with its id."""
 
-    def __init__(self, shared):
-        self.blocks, self._shared, self._end = Blocks(16 * ALLOWED), shared, 0
+    def __init__(self, shared, allowance=None):
+        self.blocks, self._shared, self._end = Blocks(16 * ALLOWED, allowance), shared, 0
         self.items = Items(self.blocks, by_version=False)
 
     def add_block(self):
@@ -92,3 +92,12 @@ def test_random_work_stays_within_the_bound_and_leaves_nothing_counted(shared, e
         while chores:
             chores.step()
     assert (store.blocks.waste, store.blocks._blocks) == (0, {})
+
+
+def test_whoever_overdraws_a_common_allowance_copies_out_its_own():
+    allowance = Allowance(ALLOWED)
+    modest, greedy = Store(False, allowance), Store(False, allowance)
+    for store in modest, *[greedy] * 100:
+        store.add_block(), store.hold(1), store.consume(ROWS - 1)
+    assert modest.pinned() == BLOCK and modest.blocks.waste + greedy.blocks.waste <= ALLOWED
+    greedy.check()

@@ -62,7 +62,7 @@ class Actor:
             return self.hello(), b""
         if op == "waiting":
             return {"op": op, "id": self._some_get(tape, header["id"]), "waiting": not tape.rarely(3)}, b""
-        extra = {"confirm": list(range(header["id"])), "release": ["1"], "nonce": b"guess"}
+        extra = {"confirm": list(range(header["id"])), "release": ["1"], "nonce": b"guess", "error": "KeyError"}
         return {"op": op, "id": header["id"], **extra}, data if op == "chunk" else b""
 
     def _request(self, op, tape):

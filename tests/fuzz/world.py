@@ -16,7 +16,7 @@ from tests.core.harness import NoPool
 from tests.fuzz.shapes import LIMITS
 from tests.fuzz.tape import pack
 
-_CONFIG = dataclasses.replace(configure(max_memory=50_000), limits=LIMITS)
+_CONFIG = dataclasses.replace(configure(max_memory=50_000, quotas={"other": 20_000}), limits=LIMITS)
 
 
 class NoThread:

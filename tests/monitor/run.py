@@ -13,17 +13,21 @@ from tensorbroker.monitor.query import Query
 from tensorbroker.server.sessions import Sessions
 from tensorbroker.server.stats import Reporter
 from tensorbroker.wire import header, multipart
-from tensorbroker.wire.value import Value
+from tensorbroker.wire.value import Value, fill, span
 from tests.core.harness import ITEM, NoPool
 from tests.peer import NONE
 
 LEASE = 30
 
 
+def _buffer(session, size, now):
+    return Value(b"", size, [np.zeros(size, np.uint8)])
+
+
 class Run:
-    def __init__(self):
+    def __init__(self, max_memory=1 << 30, **shared):
         self.now, self._ids = 1000.0, itertools.count(1)
-        context = Context(Limits(), Budget(1 << 30), lambda _, n, now: Value(b"", n, [np.zeros(n, np.uint8)]), 1.7e9)
+        context = Context(Limits(), Budget(max_memory), _buffer, 1.7e9, **shared)
         self.engine = Engine(context)
         self.sessions = Sessions(self.engine, NoPool(), LEASE)
         self.reporter = Reporter(self.engine, self.sessions, NoPool(), self.now)
@@ -56,8 +60,18 @@ class Run:
     def put(self, session, name="t"):
         return self.ask(session, "queue.put", name, [NONE])
 
-    def publish(self, session):
-        self.ask(session, "weights.publish", "w", [NONE, NONE])
+    def update(self, session, ids):
+        arrays = [np.asarray(ids, np.int64), np.ones(len(ids))]
+        fill(data := np.zeros(span(arrays), np.uint8), arrays)
+        return self.ask(session, "replay.update", "t", [[b"", len(data), None]], [data], count=len(ids))
+
+    def take(self, session, **fields):
+        """Gets one item of a queue, and returns its id in a list."""
+        request = self.ask(session, "queue.get", count=1, **fields)
+        return session.replies[request.id].result["items"]
+
+    def publish(self, session, name="w"):
+        self.ask(session, "weights.publish", name, [NONE, NONE])
 
     def load(self, session):
         weights = self.engine.namespaces[session.namespace].find(Weights, "w")

@@ -8,13 +8,15 @@ import click
 from tensorbroker.cli import options
 from tensorbroker.config.options import OPTIONS, Config
 
-_FLAGS = [options.serve_flag(name) for name, option in OPTIONS.items() if option.help]
+_QUOTA = click.Option(["--quota", "quotas"], multiple=True, help=OPTIONS["quotas"].help, metavar="PATTERN=SIZE")
+_FLAGS = [_QUOTA if name == "quotas" else options.serve_flag(name) for name, option in OPTIONS.items() if option.help]
+_CHECK = click.Option(["--check"], is_flag=True, help="Print the settings and their sources, and start nothing.")
 _DAEMON = click.Option(["--daemon"], is_flag=True, help="Run in the background, and return once the broker serves.")
 _FLAGS.insert([flag.name for flag in _FLAGS].index("pid_file"), _DAEMON)
 
 
-@click.command(params=[options.CONFIG, *_FLAGS])
-def serve(daemon: bool, **flags: Any) -> None:
+@click.command(params=[options.CONFIG, _CHECK, *_FLAGS])
+def serve(check: bool, daemon: bool, **flags: Any) -> None:
     """Run a broker until it is stopped.
 
     A flag wins over its variable, such as TENSORBROKER_MAX_MEMORY, and that over the --config file.
@@ -23,11 +25,18 @@ def serve(daemon: bool, **flags: Any) -> None:
     Examples:
       tensorbroker serve --max-memory 8GB
       tensorbroker serve --config broker.toml --daemon
+      tensorbroker serve --quota 'exp-*=50GB' --check
     """
     from tensorbroker.cli.lifecycle import Lifecycle
-    from tensorbroker.config.sources import gather, split_limits
+    from tensorbroker.config.sources import gather, split_limits, split_quotas
 
     flags["limits"] = split_limits(flags["limits"]) or None
+    flags["quotas"] = split_quotas(flags["quotas"]) or None
+    if check:
+        from tensorbroker.cli.check import check_setup
+
+        check_setup(gather(flags, os.environ, daemon=daemon))
+        return
     if daemon:
         _in_background(flags)
         return

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -47,6 +47,7 @@ _http = partial(Option, parsing.parse_http, metavar="ADDRESS")
 _size = partial(Option, parse_size, metavar="SIZE")
 _time = partial(Option, parse_seconds, metavar="TIME")
 _limits = partial(Option, parsing.parse_limits, metavar="NAME=AMOUNT", default={})
+_quotas = partial(Option, parsing.parse_quotas, metavar="PATTERN=SIZE", default={})
 _fsync = partial(Option, Choice(("never", "second", "always"), any_case=False), default="never")
 _format = partial(Option, Choice(("text", "json")), default="text")
 _file = partial(Option, parse_path, metavar="FILE")
@@ -64,6 +65,9 @@ class Config:
     http_token: Annotated[str | None, Option(parsing.parse_token)] = dataclasses.field(repr=False)
     http_token_file: Annotated[Path | None, _file("Holds a token that HTTP requests need.")]
     max_memory: Annotated[int, _size("The most data to hold, such as 8GB.  [default: 3/4 of memory]")]
+    quotas: Annotated[
+        Mapping[str, int], _quotas("The most data for each namespace that matches, such as 'exp-*=50GB'.")
+    ]
     lease: Annotated[float, _time("Silence after which a client is lost.  [default: {}]", default="30s")]
     limits: Annotated[Limits, _limits("Change a limit, such as value_bytes=1GB.")]
     data_dir: Annotated[Path | None, _folder("Keep everything here, so that it survives a crash.")]
@@ -127,6 +131,8 @@ def _require_relay(config: Config, upstream: Address) -> None:
         raise Invalid("--upstream and --data-dir exclude each other: a relay keeps nothing, so give it to the broker")
     if config.declared:
         raise Invalid("a relay (--upstream) holds no tables or queues: declare them in its broker's configuration")
+    if config.quotas:
+        raise Invalid("a relay (--upstream) holds no namespaces: give the quotas to its broker")
     if upstream.port == 0:
         raise Invalid(f"--upstream {upstream.url()} needs the port of the broker")
     if upstream.reachable() == config.bind.reachable():

@@ -113,6 +113,17 @@ def parse_limits(_: str, given: object) -> Limits:
     return limits
 
 
+def parse_quotas(_: str, given: object) -> dict[str, int]:
+    if not isinstance(given, Mapping):
+        raise Invalid(f"quotas must map patterns to sizes, like {{'exp-*': '50GB'}}, not {quote(given)}")
+    for pattern, size in given.items():
+        if not (isinstance(pattern, str) and pattern and size != ""):
+            raise Invalid(f"quotas need a pattern and a size, as in 'exp-*=50GB', not {quote(f'{pattern}={size}')}")
+        if isinstance(size, Mapping):  # In TOML, a bare key with a dot makes a table.
+            raise Invalid(f'quotas have a table under {quote(pattern)}; put a pattern in quotes: "exp.*" = "50GB"')
+    return {pattern: parse_size(f"the quota {quote(pattern)}", size) for pattern, size in given.items()}
+
+
 def read_text(path: Path, what: str) -> str:
     """A small text file, whichever editor or shell saved it."""
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tensorbroker._errors import Invalid
+from tensorbroker._errors import Invalid, quote
 from tensorbroker.config import toml_file
 from tensorbroker.config.options import SETTABLE, Config, configure
 from tensorbroker.config.parsing import parse_path, suggestion
@@ -19,11 +19,18 @@ _VARIABLES = {_PREFIX + name.upper(): name for name in (*SETTABLE, "config")}
 _NOT_OURS = re.compile(_PREFIX + r"(ADDRESS|NAMESPACE|KEY|SHM_DIR|COMPILED|(.*_)?(PORT|SERVICE)(_.*)?)")
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _TOKEN = {"http_token", "http_token_file"}
+_MERGED = "limits", "quotas"  # Each of their entries is looked up by itself.
+
+FLAG = "flag"
+
+Origins = dict[tuple[str, str | None], str]
+"""What set each option, or each entry of one: a flag, a variable by its name, or a file by its path."""
 
 
 class Setup(NamedTuple):
     config: Config
     warnings: list[str]  # The caller logs these, once it has opened the log.
+    origins: Origins
 
 
 def gather(
@@ -39,11 +46,22 @@ def gather(
             config = dataclasses.replace(config, pid_file=pid_file, log_file=log_file)
         if config.pid_file and config.pid_file == config.log_file:
             raise Invalid(f"{config.pid_file} cannot be both the pid_file and the log_file")
-        return Setup(config, _misspelt(environ))
+        return Setup(config, _misspelt(environ), origins)
     except Invalid as error:
-        named = (name for name in origins if re.search(rf"(?<!\w){re.escape(name)}\b", str(error).replace("-", "_")))
-        notes = "; ".join(f"{name} is set by {origins[name]}" for name in named)
-        raise Invalid(f"{error} ({notes})" if notes else str(error)) from None
+        raise Invalid(with_origins(str(error), origins)) from None
+
+
+def with_origins(message: str, origins: Origins) -> str:
+    """Adds to an error the variable or the file that set each option that it names."""
+    names = {_called(*key): origin for key, origin in origins.items() if origin != FLAG and key[0] != "declared"}
+    text = message.replace("-", "_")
+    named = (name for name in names if re.search(rf"(?<!\w){re.escape(name.replace('-', '_'))}(?!\w)", text))
+    notes = "; ".join(f"{name} is set by {names[name]}" for name in named)
+    return f"{message} ({notes})" if notes else message
+
+
+def _called(name: str, entry: str | None) -> str:
+    return name if entry is None else quote(entry) if name == "quotas" else str(entry)
 
 
 def pid_file_of(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Path:
@@ -56,30 +74,36 @@ def split_limits(pairs: Iterable[str]) -> dict[str, str]:
     return {name.strip(): amount for name, _, amount in (pair.partition("=") for pair in pairs if pair.strip())}
 
 
-def _merged(flags: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """The options, and the variable or file that set each one that no flag set."""
+def split_quotas(pairs: Iterable[str]) -> dict[str, str]:
+    """A pattern may itself hold an equals sign, as in "lr=3e-4*"."""
+    parts = ((pair if "=" in pair else pair + "=").rpartition("=") for pair in pairs if pair.strip())
+    return {pattern.strip(): size for pattern, _, size in parts}
+
+
+def _merged(flags: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], Origins]:
     given = {name: value for name, value in flags.items() if value is not None}
     variables = _variables(environ)
-    layers = [(variables, f"${_PREFIX}"), (given, "")]
+    layers = [(variables, f"${_PREFIX}"), (given, FLAG)]
     if (file := given.pop("config", variables.pop("config", None))) is not None:
         path = parse_path("config", file)
         layers.insert(0, (toml_file.read(path), str(path)))
 
     options: dict[str, Any] = {}
-    origins: dict[str, str] = {}
+    origins: Origins = {}
     for layer, source in layers:
         if _TOKEN & layer.keys():  # A token in either form replaces a lower layer's token in both.
             options = {name: value for name, value in options.items() if name not in _TOKEN}
+            origins = {key: origin for key, origin in origins.items() if key[0] not in _TOKEN}
         for name, value in layer.items():
             origin = source + name.upper() if layer is variables else source
-            if name == "limits" and isinstance(value, Mapping):
-                origins |= dict.fromkeys(value, origin)
+            if name in _MERGED and isinstance(value, Mapping):
+                origins |= {(name, entry): origin for entry in value}
                 if isinstance(options.get(name), Mapping):
                     value = {**options[name], **value}
-            elif name != "declared":
-                origins[name] = origin
+            if name != "limits" or not isinstance(value, Mapping):
+                origins[name, None] = origin
             options[name] = value
-    return options, {name: origin for name, origin in origins.items() if origin}
+    return options, origins
 
 
 def _variables(environ: Mapping[str, str]) -> dict[str, Any]:
@@ -89,6 +113,8 @@ def _variables(environ: Mapping[str, str]) -> dict[str, Any]:
         found["insecure"] = _TRUTH.get(found["insecure"].lower(), found["insecure"])
     if "limits" in found:
         found["limits"] = split_limits(found["limits"].split(","))
+    if "quotas" in found:
+        found["quotas"] = split_quotas(found["quotas"].split(","))
     return found
 
 

@@ -1,4 +1,4 @@
-"""The TOML file: options at the top, then [limits], and a section for each table and queue."""
+"""The TOML file: options at the top, then [limits], [quotas], and a section for each table and queue."""
 
 import re
 import tomllib

@@ -27,15 +27,27 @@ class _Block:
     parts: set[Part] = field(default_factory=set)
 
 
+@dataclass(slots=True)
+class Allowance:
+    """What several `Blocks` may still waste between them."""
+
+    left: int
+
+
+def allowance(memory: int) -> Allowance:
+    return Allowance(min(_MOST_WASTE, memory // 16))
+
+
 class Blocks:
-    """The blocks of all queues. If they waste too much, what is left of the one that has wasted longest is copied out.
+    """Some queues' blocks. If they waste too much, what is left of the one that has wasted longest is copied out.
 
     A block that is being consumed in order goes before that happens, so a flowing queue copies nothing.
     """
 
-    def __init__(self, max_memory: int) -> None:
+    def __init__(self, memory: int, shared: Allowance | None = None) -> None:
+        """Whoever overdraws a `shared` allowance copies its own blocks out, and never another's."""
         self.waste = 0
-        self._allowed = min(_MOST_WASTE, max_memory // 16)
+        self._allowed, self._shared = allowance(memory).left, shared or allowance(memory)
         self._blocks: dict[Value | str, _Block] = {}  # Several values may lie in one segment, which is then the key.
         self._wasteful: dict[Value | str, int] = {}
 
@@ -67,14 +79,18 @@ class Blocks:
         waste = block.size - block.used
         if block.parts and waste > block.size // 4:
             waste //= _SEGMENT_DISCOUNT if type(key) is str else 1
-            self.waste += waste - self._wasteful.get(key, 0)
+            self._count(waste - self._wasteful.get(key, 0))
             self._wasteful[key] = waste
         else:
-            self.waste -= self._wasteful.pop(key, 0)
+            self._count(-self._wasteful.pop(key, 0))
         if not block.parts:
             del self._blocks[key]
-        while self.waste > self._allowed:
+        while self.waste > self._allowed or self._shared.left < 0:
             oldest = next(iter(self._wasteful))
-            self.waste -= self._wasteful.pop(oldest)
+            self._count(-self._wasteful.pop(oldest))
             for part in self._blocks.pop(oldest).parts:
                 part.detach()
+
+    def _count(self, waste: int) -> None:
+        self.waste += waste
+        self._shared.left -= waste

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from tensorbroker._errors import LimitExceeded
 from tensorbroker.wire import Value
@@ -15,6 +17,8 @@ UPLOAD = "upload"
 class Budget:
     """The bytes that are in use, of `max_memory`."""
 
+    name = "max_memory"
+
     def __init__(self, limit: int, *, journal: bool = False) -> None:
         self.limit = limit
         self.overhead = _OVERHEAD + _JOURNAL_OVERHEAD * journal
@@ -23,8 +27,17 @@ class Budget:
         self.credit = 0  # So many bytes beyond the limit are allowed to data that an older release counted lower.
         self.set_aside = 0  # The next version of every weights needs so many bytes, which are not counted as used.
         self.freed = False  # Bytes were given back since the engine last retried those who wait for memory.
+        self.starved: dict[Any, None] = {}  # These resources wait for bytes that others hold.
         self._vacated = self._least_vacated = 0
         self._credited_room = math.inf  # The credit never leaves more than this free.
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.limit:,}"
+
+    @property
+    def whole(self) -> "Budget":
+        """The broker's budget, of which this one may be only a part."""
+        return self
 
     @property
     def free(self) -> int:
@@ -33,6 +46,10 @@ class Budget:
     def spare(self, share: int, *, for_weights: bool = True) -> int:
         """The bytes for what grows until it is stopped. It leaves one `share` of the limit, and room for weights."""
         return self.free - max(self.limit // share, self.set_aside * for_weights)
+
+    def tightest(self, room: Callable[["Budget"], int]) -> "Budget":
+        """This budget or the whole, whichever it is that leaves so little `room`."""
+        return self
 
     def keep_aside(self, size: int) -> None:
         """Sets more bytes aside for weights, or with a negative size fewer."""
@@ -48,9 +65,8 @@ class Budget:
 
     def require(self, size: int, what: str, leeway: int = 0) -> None:
         if size > max(self.free + leeway, 0):
-            raise LimitExceeded(
-                f"{what} needs {size:,} bytes, but {max(self.free, 0):,} are left of max_memory {self.limit:,}"
-            )
+            limit = self.tightest(lambda budget: budget.free)
+            raise LimitExceeded(f"{what} needs {size:,} bytes, but {max(self.free, 0):,} are left of {limit}")
 
     def charge(self, size: int, kind: str, *, fresh: bool = False) -> None:
         """Takes bytes, or with a negative size gives them back. `fresh` ones come from the system, not the heap."""

@@ -8,19 +8,17 @@ from collections import deque
 from collections.abc import Callable
 
 from tensorbroker._errors import Error, Finished, Timeout, log, quote
-from tensorbroker.core.budget import UPLOAD
 from tensorbroker.core.chores import Chore
 from tensorbroker.core.effects import Answer, Removed, Upload
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.parking import Parking, Place, count_reply
+from tensorbroker.core.quota import Quota
 from tensorbroker.core.removals import Removal
 from tensorbroker.core.resource import Context, Resource, Steps, Wait
 from tensorbroker.core.wait_queues import AbsentWaits, Deadlines, WaitQueues, WaitStats
+from tensorbroker.core.waiting_room import WAITING_ROOM as WAITING_ROOM, WaitingRoom
 from tensorbroker.protocol import REPLY_WINDOW, WAITING, Reply, Request, RequestEvent, RequestState, Session
 from tensorbroker.wire import CHUNK
-
-WAITING_ROOM = 64 << 20
-"""The most bytes that parked writes hold beyond the memory limit. The rest drop their data, and are asked again."""
 
 _AT_ONCE = 128  # One turn of the loop retries, or times out, about so many requests.
 
@@ -31,13 +29,12 @@ class Engine:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.namespaces: dict[str, Namespace] = {}
-        self.waiting_bytes = 0
         self.missing = AbsentWaits()
         self.deadlines = Deadlines()
         self._ready: deque[Request] = deque()
         self._candidates: deque[Request] = deque()  # These are parked on a resource that has changed.
         self._behind = False  # Some of those were left to the next turn.
-        self._parked = Parking()
+        self._parked, self._waiting_room = Parking(), WaitingRoom()
         self._under_way: dict[Request, Steps | None] = {}  # These are being uploaded, or answered in steps.
         self._unused: set[tuple[str, str, str]] = set()  # These resources, and their namespaces, may hold nothing.
         self._congested = WaitQueues()  # These reads wait for their clients to confirm earlier replies.
@@ -46,6 +43,10 @@ class Engine:
     def busy(self) -> bool:
         """Whether there is work for the next `turn`."""
         return self._behind or bool(self.context.chores)
+
+    @property
+    def waiting_bytes(self) -> int:
+        return self._waiting_room.bytes
 
     @property
     def next_due(self) -> float:
@@ -118,8 +119,8 @@ class Engine:
                 resource = namespace.resources[session.used.pop()]
                 resource.forget(session, now)
                 resource.users.discard(session)
-                resource.readers.clients.discard(session)
-                resource.writers.clients.discard(session)
+                resource.readers.leave(session)
+                resource.writers.leave(session)
             self._run(now)
 
     def is_held_up(self, request: Request) -> bool:
@@ -146,14 +147,24 @@ class Engine:
             self.namespaces[name] = Namespace(name, self.context)
         return self.namespaces[name]
 
+    def end_recovery(self) -> None:
+        """A namespace that is over its quota keeps its data, lest it stop the broker, and can only shrink."""
+        self.context.recovering, self.context.recovered = False, self.context.resources
+        self.context.budget.fix_credit()
+        for budget in (namespace.budget for namespace in self.namespaces.values()):
+            if isinstance(budget, Quota):
+                budget.enforce()
+                if budget.used > budget.limit:
+                    log.warning("the journal has brought back %s bytes, more than %s", f"{budget.used:,}", budget)
+
     def _run(self, now: float) -> None:
         """Tries the requests that may now be served. If there are many, it leaves the rest to `turn`."""
         context, attempts = self.context, 0
         while not self._behind:
             if context.budget.freed:
                 context.budget.freed = False
-                context.notified.update(context.starved)
-                context.starved.clear()
+                context.notified.update(context.budget.starved)
+                context.budget.starved.clear()
             if context.notified and not self._candidates:
                 self._candidates += context.notified.popitem()[0].candidates()
             elif requests := self._candidates or self._ready:  # Parked requests go before a client's next write.
@@ -247,8 +258,8 @@ class Engine:
         self._unpark(request)
         if request.size > CHUNK and not request.reserved:
             size = max(request.size - resource.prepaid(request), 0)
-            self.context.budget.require(size, f"a value for {resource}")
-            self.context.budget.charge(size, UPLOAD)
+            resource.budget.require(size, f"a value for {resource}")
+            self.namespaces[request.session.namespace].uploads.charge(size)
             request.reserved = size
         request.advance(event)
         self._under_way[request] = None
@@ -325,10 +336,11 @@ class Engine:
     def _bound(self, request: Request, now: float) -> None:
         """Bounds the memory and the time of a request that is still waiting."""
         if request.reassembler and request.values and not (request.reserved or request.waiting_bytes):
-            if self.waiting_bytes + request.reassembler.expected <= WAITING_ROOM:
-                request.waiting_bytes = request.reassembler.expected
-                self.waiting_bytes += request.waiting_bytes
-            elif request.operation.ordered and not request.applied:  # Only one in each queue has begun.
+            namespace = self.namespaces.get(request.session.namespace)
+            fits = self._waiting_room.enter(
+                request, request.reassembler.expected, namespace.quota if namespace else None
+            )
+            if not fits and request.operation.ordered and not request.applied:  # Only one in each queue has begun.
                 request.values = None
                 request.reassembler.discard()
         if request.deadline is not None:
@@ -352,9 +364,11 @@ class Engine:
         if self._under_way:
             self._under_way.pop(request, None)
         if request.reserved:
-            self.context.budget.charge(-request.reserved, UPLOAD)
-        self.waiting_bytes -= request.waiting_bytes
-        request.reserved = request.waiting_bytes = 0
+            self.namespaces[request.session.namespace].uploads.charge(-request.reserved)
+            self._unused.add((request.session.namespace, request.kind, request.name))
+            request.reserved = 0
+        if request.waiting_bytes:
+            self._waiting_room.leave(request)
         request.values, request.reassembler, request.plan = (), None, None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 from tensorbroker._errors import Invalid
+from tensorbroker.core.budget import UPLOAD, Account
 from tensorbroker.core.queue.queue import Queue
 from tensorbroker.core.read_only import make_unnoticeable
 from tensorbroker.core.replay.shard import new_table
@@ -31,14 +32,19 @@ class Namespace(Scope):
         super().__init__(name, context)
         self.resources: dict[tuple[str, str], Resource] = {}
         self.absent = WaitQueues()
+        self.uploads = Account(self.budget, "", UPLOAD)  # These bytes are reserved for values on their way in.
         self.last_used: float | None = None  # A client's request last came to it at this time.
+
+    @property
+    def bytes(self) -> int:
+        return self.uploads.bytes + sum(resource.account.bytes for resource in self.resources.values())
 
     def tidy(self, kind: str, name: str) -> bool:
         """Removes a resource if it is vacant and nothing waits on it. Returns whether the namespace is then empty."""
         resource = self.resources.get((kind, name))
         if resource is not None and resource.vacant and not resource.wait_queues:
             self.remove(resource)
-        return not (self.resources or self.absent or self.finished)
+        return not (self.resources or self.absent or self.finished or self.uploads.bytes)
 
     def find(self, cls: type[Kind], name: str) -> Kind | None:
         return cast("Kind | None", self.resources.get((cls.kind, name)))
@@ -82,7 +88,8 @@ class Namespace(Scope):
         del self.resources[resource.kind, resource.name]
         self.context.resources -= not resource.vacant
         self.context.change_log.removed(resource)
-        self.context.starved.pop(resource, None)
+        for budget in self.budget, self.budget.whole:
+            budget.starved.pop(resource, None)
         self.context.jammed.pop(resource, None)
         self.context.alarms.pop(resource, None)
         self.context.behind.pop(resource, None)

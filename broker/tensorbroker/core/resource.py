@@ -8,10 +8,11 @@ from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
 from tensorbroker._errors import Finished, Invalid, quote
-from tensorbroker.core.blocks import Blocks
+from tensorbroker.core.blocks import Allowance, Blocks, allowance
 from tensorbroker.core.budget import Account, Budget
 from tensorbroker.core.chores import Chores, Pause
 from tensorbroker.core.effects import ChangeLog, EntryKey, Stored
+from tensorbroker.core.quota import Quota, quota_for
 from tensorbroker.core.removals import TICK, RemovalLog
 from tensorbroker.core.wait_queues import WaitQueues, WaitStats
 from tensorbroker.protocol import Reply, Request, RequestEvent, Session, Settings, revisions
@@ -47,24 +48,31 @@ class Context:
     clock_offset: float  # This is Unix time less the `now` that the core is given.
     change_log: ChangeLog["Resource"] = field(default_factory=ChangeLog)
     notified: dict["Resource", None] = field(default_factory=dict)  # Their parked requests may now be served.
-    starved: dict["Resource", None] = field(default_factory=dict)  # They wait for memory that other resources hold.
     jammed: dict["Resource", Any] = field(default_factory=dict)  # They lack memory, and hold some that they may free.
     alarms: dict["Resource", float] = field(default_factory=dict)  # They are to be notified at these times.
     behind: dict["Resource", None] = field(default_factory=dict)  # They have put off some work, which `catch_up` does.
     patch: Patch = patch_at_once
     counters: Counters = field(default_factory=Counters)
-    blocks: Blocks = field(init=False)
+    quotas: Mapping[str, int] = field(default_factory=dict)  # These are bytes, by pattern of namespaces.
+    blocks: Blocks = field(init=False)  # These are of the namespaces with no quota.
+    quota_waste: Allowance = field(init=False)  # The other namespaces have blocks of their own, and share this.
+    recovering: bool = False  # A journal is being read.
+    recovered: int = 0  # It brought back so many resources.
     chores: Chores = field(default_factory=Chores)
     removals: RemovalLog = field(default_factory=RemovalLog)
     resources: int = 0  # This leaves out the vacant ones.
     _origin: int = 0
 
     def __post_init__(self) -> None:
-        self.blocks = Blocks(self.budget.limit)
+        self.blocks, self.quota_waste = Blocks(self.budget.limit), allowance(self.budget.limit)
+
+    def tick_at(self, now: float) -> int:
+        """The time in 32 ns ticks since 2020."""
+        return int((now + self.clock_offset - 1_577_836_800) / TICK)
 
     def new_origin(self, now: float) -> int:
-        """The time in 32 ns ticks since 2020. Ids count on from it more slowly, so no later resource repeats one."""
-        self._origin = max(self._origin + 1, int((now + self.clock_offset - 1_577_836_800) / TICK))
+        """A tick that is never given again. Ids count on from it more slowly, so no later resource repeats one."""
+        self._origin = max(self._origin + 1, self.tick_at(now))
         return self._origin
 
     def fall_behind(self, resource: "Resource") -> None:
@@ -82,11 +90,15 @@ class Context:
 
 
 class Scope:
-    """The part of a namespace that its resources see: whether the run is finished, and the versions of its weights."""
+    """The part of a namespace that its resources see: its memory, whether the run is finished, and its versions."""
 
     def __init__(self, name: str, context: Context) -> None:
         self.name, self.context = name, context
-        self.budget = context.budget
+        self.budget, self.blocks = context.budget, context.blocks
+        self.quota = quota_for(name, context.quotas) if context.quotas else None
+        if self.quota is not None:
+            self.budget = Quota(self.quota, name, context.budget, enforced=not context.recovering)
+            self.blocks = Blocks(self.quota, context.quota_waste)
         self.finished = False
         self.versions: dict[str, int] = {}
         self.followers: dict[str, list[Callable[[], None]]] = {}  # The weights of each name call these at a publish.

@@ -160,7 +160,7 @@ class Store(Resource):
 
     def _require_room(self, values: dict[str, Value], reserved: int = 0) -> int:
         """Returns the bytes that the store would grow by."""
-        growth, budget, find = 0, self.context.budget, self.entries.get
+        growth, budget, find = 0, self.budget, self.entries.get
         self.context.limits.check("name_length", max(map(len, values), default=0), "characters in a key")
         for key, value in values.items():
             if (old := find(key)) is None:
@@ -189,7 +189,7 @@ class Store(Resource):
             self._awaited += filter(self.wait_queues.head, values)
 
     def _footprint(self, key: str, value: Value) -> int:
-        return len(key) + self.context.budget.footprint(value)
+        return len(key) + self.budget.footprint(value)
 
     def explain(self, request: Request, now: float) -> str:
         missing = next((key for key in request.args["keys"] if key not in self.entries), None)

@@ -79,39 +79,73 @@ class Deadlines:
                 yield request
 
 
+class Pauses:
+    """The two longest pauses that someone has come back from."""
+
+    __slots__ = ("longest", "second")
+
+    def __init__(self) -> None:
+        self.longest = self.second = 0.0
+
+    def note(self, seconds: float) -> None:
+        if seconds > self.second:
+            self.second, self.longest = sorted((seconds, self.longest))
+
+
 class WaitStats:
     """One side of a resource. The engine moves `waiting` up and down as it works, and calls `update` when done."""
 
-    __slots__ = ("_began", "_duty", "_ended", "_since", "clients", "served", "waiting")
+    __slots__ = ("_active", "_began", "_duty", "_ended", "_since", "clients", "first", "pauses", "served", "waiting")
 
     def __init__(self, now: float) -> None:
         self.waiting = 0
         self.clients: set[Session] = set()
         self.served: float | None = None
+        self.first = math.inf  # It was first served at this time.
+        self.pauses = Pauses()  # In these, its clients were connected, and were neither served nor waiting.
+        self._active = math.inf  # A pause began at this time. It is infinite while none can have.
         self._duty = Duty(now)
         self._since: float | None = None  # Someone has waited ever since this time.
         self._began, self._ended = now, -math.inf  # These bound the latest run of waits.
 
     def serve(self, session: Session, now: float) -> None:
         self.clients.add(session)
-        self.served = self._began = now
+        if self.served is None:
+            self.first = now
+        elif now - self._active > self.pauses.second and self._since is None:
+            self.pauses.note(now - self._active)
+        self.served = self._began = self._active = now
+
+    def leave(self, session: Session) -> None:
+        """The time until another client takes the last one's place is no pause."""
+        self.clients.discard(session)
+        if not self.clients:
+            self._active = math.inf
+
+    def quiet(self, now: float) -> float:
+        """For how long nobody has been served or has waited. It is 0 until the first is served."""
+        if self.waiting or self.served is None:
+            return 0.0
+        return now - (self.served if self._active == math.inf else self._active)
 
     def poll(self, now: float) -> None:
         """Someone waits by asking again and again, as a shard's learners do."""
         if now - self._ended > _RETRY or (self.served is not None and self.served >= self._ended):
             self._began = now
-        self._ended = now
+        self.pauses.note(now - self._active)
+        self._ended, self._active = now, math.inf if self.served is None else now
 
     def update(self, now: float) -> None:
         if self.waiting and self._since is None:
             if now - self._ended > _RETRY or self._began >= self._ended:
                 self._began = now
             self._since = now
+            self.pauses.note(now - self._active)
             self._duty.switch(True, now)
         elif not self.waiting and self._since is not None:
             if now > self._since:  # A request that timed out at once has not waited.
                 self._ended = now
-            self._since = None
+            self._since, self._active = None, math.inf if self.served is None else now
             self._duty.switch(False, now)
 
     def stalled(self, now: float) -> float:

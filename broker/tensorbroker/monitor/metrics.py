@@ -64,6 +64,8 @@ _METRICS = [
     *_each(
         "namespace",
         ("namespace_finished", "finished", "1 once the namespace's run is over."),
+        ("namespace_bytes", "bytes", "What the namespace counts against the memory limit."),
+        ("namespace_quota_bytes", "quota", "The namespace's quota."),
         ("namespace_clients", "clients", "Clients connected to the namespace."),
     ),
     *_each(

@@ -70,6 +70,7 @@ def serve(
     http: str | None = None,
     http_token: str | None = None,
     max_memory: int | str | None = None,
+    quotas: Mapping[str, int | str] | None = None,
     lease: float | str | None = None,
     limits: Mapping[str, int | str] | None = None,
     data_dir: str | os.PathLike[str] | None = None,

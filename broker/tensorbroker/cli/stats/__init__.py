@@ -38,7 +38,7 @@ def stats(
     if limit is None:
         limit = 100 if as_json else 20
     ends_quietly = contextlib.suppress(KeyboardInterrupt) if watch else contextlib.nullcontext()
-    with ends_quietly, output.until_closed(), connect(**broker, name="tensorbroker stats", shm=False) as client:
+    with ends_quietly, connect(**broker, name="tensorbroker stats", shm=False) as client, output.until_closed():
         ask = functools.partial(client.stats, namespace=namespace, offset=offset, limit=limit)
         if watch:
             watching.watch(ask, interval, as_json=as_json)

@@ -12,7 +12,10 @@ from tensorbroker.cli.stats.units import count, duration, percent, size
 
 
 def of(stats: Figures) -> Group:
-    parts = [_diagnosis(stats["diagnosis"]), _broker(stats["broker"])]
+    parts = [_diagnosis(stats["diagnosis"])]
+    if stats.get("elsewhere"):
+        parts.append(Text(f"Findings in other namespaces: {stats['elsewhere']:,}.", "yellow"))
+    parts.append(_broker(stats["broker"]))
     for name, namespace in sorted(stats["namespaces"].items()):
         parts += _namespace(name, namespace)
     if not stats["namespaces"]:
@@ -62,13 +65,22 @@ def _namespace(name: str, namespace: Figures) -> Iterator[RenderableType]:
     yield Text.assemble(
         (f"namespace {plain(name)}", "bold cyan"),
         f"{' (finished)' if namespace['finished'] else ''}: {count(namespace['clients'])} connected, "
-        f"{count(namespace['producers'])} writing, {count(namespace['consumers'])} reading",
+        f"{count(namespace['producers'])} writing, {count(namespace['consumers'])} reading{_memory(namespace)}",
     )
     for kind, chosen in columns.RESOURCES.items():
         if namespace[kind]:
             yield Grid(chosen, [{**figures, "name": title} for title, figures in sorted(namespace[kind].items())])
     if namespace["missing"]:
         yield Grid(columns.MISSING, namespace["missing"])
+
+
+def _memory(namespace: Figures) -> str:
+    """An older broker has no totals."""
+    if "bytes" not in namespace:
+        return ""
+    return f", {size(namespace['bytes'])}" + (
+        f" of its quota of {size(namespace['quota'])}" if namespace["quota"] else ""
+    )
 
 
 def _page(stats: Figures, key: str, chosen: list[GridColumn], what: str) -> Iterator[RenderableType]:

@@ -20,12 +20,16 @@ class Items:
         self.count = self.ready_count = self.payload = 0
         self.ready: OrderedDict[Run, None] = OrderedDict()
         self.held: dict[Session, dict[int | None, dict[int, Run]]] = {}
+        self.held_since: dict[Session, float] = {}  # Each of those began to hold items, or last settled some, then.
         self.index_bytes = _INDEX_BYTES * by_version
         self._blocks, self._by_version = blocks, by_version
         self._versions: dict[int, dict[Run, None]] = {}  # These are the ready runs that have a version.
 
     def held_by(self, consumer: Consumer) -> dict[int, Run]:
         return self.held.get(consumer[0], {}).get(consumer[1], {})
+
+    def count_held_by(self, session: Session) -> int:
+        return sum(run.count for runs in self.held[session].values() for run in runs.values())
 
     def add(self, run: Run) -> None:
         self.runs[run.id] = run
@@ -124,3 +128,4 @@ class Items:
             del consumers[iterator]
             if not consumers:
                 del self.held[session]
+                self.held_since.pop(session, None)

@@ -9,9 +9,10 @@ from tensorbroker._errors import Finished, Invalid, LimitExceeded
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.queue.items import Items
-from tensorbroker.core.queue.room import PUT, RESERVED_PUT, Room
+from tensorbroker.core.queue.room import MEMORY, PUT, RESERVED_PUT, Room
 from tensorbroker.core.queue.runs import Consumer, Run, as_sent, offered
 from tensorbroker.core.resource import Outcome, Resource, Scope, Wait, ago
+from tensorbroker.core.wait_queues import Pauses
 from tensorbroker.protocol import Meter, Reply, Request, RequestEvent, Session, Settings, integer, list_of, number
 from tensorbroker.protocol.operations import LARGEST_BLOCK, MOST_BATCHES
 from tensorbroker.wire import Header, Value
@@ -31,11 +32,12 @@ class Queue(Resource):
 
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
-        self.items = Items(self.context.blocks, by_version=settings["max_lag"] is not None)
+        self.items = Items(self.namespace.blocks, by_version=settings["max_lag"] is not None)
         self._room = Room(self, self.items)
         self._next_id, self._grants = self.origin, itertools.count()
         self._purging = False  # Stale items are being dropped, over several turns.
         self._puts, self._acks = Meter(now), Meter(now)
+        self.holds = Pauses()  # For so long have consumers held items before they settled any.
         self._redeliveries = 0
         self._dropped = {"full": 0, "stale": 0, "max_deliveries": 0}
         if settings["max_lag"] is not None:
@@ -44,7 +46,7 @@ class Queue(Resource):
     def close(self) -> None:
         if self.settings["max_lag"] is not None:
             self.namespace.followers[self.settings["weights"]].remove(self._drop_stale)
-        items, self.items = self.items, Items(self.context.blocks, by_version=False)
+        items, self.items = self.items, Items(self.namespace.blocks, by_version=False)
         items.dispose(self.context.chores)
         del self._room  # It refers to the queue, and the collector does not look at what has lived long.
 
@@ -136,7 +138,7 @@ class Queue(Resource):
         """How many of a run's items may come in now. Until they arrive, others are dropped only to free memory."""
         if self.settings["on_full"] == "drop_oldest":
             doomed, room = self._room.to_drop(run, request.reserved)
-            while doomed and (request.values is not None or run.nbytes > self.context.budget.free):
+            while doomed and (request.values is not None or run.nbytes > self.budget.free):
                 victim = self.items.first(doomed)
                 doomed -= victim.count
                 self._drop(victim, "full")
@@ -148,8 +150,8 @@ class Queue(Resource):
         room, limit = self._room.measure(run, request.reserved)
         if not room:
             self._room.note_full(limit, run)
-            if limit == "max_memory":
-                self.context.starved[self] = None
+            if limit == MEMORY:
+                self._room.tightest().starved[self] = None
         return room
 
     def _append(self, run: Run, now: float) -> None:
@@ -171,7 +173,7 @@ class Queue(Resource):
         count, capacity = integer("the batch size", args["count"]), self.settings["capacity"]
         max_wait = None if args.get("max_wait") is None else number("max_wait", args["max_wait"])
         if args.get("ack"):
-            self._acknowledge(list_of(int, args, "ack"), now)
+            self._acknowledge(list_of(int, args, "ack"), request.session, now)
             args["ack"] = None
             self.notify()
         if capacity is not None and count > capacity and max_wait is None:
@@ -183,23 +185,24 @@ class Queue(Resource):
         if max_wait is not None and _first_in_line(request) is not request:
             return Wait(_key(args))
         if items.ready_count >= count or self._is_over:
-            return self._grant(request, count)
+            return self._grant(request, count, now)
         if max_wait is None:
             self._room.require_fillable(count)
             if self in self.context.jammed and not self.wait_queues.head(count):
                 self.context.notified[self] = None  # A put that waits may have more room now.
         elif args.get("waiting") and items.ready:
             if (due := next(iter(items.ready)).since + max_wait) <= now:
-                return self._grant(request, count)
+                return self._grant(request, count, now)
             self.notify_at(due)
         return Wait(_key(args))
 
-    def _grant(self, request: Request, count: int) -> Reply:
+    def _grant(self, request: Request, count: int, now: float) -> Reply:
         """Grants one batch, or as many whole ones as the request would take."""
         args, items = request.args, self.items
         ids: list[int] = []
         most = min(integer("the field 'batches'", args.get("batches") or 1), MOST_BATCHES, items.ready_count // count)
         batches = [items.grant(count, _consumer(request)) for _ in range(max(most, 1))]
+        items.held_since.setdefault(request.session, now)
         self._room.crammed = self._room.deadlocked = False
         self.context.jammed.pop(self, None)
         for batch, grant in zip(batches, self._grants, strict=False):
@@ -223,8 +226,11 @@ class Queue(Resource):
             result["batches"].append(len(sent))
         return Reply(result, values)
 
-    def _acknowledge(self, ids: list[int], now: float) -> None:
+    def _acknowledge(self, ids: list[int], session: Session, now: float) -> None:
         """The work is done, whoever holds the items by now."""
+        if (since := self.items.held_since.get(session)) is not None:
+            self.holds.note(now - since)
+            self.items.held_since[session] = now
         for run in filter(None, map(self.items.runs.get, ids)):
             self._remove(run)
             self._acks.add(run.count, now)
@@ -233,7 +239,7 @@ class Queue(Resource):
         """A batch is settled whole, and runs are only ever cut. So the ids that begin runs stand for all the rest."""
         args = request.args
         acked, failed, unused = list_of(int, args, "ack"), list_of(int, args, "fail"), list_of(int, args, "unused")
-        self._acknowledge(acked, now)
+        self._acknowledge(acked, request.session, now)
         if failed or unused or args.get("leave"):
             held = self.items.held_by(_consumer(request))
             unseen = held.keys() - set(failed) if args.get("leave") else set(unused)  # An iterator leaves them all.
@@ -304,7 +310,8 @@ class Queue(Resource):
             )
         room, lack = self._room.measure(request.plan.runs[0], request.reserved)
         lack = "max_bytes" if room else lack
-        limit = self.settings.get(lack) or self.context.budget.limit
+        budget = self._room.tightest()
+        lack, limit = (lack, self.settings[lack]) if self.settings.get(lack) else (budget.name, budget.limit)
         count = "1 item" if items.count == 1 else f"{items.count:,} items"
         return (
             f"{self} is full: it holds {count} ({held:,} leased) and {items.payload:,} bytes, and "

@@ -5,13 +5,15 @@ import sys
 from typing import NamedTuple
 
 from tensorbroker._errors import Invalid, LimitExceeded
-from tensorbroker.core.budget import UPLOAD
+from tensorbroker.core.budget import UPLOAD, Budget
 from tensorbroker.core.queue.items import Items
 from tensorbroker.core.queue.runs import Run
 from tensorbroker.core.resource import Resource
 
 PUT, RESERVED_PUT = "put", "put reserved"
 """Puts wait under these keys. One that holds reserved memory waits apart, lest it wait behind one that needs it."""
+
+MEMORY = "memory"  # This limit is `max_memory`, or a quota.
 
 
 class Freed(NamedTuple):
@@ -33,7 +35,8 @@ class Room:
         self.deadlocked = False  # Queues whose batches cannot fill hold the memory that each of them needs.
         self._wanted = 0  # The last put that lacked memory needed so many bytes.
         self._queue, self._items = queue, items
-        self._context, self._budget = queue.context, queue.context.budget
+        self._context, self._budget = queue.context, queue.budget
+        self._smallest = min(queue.budget.whole, queue.budget, key=lambda budget: budget.limit)
         self._capacity, self._max_bytes = queue.settings["capacity"], queue.settings["max_bytes"]
         self._blocks = queue.settings["on_full"] == "block"
 
@@ -44,8 +47,8 @@ class Room:
     def refusal(self, run: Run) -> LimitExceeded | None:
         if self._max_bytes is not None and run.size > self._max_bytes:
             limit = f"max_bytes is {self._max_bytes:,}"
-        elif self.footprint(run) > self._budget.limit:
-            limit = f"max_memory is {self._budget.limit:,}"
+        elif self.footprint(run) > self._smallest.limit:
+            limit = f"{self._smallest.name} is {self._smallest.limit:,}"
         else:
             return None
         return LimitExceeded(f"an item of {run.size:,} bytes can never fit {self._queue}: {limit}")
@@ -60,13 +63,20 @@ class Room:
         ):
             room, limit = most, "max_bytes"
         if room > 0 and not reserved:
-            # A batch that its consumer waits for may use the room for weights, which can pass the limit if they must.
-            spare = budget.spare(20, for_weights=not (budget.set_aside and not items.held and self._least_batch()))
-            footprint = self.footprint(run)
+            spare, footprint = self._spare(budget), self.footprint(run)
             most = max((freed.memory + spare) // footprint, not left and freed.memory + budget.free >= footprint)
             if most < room:
-                room, limit = int(most), "max_memory"
+                room, limit = int(most), MEMORY
         return max(room, 0), limit
+
+    def _spare(self, budget: Budget) -> int:
+        """A batch that its consumer waits for may use the room for weights, which can pass the limit if they must."""
+        has_weights = self._budget.set_aside or self._context.budget.set_aside
+        return budget.spare(20, for_weights=not (has_weights and not self._items.held and self._least_batch()))
+
+    def tightest(self) -> Budget:
+        """The budget that bounds the next put. An empty queue may use the headroom too."""
+        return self._budget.tightest(self._spare if self._items.count else lambda budget: budget.free)
 
     def to_drop(self, run: Run, reserved: int) -> tuple[int, int]:
         """How many of the oldest ready items must go to make room for a run, and how many of its own then fit."""
@@ -89,12 +99,12 @@ class Room:
 
     def note_full(self, limit: str, run: Run) -> None:
         queue, items = self._queue, self._items
-        if limit == "max_memory" and items.count:
+        if limit == MEMORY and items.count:
             self._wanted = self.footprint(run)
             if queue not in self._context.jammed:
                 self._context.jammed[queue] = self
                 queue.notify()
-        ours_alone = limit == "max_bytes" or queue.account.bytes > self._budget.limit / 2
+        ours_alone = limit == "max_bytes" or queue.account.bytes > self.tightest().limit / 2
         if limit != "capacity" and ours_alone and items.count and not items.held and not self.crammed:
             self.crammed = True
             queue.notify()
@@ -104,12 +114,13 @@ class Room:
         if self._cannot_fill(count):
             raise Invalid(
                 f"a batch of {count:,} can never fill: {self._queue} runs out of bytes at {self._items.count:,} items; "
-                "raise max_bytes or max_memory"
+                f"raise max_bytes or {self.tightest().name}"
             )
         if self._is_deadlocked(count):
+            name = self.tightest().name
             raise Invalid(
                 f"a batch of {count:,} can never fill: {self._queue} holds {self._items.count:,} items, and the rest "
-                "of max_memory is held by tables, weights or other queues whose batches cannot fill; raise max_memory"
+                f"of {name} is held by tables, weights or other queues whose batches cannot fill; raise {name}"
             )
 
     def _cannot_fill(self, count: int) -> bool:
@@ -117,13 +128,18 @@ class Room:
             return False
         if self._blocks:
             return self._has_waiting_put()
-        return bool(count * min(run.size for run in self._items.ready) > (self._max_bytes or self._budget.limit))
+        return bool(count * min(run.size for run in self._items.ready) > (self._max_bytes or self._smallest.limit))
 
     def _is_deadlocked(self, count: int) -> bool:
-        """Whether this queue's batch needs more memory than could come free, and so does that of every other queue."""
-        jammed, budget = self._context.jammed, self._budget
+        """Whether this queue's batch needs more memory than could come free, and so does that of every rival.
+
+        Its rivals are the queues that are short of the same budget.
+        """
+        jammed = self._context.jammed
         if self._queue in jammed and not self.deadlocked and self._is_jammed():
+            budget = self.tightest()
             others = (each for each in jammed.values() if each is not self and each._is_jammed())
+            others = (each for each in others if each.tightest() is budget)
             stuck: dict[Room, int] = {each: least for each in others if (least := each._least_batch())} | {self: count}
             # A lone queue also waits for stores, since it is held up by nobody who is waiting in turn.
             passing = budget.held["queue"] + budget.held[UPLOAD] + budget.held["store"] * (len(stuck) == 1)

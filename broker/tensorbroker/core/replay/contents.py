@@ -1,5 +1,7 @@
 """What a replay table holds, and how that changes. An item's id is its number plus `first_id`."""
 
+from typing import NamedTuple
+
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.core.replay.episodes import Writers
 from tensorbroker.core.replay.rate_limiter import RateLimiter
@@ -20,6 +22,17 @@ _NO_ITEMS = Uniform(0, 0.0)
 _SELECTORS = (Uniform, Prioritized), (UniformWindows, PrioritizedWindows)
 
 
+class Skips(NamedTuple):
+    """The calls, since the last update that was applied, of which every item was skipped."""
+
+    calls: int
+    items: int
+    first: float
+    last: float
+    sender: Session
+    evicted: bool  # The latest named items that had been here.
+
+
 class Contents(Resource):
     """A storage and a selector, which only this class keeps in step. Both are allocated with the table's fields."""
 
@@ -36,6 +49,7 @@ class Contents(Resource):
         self.sampled = 0
         self.inserts, self.samples, self.updates = Meter(now), Meter(now), Meter(now)
         self.skipped_updates = 0
+        self.skips: Skips | None = None
         self.timeline = Timeline(now)
         if like := settings.pop("like", None):
             self._allocate(like)
@@ -98,7 +112,7 @@ class Contents(Resource):
         seed = [share["seed"], *(share["shard"] or ())] if "seed" in share else None
         slots, slot_bytes = dimensions(image_codec, share, selector.BYTES_PER_SLOT)
         size, what = slots * slot_bytes, f"{self}, with {slots:,} items of {slot_bytes:,} bytes,"
-        self.context.budget.require(size, what)
+        self.budget.require(size, what)
         try:
             storage = Storage(image_codec, slots, slot_bytes, share, self.account)
             self.selector = selector(slots, share["alpha"], seed)

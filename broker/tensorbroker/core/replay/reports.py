@@ -69,8 +69,10 @@ def stats(table: Contents, now: float) -> dict[str, Any]:
 def _ready_in(table: Contents, filling: float, now: float) -> float | None:
     """The seconds until `min_size` at the recent rate, for a table whose first item came `filling` seconds ago."""
     lacking = table.limiter.min_size - table.inserted
-    # The meter of a young table also counts the time before its first insert, and takes one burst for a high rate.
-    rate = table.inserts.total / max(filling, 1) if filling < _YOUNG else table.inserts.rate(now)
+    pause = table.writers.pauses.longest
+    # The meter looks back only a few seconds, which misleads for a young table, and for actors that insert seldom.
+    is_bursty = filling < _YOUNG or (pause > _YOUNG / 2 and table.writers.quiet(now) < 2 * pause)
+    rate = table.inserts.total / max(filling, 1) if is_bursty else table.inserts.rate(now)
     return lacking / rate if lacking > 0 and rate else None
 
 

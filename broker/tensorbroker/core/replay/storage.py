@@ -36,7 +36,9 @@ class Storage:
         self.codec, self.schema, self.slots, max_bytes = codec, codec.schema, slots, settings["max_bytes"]
         self.first = self.end = 0
         self.ring = Ring(codec.columns, slots)
-        self.images = ImageStore(codec, slots, min(max_bytes or 1 << 62, account.budget.limit) - slots * slot_bytes)
+        # Addresses are reserved whatever the quota, so that a journal's images find their places under a lower one.
+        reach = min(max_bytes or 1 << 62, account.budget.whole.limit) - slots * slot_bytes
+        self.images = ImageStore(codec, slots, min(reach, account.budget.limit - slots * slot_bytes), reach)
         self.episodes: Episodes | None = None
         if length := settings.get("length"):
             self.episodes = Episodes(slots, length, settings["stride"], settings["pad"], account)
@@ -142,11 +144,11 @@ class Storage:
             except LimitExceeded:  # A table that holds next to nothing may use the headroom too.
                 admission = self.images.admit(writer, columns, groups, first, min(own_room, budget.free))
         except LimitExceeded as error:
-            limit = f"max_bytes {max_bytes:,}" if own_room < budget.free else f"max_memory {budget.limit:,}"
+            limit = f"max_bytes {max_bytes:,}" if own_room < budget.free else budget.tightest(lambda each: each.free)
             raise LimitExceeded(f"{account.owner} has reached {limit}: {error}") from None
         if admission.first > first and room < own_room and not self._warned:
-            self._warned, size = True, f"{len(self):,}"
-            log.warning("%s has reached max_memory at %s items, and now evicts its oldest", account.owner, size)
+            self._warned, size, name = True, f"{len(self):,}", budget.tightest(lambda each: each.spare(10)).name
+            log.warning("%s has reached %s at %s items, and now evicts its oldest", account.owner, name, size)
         self.images.commit(writer, admission, columns, stop - 1, floor)
         account.charge(admission.growth)
         return admission.first

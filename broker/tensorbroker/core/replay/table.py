@@ -5,7 +5,7 @@ from typing import Any
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.core.replay import pages, reports
 from tensorbroker.core.replay.batch import Batch
-from tensorbroker.core.replay.contents import Contents
+from tensorbroker.core.replay.contents import Contents, Skips
 from tensorbroker.core.replay.storage import Rows, Storage
 from tensorbroker.core.resource import Outcome, Wait, declared
 from tensorbroker.images import codec
@@ -141,8 +141,7 @@ class Table(Contents):
             assert masses is not None
             self.selector.update(numbers, masses, highest)
             self.context.change_log.of(self).reprioritize(numbers, masses)
-        self.updates.add(len(numbers), now)
-        self.skipped_updates += count - len(numbers)
+        self._count_updates(request, ids, len(numbers), now)
         return Reply()
 
     def on_assign(self, request: Request, now: float) -> Outcome:
@@ -165,9 +164,18 @@ class Table(Contents):
                 numbers, columns = numbers[live], [column[live] for column in columns]
             storage.assign(numbers, by_field := dict(zip(fields, columns, strict=True)))
             self.context.change_log.of(self).assign(numbers, by_field)
-        self.updates.add(found, now)
-        self.skipped_updates += count - found
+        self._count_updates(request, ids, found, now)
         return Reply()
+
+    def _count_updates(self, request: Request, ids: Array, found: int, now: float) -> None:
+        self.updates.add(found, now)
+        self.skipped_updates += len(ids) - found
+        if found:
+            self.skips = None
+            return
+        calls, items, first = self.skips[:3] if self.skips else (0, 0, now)
+        evicted = bool(((ids >= self.first_id) & (ids < self.first_id + self.inserted)).any())
+        self.skips = Skips(calls + 1, items + len(ids), first, now, request.session, evicted)
 
     def _find(self, ids: Array) -> tuple[Array, Array]:
         """The numbers that some ids stand for, and which of those items are here."""
