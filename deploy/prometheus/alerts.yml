@@ -21,6 +21,19 @@ groups:
         annotations:
           summary: The broker {{ $labels.instance }} has restarted {{ $value }} times in half an hour.
 
+      - alert: TensorbrokerLostData
+        expr: tensorbroker_diagnosis{code="data_lost"} > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The broker {{ $labels.instance }} has restarted without its data. Give it a --data-dir that lasts.
+
+      - alert: TensorbrokerNamespaceAtQuota
+        expr: tensorbroker_namespace_bytes / tensorbroker_namespace_quota_bytes >= 0.9
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The namespace {{ $labels.namespace }} uses {{ $value | humanizePercentage }} of its quota.
+
       - alert: TensorbrokerAtLimit
         expr: tensorbroker_diagnosis{code=~"memory_full|limit_near|broker_saturated"} > 0
         for: 5m
@@ -32,6 +45,7 @@ groups:
         expr: >-
           tensorbroker_diagnosis{code=~"missing_name|no_windows|below_min_size|learner_starved|limiter_holds_actors|queue_full"} > 0
           or tensorbroker_diagnosis{code=~"weights_stale|actor_silent|upstream_unreachable"} > 0
+          or tensorbroker_diagnosis{code=~"learner_silent|consumer_stuck|never_read|updates_skipped"} > 0
         for: 10m
         labels: { severity: warning }
         annotations:

@@ -73,9 +73,12 @@ def test_the_diagnosis_is_on_top(brisk_broker, connect, namespace):
     def top():
         return invoke("--connect", brisk_broker.address, "--namespace", namespace).stdout.split("\n\n")[0]
 
+    assert "There is no namespace" in top()
+    client = connect(brisk_broker.address)
     until(lambda: top() == "Nothing is wrong.")
-    in_thread(connect(brisk_broker.address).replay("experiense").sample, 1)
+    in_thread(client.replay("experiense").sample, 1)
     until(lambda: re.search(f"^! {namespace}: .*experiense", top(), re.MULTILINE))
+    assert "Findings in other namespaces: " in invoke("--connect", brisk_broker.address, "--namespace", "x").stdout
 
 
 def test_clients_come_in_pages(stats, connect):

@@ -74,6 +74,36 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'tensorbroker_diagnosis{instance="a", code="data_lost"}', values: 0x5 1x5 }
+      - { series: 'tensorbroker_diagnosis{instance="b", code="data_lost"}', values: 0x11 }
+      - { series: 'tensorbroker_diagnosis{instance="b", code="learner_silent"}', values: 1x11 }
+      - { series: 'tensorbroker_namespace_bytes{namespace="full"}', values: 95x11 }
+      - { series: 'tensorbroker_namespace_quota_bytes{namespace="full"}', values: 100x11 }
+      - { series: 'tensorbroker_namespace_bytes{namespace="roomy"}', values: 95x11 }
+      - { series: 'tensorbroker_namespace_quota_bytes{namespace="roomy"}', values: 200x11 }
+      - { series: 'tensorbroker_namespace_bytes{namespace="free"}', values: 95x11 }
+    alert_rule_test:
+      - alertname: TensorbrokerLostData
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { instance: a, code: data_lost, severity: critical }
+            exp_annotations:
+              summary: The broker a has restarted without its data. Give it a --data-dir that lasts.
+      - alertname: TensorbrokerRunHeldUp
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { instance: b, code: learner_silent, severity: warning }
+            exp_annotations:
+              summary: A run on b reports learner_silent. `tensorbroker stats` says what to change.
+      - alertname: TensorbrokerNamespaceAtQuota
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { namespace: full, severity: warning }
+            exp_annotations:
+              summary: The namespace full uses 95% of its quota.
+
+  - interval: 1m
+    input_series:
       - { series: 'tensorbroker_departures_total{instance="a", reason="silent"}', values: 0x5 4x5 }
       - { series: 'tensorbroker_departures_total{instance="a", reason="disconnected"}', values: 0x5 4x5 }
       - { series: 'tensorbroker_departures_total{instance="b", reason="disconnected"}', values: 90x5 92x5 }

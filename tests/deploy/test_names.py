@@ -72,7 +72,10 @@ def unknown_series(rule, samples):
 
 @pytest.fixture(scope="module")
 def samples(tmp_path_factory):
-    with tb.serve(data_dir=tmp_path_factory.mktemp("data")) as broker, tb.connect(broker.address) as client:
+    with (
+        tb.serve(data_dir=tmp_path_factory.mktemp("data"), quotas={"*": "1GB"}) as broker,
+        tb.connect(broker.address) as client,
+    ):
         client.queue("q", capacity=1).put(1)
         with urllib.request.urlopen(f"{broker.http}/metrics") as response:
             text = response.read().decode()

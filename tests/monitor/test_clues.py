@@ -107,3 +107,112 @@ def test_a_starved_learner_is_told_what_its_actors_wait_for(run, awaited):
     run.wait(LEASE + 1)
     (message,) = messages(run)
     assert awaited in message.partition("Meanwhile a client has waited 31 s because ")[2]
+
+
+def beside_a_healthy_run(run, name="experience", namespace="cartpole"):
+    learner, actor = run.join(namespace=namespace), run.join(namespace=namespace)
+    run.create(actor, "replay", name, capacity=10)
+    run.insert(actor, name=name), run.sample(learner, name=name)
+
+
+@pytest.mark.parametrize(
+    ("namespace", "kind", "name", "clue"),
+    [
+        ("cartpole", "replay", "experiance", "Did you mean 'experience'?"),
+        ("cartpole", "replay", "Expereince", "Did you mean 'experience'?"),
+        ("cartpole", "queue", "experience", "did you mean client.replay()?"),
+        ("cartpol", "replay", "experience", "The one in namespace 'cartpole' is read"),
+    ],
+)
+def test_one_of_two_actors_fills_a_resource_that_nobody_reads(run, namespace, kind, name, clue):
+    beside_a_healthy_run(run)
+    run.create(stray := run.join("stray", namespace), kind, name, capacity=100)
+    for _ in run.seconds(LEASE // 3):
+        (run.insert if kind == "replay" else run.put)(stray, name=name)
+    run.wait(1)
+    (finding,) = run.stats()["diagnosis"]
+    assert (finding["code"], finding["namespace"], finding["name"]) == ("never_read", namespace, name)
+    assert clue in finding["message"] and "'stray'" in finding["message"]
+    run.sessions.dismiss(stray, run.now)
+    assert run.codes() == []
+
+
+def test_two_near_names_before_any_learner_has_come(run):
+    for name in "experience", "experiance":
+        run.create(actor := run.join(), "replay", name, capacity=10)
+        run.insert(actor, name=name), run.wait(1)
+    run.wait(LEASE)
+    (message,) = messages(run)
+    assert message.startswith("Nobody reads replay 'experiance'") and message.endswith("Did you mean 'experience'?")
+
+
+@pytest.mark.parametrize(
+    ("read", "namespace", "name"),
+    [
+        ("experience", "seed-1", "experience_eval"),
+        ("replay_train", "seed-1", "replay_valid"),
+        ("task-1", "seed-1", "task-2"),
+        ("experience", "seed-2", "experience"),
+    ],
+)
+def test_data_that_is_collected_under_a_name_of_its_own(run, read, namespace, name):
+    beside_a_healthy_run(run, read, "seed-1")
+    run.create(collector := run.join(namespace=namespace), "replay", name, capacity=10)
+    run.insert(collector, name=name), run.wait(2 * LEASE)
+    assert run.codes() == []
+
+
+@pytest.mark.parametrize(
+    ("published", "leases", "clue"),
+    [("policy", 1 / 3, "Did you mean 'policy'?"), ("net", 1, "It has weights 'net'."), (None, 1, "publish them.")],
+)
+def test_a_queue_whose_weights_name_nothing(run, published, leases, clue):
+    run.create(actor := run.join(), "queue", capacity=4, weights="polcy", max_lag=1)
+    if published:
+        run.publish(actor, published)
+    list(run.seconds(2 * LEASE))
+    run.put(actor)
+    list(run.seconds(round(leases * LEASE)))
+    run.wait(1)
+    (message,) = messages(run)
+    assert message.startswith("Queue 't' has weights='polcy', which nobody has published") and message.endswith(clue)
+    run.publish(actor, "polcy")
+    assert run.codes() == []
+
+
+def test_a_query_for_one_namespace_tells_of_the_others(run):
+    for seed in range(300):
+        run.engine.namespace(f"pong-seed{seed}").finished = True
+    run.sample(run.join(namespace="stalled")), run.join(namespace="starting")
+    run.wait(LEASE + 1)
+    for namespace, codes, elsewhere in (None, 1, 0), ("stalled", 1, 0), ("pong-seed1", 0, 1), ("starting", 0, 1):
+        stats = run.stats(namespace=namespace)
+        assert (len(stats["diagnosis"]), stats["elsewhere"]) == (codes, elsewhere)
+    (finding,) = run.stats(namespace="pong-sed299")["diagnosis"][:1]
+    assert (finding["code"], finding["namespace"]) == ("unknown_namespace", "pong-sed299")
+    assert "Did you mean 'pong-seed" in finding["message"]
+    assert run.stats(namespace="staled")["diagnosis"][0]["message"].endswith("Did you mean 'stalled'?")
+
+
+def test_a_full_queue_names_the_quota_that_holds_it():
+    run = Run(quotas={"n": 20_000})
+    run.create(actor := run.join(), "queue", capacity=99)
+    while not actor.open:
+        run.put(actor)
+    run.wait(LEASE)
+    quota, full = messages(run)
+    assert "of its quota of 20.0 kB" in quota and "of its quota of 20.0 kB" in full and "raise --quota" in full
+
+
+def test_a_client_of_an_earlier_run_shows_that_the_data_is_lost(run):
+    new, back = run.join(), run.join("survivor")
+    new.since = run.engine.context.new_origin(run.now + 1)
+    assert run.codes() == []
+    back.since = run.engine.context.tick_at(run.now - 5)
+    assert [(found["code"], found["namespace"]) for found in run.stats()["diagnosis"]] == [("data_lost", None)]
+    run.create(back, "replay", capacity=1)
+    run.wait(9 * LEASE)
+    (message,) = messages(run)
+    assert "lost whatever namespace 'n' held. It has 1 client from before: 'survivor'" in message
+    run.wait(LEASE + 1)
+    assert run.codes() == []

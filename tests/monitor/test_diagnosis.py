@@ -135,6 +135,74 @@ def test_an_actor_hangs_while_the_learner_goes_on(join, found):
     found("actor_silent", "'hung'", lambda: table.sample(1))
 
 
+@pytest.mark.parametrize("kind", ["replay", "queue"])
+def test_a_learner_sleeps_in_its_loop_while_nothing_holds_the_actors(join, found, kind):
+    settings = {"on_full": "drop_oldest"} if kind == "queue" else {}
+    written, read = (getattr(join(name=name), kind)("t", capacity=50, **settings) for name in ("actor", "sleeper"))
+
+    def act():
+        written.put(0) if kind == "queue" else written.insert(numbered(0, 1))
+
+    for _ in range(10):
+        act()
+    with read.batches(2) as batches:
+        next(batches), next(batches)
+        assert " ago" in found("consumer_stuck" if kind == "queue" else "learner_silent", "'sleeper'", act)["message"]
+
+
+def test_a_learner_updates_with_the_ids_of_another_table(join, found):
+    replay, other = (join().replay(name, capacity=8, alpha=0.5) for name in ("t", "other"))
+    replay.insert(numbered(0, 8)), other.insert(numbered(0, 8))
+    ids = other.sample(4).ids
+    found("updates_skipped", "not this table's", lambda: replay.update_priorities(ids, np.ones(4)))
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(("before", "after", "lost"), [(None, None, True), ("a", "b", True), ("a", "a", False)])
+def test_a_broker_restarts_under_its_clients(connect, namespace, vacant_address, tmp_path, before, after, lost):
+    client = connect(vacant_address)
+    replay = client.replay("t", capacity=8)
+    with tb.serve(bind=vacant_address, data_dir=before and tmp_path / before):
+        replay.insert(numbered(0, 3))
+        assert (len(replay), client.stats()["diagnosis"]) == (3, [])
+    with tb.serve(bind=vacant_address, data_dir=after and tmp_path / after):
+        assert (len(replay), codes(client, namespace)) == ((0, ["data_lost"]) if lost else (3, []))
+        client.reset()
+        assert client.stats()["diagnosis"] == []
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("setup", ["limiter", "no limiter", "block", "drop_oldest"])
+def test_a_learner_that_prefetches_and_evaluates_raises_one_alarm(setup):
+    """Each pause is a lease, and the last is a hang."""
+    lease, stop = 1.5, threading.Event()
+
+    def handle(client):
+        if "limiter" in setup:
+            return client.replay("t", capacity=100, **({"samples_per_insert": 1} if setup == "limiter" else {}))
+        return client.queue("t", capacity=16, on_full=setup)
+
+    def act():
+        with contextlib.suppress(tb.Finished), tb.connect(broker.address) as client:
+            while not stop.wait(0.002):
+                handle(client).insert(numbered(0, 20)) if "limiter" in setup else handle(client).put(0)
+
+    def watch(seconds):
+        end, seen = time.monotonic() + seconds, set()
+        until(lambda: seen.update(codes(learner, "default")) or time.monotonic() > end)
+        return seen
+
+    with tb.serve(lease=lease) as broker, tb.connect(broker.address) as learner:
+        actor, alarms = in_thread(act), []
+        with handle(learner).batches(4) as batches:
+            for pause in lease, lease, 2.6 * lease:
+                for _ in range(40):
+                    next(batches)
+                alarms.append(bool(watch(pause)))
+        stop.set(), learner.finish(), actor.result()
+    assert alarms == [True, False, True]
+
+
 def test_a_client_falls_silent(join, found, brisk_broker, namespace):
     join().store()["k"] = 1
     with Peer(brisk_broker.address, namespace) as frozen:

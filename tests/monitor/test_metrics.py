@@ -112,7 +112,7 @@ def test_hostile_names_are_quoted_in_findings():
 
 @pytest.mark.system
 def test_every_metric_has_a_sample_when_all_is_in_use(tmp_path):
-    with tb.serve(data_dir=tmp_path) as broker, tb.connect(broker.address) as client:
+    with tb.serve(data_dir=tmp_path, quotas={"*": "1GB"}) as broker, tb.connect(broker.address) as client:
         replay = client.replay("t", max_bytes=10_000, alpha=0.5, samples_per_insert=1)
         replay.insert(numbered(0, 2), [1, 2])
         replay.flush()

@@ -32,6 +32,7 @@ class Collector:
         self._engine, self._connection_log, self._broker, self._now = engine, connection_log, broker, now
         self._namespaces: dict[str, Figures] = {}
         self._diagnosis = Diagnosis(broker, self._namespaces)
+        self._in_use: set[str] = set()
         self._steps = self._take()
 
     def advance(self, now: float) -> bool:
@@ -45,7 +46,8 @@ class Collector:
         clients = [session for session in connection_log.present if is_shown(session.namespace)]
         departed = [gone for gone in reversed(connection_log.departed.values()) if is_shown(gone.namespace)]
         return {
-            "diagnosis": self._diagnosis.findings(wanted),
+            "diagnosis": self._diagnosis.findings(wanted, self._in_use),
+            "elsewhere": self._diagnosis.elsewhere(wanted),
             "broker": self._broker,
             "namespaces": {name: held for name, held in self._namespaces.items() if wanted in (None, name)},
             "clients": [self._client(session, now) for session in clients[query.page]],
@@ -61,9 +63,11 @@ class Collector:
                 sessions[session.namespace].append(session)
         for gone in self._connection_log.departed.values():
             departed[gone.namespace].append(gone)
+        self._in_use = set(sessions)
         namespaces = [each for each in self._engine.namespaces.values() if self._may_see(each.name)]
         for namespace in namespaces:
             yield from self._count(namespace, sessions[namespace.name])
+        self._diagnosis.note_restart(self._engine.context, sessions, self._now)
         for namespace in namespaces:
             name, lease = namespace.name, self._broker["lease"]
             context = RuleContext(namespace, self._namespaces[name], sessions[name], departed[name], lease, self._now)
@@ -72,8 +76,8 @@ class Collector:
     def _count(self, namespace: Namespace, sessions: list[Session]) -> Iterator[None]:
         held = self._namespaces[namespace.name] = {
             "finished": namespace.finished,
-            "bytes": sum(resource.account.bytes for resource in namespace.resources.values()),
-            "quota": None,
+            "bytes": namespace.bytes,
+            "quota": namespace.quota,
             "idle": None if namespace.last_used is None else self._now - namespace.last_used,
             "clients": len(sessions),
             "producers": sum(session.items_in.total > 0 for session in sessions),

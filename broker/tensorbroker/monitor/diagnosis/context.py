@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tensorbroker.core.namespace import Namespace
+from tensorbroker.core.wait_queues import Pauses, WaitStats
 from tensorbroker.monitor.connection_log import Departure, who
 from tensorbroker.monitor.resource_stats import Figures
 from tensorbroker.protocol import Session
+
+_ONE_OFF = 10  # A pause that came only once counts for at most so many leases, since it may have been a hang.
 
 
 class Finding(NamedTuple):
@@ -30,6 +33,16 @@ class RuleContext(NamedTuple):
     def is_stalled(self, side: Figures) -> bool:
         """A side that was never served gets longer, since the processes on the other side may still be starting."""
         return bool(side["stalled"] > (self.lease if side["idle"] is None else self.lease / 3))
+
+    def is_usual(self, seconds: float, pauses: Pauses, least: float) -> bool:
+        """Whether a pause is at most twice as long as the earlier ones, if those were longer than `least`."""
+        usual = max(pauses.second, min(pauses.longest, _ONE_OFF * self.lease))
+        return usual > least and seconds <= 2 * usual
+
+    def is_writing(self, writers: WaitStats, leases: float = 1) -> bool:
+        """Whether they have written within so many leases, or are in a usual pause."""
+        quiet, least = writers.quiet(self.now), leases * self.lease
+        return quiet <= least or (bool(writers.clients) and self.is_usual(quiet, writers.pauses, least))
 
     def is_producing(self, session: Session) -> bool:
         return session.items_in.last is not None and self.now - session.items_in.last < self.lease / 3

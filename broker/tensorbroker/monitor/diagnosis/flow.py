@@ -3,18 +3,23 @@
 from collections.abc import Iterator
 
 from tensorbroker._errors import quote
+from tensorbroker.core.queue.queue import Queue
+from tensorbroker.core.replay.table import Table
 from tensorbroker.core.weights import Weights
+from tensorbroker.monitor.diagnosis import learners
 from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, last, name_clients, several, size
 from tensorbroker.monitor.resource_stats import Figures, lag_of
 from tensorbroker.protocol.steps import are_all_short, why_no_window
 
 _LONGEST_WARM_UP = 120  # A table that needs more leases than this to reach min_size is reported.
+_NO_INSERT = 0.4  # A warm-up has stopped after so many leases without an insert.
 _STALE = 2  # Weights are stale after so many leases.
 _OVERDUE = 10  # A version is overdue after so many times the mean interval between publishes.
 
 
-def table(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
-    read, write = figures["blocked"]["read"], figures["blocked"]["write"]
+def table(context: RuleContext, table: Table, figures: Figures) -> Iterator[Finding]:
+    name, read, write = table.name, figures["blocked"]["read"], figures["blocked"]["write"]
+    yield from learners.skipping(context, table)
     if _lacks_windows(context, figures):
         yield Finding(
             "no_windows",
@@ -22,24 +27,24 @@ def table(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding
             f"{why_no_window(figures['windows'], figures['evictions'] > 0)}.",
         )
     elif figures["inserts"] < figures["min_size"]:
-        if context.is_stalled(read) and (trouble := _warm_up(context, figures)):
+        if trouble := _warm_up(context, table, figures):
             remedy = ", or lower min_size" if figures["min_size"] > 1 else ""
             yield Finding(
                 "below_min_size",
                 f"Replay {quote(name)} holds {figures['size']:,} of min_size {figures['min_size']:,}, and its learner "
                 f"has waited {duration(read['stalled'])}; {trouble}{remedy}.",
             )
-    elif figures["balance"] is None:
-        return
     # With a balance of 0 or more, it is another shard that lacks the items.
-    elif figures["balance"] < 0 and _is_starved(context, figures):
+    elif (figures["balance"] or 0) < 0 and _is_starved(context, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: replay {quote(name)} has served no sample for {duration(read['stalled'])}. "
             f"{_limiter(figures, 'ahead of')}; {last(write, 'insert')}. Check that the actors are running, add "
             "actors, or raise samples_per_insert.",
         )
-    elif context.is_stalled(write):
+    elif figures["balance"] is None or not context.is_stalled(write):
+        yield from learners.silent(context, table)
+    elif not learners.is_pausing(context, table):
         yield Finding(
             "limiter_holds_actors",
             f"Actors are held by the rate limiter: replay {quote(name)} has taken no insert for "
@@ -48,17 +53,20 @@ def table(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding
         )
 
 
-def queue(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
-    read, write = figures["blocked"]["read"], figures["blocked"]["write"]
+def queue(context: RuleContext, queue: Queue, figures: Figures) -> Iterator[Finding]:
+    name, read, write = queue.name, figures["blocked"]["read"], figures["blocked"]["write"]
+    yield from (stuck := list(learners.stuck(context, queue, figures)))
     if _is_starved(context, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: queue {quote(name)} has delivered nothing for {duration(read['stalled'])}. "
             f"It has {several(figures['size'] - figures['leased'], 'item')} ready and {figures['leased']:,} leased; "
-            f"{last(write, 'put')}. {_feeding(context, figures)}",
+            f"{last(write, 'put')}. {_feeding(context, queue, figures)}",
         )
-    if context.is_stalled(write):
-        limit, usage = _fullness(figures)
+    if not context.is_stalled(write):
+        yield from () if stuck else learners.silent(context, queue)
+    elif not learners.is_pausing(context, queue):
+        limit, usage = _fullness(queue, figures)
         yield Finding(
             "queue_full",
             f"Actors are held by a full queue: queue {quote(name)} has taken no put for {duration(write['stalled'])}. "
@@ -83,14 +91,21 @@ def _lacks_windows(context: RuleContext, figures: Figures) -> bool:
     return is_stalled and figures["inserts"] >= figures["min_size"]
 
 
-def _warm_up(context: RuleContext, figures: Figures) -> str | None:
+def _warm_up(context: RuleContext, table: Table, figures: Figures) -> str | None:
     """Why a table will not reach `min_size`, if it will not."""
-    write, rate = figures["blocked"]["write"], figures["insert_rate"]
-    if write["idle"] is None or write["idle"] > context.lease:
+    read, write = figures["blocked"]["read"], figures["blocked"]["write"]
+    if write["idle"] is None:
+        has_stopped = context.is_stalled(read)
+    else:
+        has_stopped = read["stalled"] > context.lease / 10 and not context.is_writing(table.writers, _NO_INSERT)
+    if has_stopped:
         return f"{last(write, 'insert')}. Check that the actors are running and insert into this table"
-    remaining = (figures["min_size"] - figures["inserts"]) / rate if rate else 0
+    if not context.is_stalled(read):
+        return None
+    remaining = figures["ready_in"] or 0
     # The rate is reliable only once the table is a lease old.
     if remaining > _LONGEST_WARM_UP * context.lease and figures["oldest_age"] > context.lease:
+        rate = (figures["min_size"] - figures["inserts"]) / remaining
         return f"at {rate:,.1f} inserts a second it needs {duration(remaining)} more. Add actors"
     return None
 
@@ -102,26 +117,37 @@ def _limiter(figures: Figures, side: str) -> str:
     )
 
 
-def _feeding(context: RuleContext, figures: Figures) -> str:
+def _feeding(context: RuleContext, queue: Queue, figures: Figures) -> str:
     idle, stale = figures["blocked"]["write"]["idle"], figures["dropped"]["stale"]
     if stale and idle is not None and idle < context.lease / 3:
         return f"It has dropped {several(stale, 'item')} as stale: have the actors load new weights, or raise max_lag."
+    since = queue.items.held_since
+    if holders := sorted(
+        (each for each in since if context.now - since[each] > context.lease / 3), key=since.__getitem__
+    ):
+        return f"Check on the consumers that hold items and have acknowledged none lately: {name_clients(holders)}."
     return "Check that the actors are running, add actors, or ask for a smaller batch."
 
 
-def _fullness(figures: Figures) -> tuple[str, str]:
+def _fullness(queue: Queue, figures: Figures) -> tuple[str, str]:
     """The limit that a full queue has met, and its usage."""
     if figures["capacity"] is not None and figures["size"] >= figures["capacity"]:
         return "capacity", f"{figures['size']:,} of capacity {figures['capacity']:,}"
     held = f"{several(figures['size'], 'item')} in {size(figures['payload_bytes'])}"
+    budget = queue.budget.tightest(lambda each: each.spare(20))
+    if budget is budget.whole:
+        flag, lack = "--max-memory", "the broker has no memory for more"
+    else:
+        flag, lack = "--quota", f"its namespace has {size(budget.used)} of its quota of {size(budget.limit)}"
     if figures["max_bytes"] is None:
-        return "--max-memory", f"{held}, and the broker has no memory for more"
-    return "max_bytes or --max-memory", f"{held} of max_bytes {size(figures['max_bytes'])}"
+        return flag, f"{held}, and {lack}"
+    return f"max_bytes or {flag}", f"{held} of max_bytes {size(figures['max_bytes'])}"
 
 
-def weights(context: RuleContext, name: str, figures: Figures) -> Iterator[Finding]:
+def weights(context: RuleContext, weights: Weights, figures: Figures) -> Iterator[Finding]:
     """Only clients that produce data count: an evaluator may keep one version for as long as it likes."""
-    overdue, lagging = _is_overdue(context, figures), figures["lag_seconds"] > _STALE * context.lease
+    name = weights.name
+    overdue, lagging = _is_overdue(context, weights, figures), figures["lag_seconds"] > _STALE * context.lease
     if not (overdue or lagging):
         return
     actors = [session for session in context.sessions if name in session.loaded and context.is_producing(session)]
@@ -133,7 +159,7 @@ def weights(context: RuleContext, name: str, figures: Figures) -> Iterator[Findi
             f"old, with {users}. One used to come every {duration(figures['publish_interval'])}. Check that the "
             "learner is running, and still publishes.",
         )
-    lags = {session: lag_of(session, context.namespace.find(Weights, name), name, context.now) for session in actors}
+    lags = {session: lag_of(session, weights, name, context.now) for session in actors}
     behind = [session for session, lag in lags.items() if lag.lag > 1 and lag.lag_seconds > _STALE * context.lease]
     if behind:
         behind.sort(key=lambda session: -lags[session].lag_seconds)
@@ -146,8 +172,8 @@ def weights(context: RuleContext, name: str, figures: Figures) -> Iterator[Findi
         )
 
 
-def _is_overdue(context: RuleContext, figures: Figures) -> bool:
+def _is_overdue(context: RuleContext, weights: Weights, figures: Figures) -> bool:
     """Weights that were published once or twice may be meant to stay, as a frozen teacher's are."""
-    if figures["publishes"] < 3:
+    if figures["publishes"] < 3 or context.is_writing(weights.writers, _STALE):
         return False
-    return bool(figures["version_age"] > max(_STALE * context.lease, _OVERDUE * figures["publish_interval"]))
+    return bool(figures["version_age"] > _OVERDUE * figures["publish_interval"])

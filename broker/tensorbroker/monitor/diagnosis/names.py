@@ -1,19 +1,26 @@
-"""Waits on a name that nobody has created or written to, and the name that was probably meant."""
+"""Names that nobody has created, written to or read, and the name that was probably meant."""
 
+import bisect
 import difflib
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator
 
 from tensorbroker._errors import quote
+from tensorbroker.core.resource import Resource
 from tensorbroker.core.store import Store
-from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration
+from tensorbroker.monitor.diagnosis.context import Finding, RuleContext, duration, name_clients, several
 from tensorbroker.monitor.resource_stats import Figures
 
 _SEARCHES, _CANDIDATES, _CHARACTERS = 20, 100, 40  # These bound the loop's time in difflib.
+_GLANCES = 200
 _INDEX = re.compile(r"\d+|(?<![a-zA-Z])[a-zA-Z](?![a-zA-Z])")
 _SIBLINGS = {"replay": "queue", "queue": "replay"}
 _SIDES = {"read": "readers", "write": "writers"}
+_ABSENT = dict.fromkeys(("below_min_size", "learner_starved"), "write") | dict.fromkeys(
+    ("no_windows", "limiter_holds_actors", "queue_full", "learner_silent"), "read"
+)
 
 
 class NameSearch:
@@ -22,6 +29,7 @@ class NameSearch:
     def __init__(self, namespaces: dict[str, Figures]) -> None:
         self._namespaces = namespaces
         self._searches = 0
+        self._glances = self._comparisons = 0  # `unread` looks at healthy resources too, so it has budgets of its own.
 
     def uncreated(self, context: RuleContext, missing: Figures) -> Iterator[Finding]:
         kind, name, stalled = missing["kind"], missing["name"], missing["stalled"]
@@ -69,9 +77,71 @@ class NameSearch:
                     f"has set in namespace {quote(context.namespace.name)}. Did you mean {quote(near)}?",
                 )
 
+    def unpublished(self, context: RuleContext, queue: Resource) -> Iterator[Finding]:
+        """A queue whose `weights` have no version takes no item for stale."""
+        name, age = queue.settings["weights"], context.now - queue.writers.first
+        if name is None or context.namespace.versions.get(name) or age <= context.lease / 3 or not queue.users:
+            return
+        published = [other for other, version in context.namespace.versions.items() if version]
+        near = _nearest(name, published) if self._may_search() else None
+        if near or age > context.lease:
+            advice = f"It has weights {quote(published[0])}." if published else "Have the learner publish them."
+            yield Finding(
+                "missing_name",
+                f"Queue {quote(queue.name)} has weights={quote(name)}, which nobody has published in namespace "
+                f"{quote(context.namespace.name)}, so no item is ever dropped as stale. "
+                + (f"Did you mean {quote(near)}?" if near else advice),
+            )
+
+    def unread(self, context: RuleContext, resource: Resource, figures: Figures) -> Iterator[Finding]:
+        """Data may be collected for later, so a resource that nobody reads is a finding only beside a near name."""
+        writers = resource.writers
+        age = context.now - writers.first
+        if not (writers.clients and age > context.lease / 3 and _lacks(figures, "read")):
+            return
+        self._glances += 1
+        if self._glances <= _GLANCES and (hint := self._meant(context, resource, figures, age)):
+            clients = sorted(writers.clients, key=lambda session: session.joined)
+            yield Finding(
+                "never_read",
+                f"Nobody reads {resource}, which {several(len(clients), 'client')} began to fill {duration(age)} ago: "
+                f"{name_clients(clients)}. {hint}",
+            )
+
+    def _meant(self, context: RuleContext, resource: Resource, figures: Figures, age: float) -> str | None:
+        """One that has readers and no writers is left to `_twin`, since it stalls."""
+        kind, name = resource.kind, resource.name
+
+        def is_run(other: Figures | None) -> bool:
+            return other is not None and not (_lacks(other, "read") or _lacks(other, "write"))
+
+        def is_original(other: Figures) -> bool:
+            """Before any learner has come, the slip is taken to be the one with fewer writers, or else the later."""
+            return age > context.lease and (other["writers"], other["age"]) > (figures["writers"], figures["age"])
+
+        some = itertools.islice(context.figures[kind].items(), _CANDIDATES)
+        if near := self._slip(name, (other for other, held in some if is_run(held) or is_original(held))):
+            return f"Did you mean {quote(near)}?"
+        if is_run(context.figures[_SIBLINGS[kind]].get(name)):
+            return f"A {_SIBLINGS[kind]} of that name is read: did you mean client.{_SIBLINGS[kind]}()?"
+        some = itertools.islice(self._namespaces.items(), _CANDIDATES)
+        if near := self._slip(context.namespace.name, (home for home, held in some if is_run(held[kind].get(name)))):
+            return f"The one in namespace {quote(near)} is read: did you mean to connect to that namespace?"
+        return None
+
+    def _slip(self, name: str, others: Iterable[str]) -> str | None:
+        """A name that is a key or two away. One with a word added, as "experience_eval", is meant to be another."""
+        family = _INDEX.sub("0", name)
+        close = [other for other in others if abs(len(other) - len(name)) <= 1 and _INDEX.sub("0", other) != family]
+        self._comparisons += bool(close)
+        if self._comparisons > _SEARCHES:
+            return None
+        return _nearest(name, (other for other in close if _is_slip(name.lower(), other.lower())), cutoff=0.7)
+
     def explained(self, context: RuleContext, finding: Finding, kind: str, name: str, figures: Figures) -> Finding:
         """Adds to a stalled table's or queue's finding where its other side may be."""
-        absent = "write" if finding.code in ("below_min_size", "learner_starved") else "read"
+        if (absent := _ABSENT.get(finding.code)) is None:
+            return finding
         clue = self._may_search() and (self._twin(context, kind, name, figures, absent) or _other_wait(context))
         return finding._replace(message=f"{finding.message} {clue}") if clue else finding
 
@@ -119,6 +189,24 @@ class NameSearch:
     def _may_search(self) -> bool:
         self._searches += 1
         return self._searches <= _SEARCHES
+
+
+def unknown(wanted: str, namespaces: Iterable[str]) -> Finding:
+    """Someone has asked for the stats of a namespace that is not there. Here a numbered sibling is worth naming."""
+    known = sorted(namespaces)
+    start = max(min(bisect.bisect(known, wanted) - _CANDIDATES // 2, len(known) - _CANDIDATES), 0)
+    candidates = {other[-_CHARACTERS:].lower(): other for other in known[start : start + _CANDIDATES]}
+    found = difflib.get_close_matches(wanted[-_CHARACTERS:].lower(), candidates, n=1)
+    hint = f"Did you mean {quote(candidates[found[0]])}?" if found else "Check the name, or start its run."
+    message = f"There is no namespace {quote(wanted)}: it holds nothing, and no client is connected to it. {hint}"
+    return Finding("unknown_namespace", message, wanted)
+
+
+def _is_slip(name: str, other: str) -> bool:
+    """Whether all that differs lies within two characters."""
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, name, other)))
+    ends = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, name[same:][::-1], other[same:][::-1])))
+    return max(len(name), len(other)) - same - ends <= 2
 
 
 def _other_wait(context: RuleContext) -> str | None:

@@ -1,4 +1,4 @@
-"""Findings about the broker itself."""
+"""Findings about the broker itself, and about a namespace's share of it."""
 
 from collections.abc import Iterator
 
@@ -33,6 +33,17 @@ def findings(broker: Figures, namespaces: dict[str, Figures]) -> Iterator[Findin
             f"The broker's core is saturated: its loop is busy {loop['busy']:.0%} of the time, for "
             f"{several(broker['clients'], 'client')}, and a turn takes up to {loop['max_latency'] * 1000:,.0f} ms. "
             "Send fewer and larger batches, give the broker a core of its own, or shard tables over several brokers.",
+        )
+
+
+def quota(name: str, figures: Figures) -> Iterator[Finding]:
+    if figures["quota"] is not None and figures["bytes"] >= _NEARLY * figures["quota"]:
+        state = "is over its quota" if figures["bytes"] > figures["quota"] else "is nearly full"
+        yield Finding(
+            "quota_full",
+            f"The namespace {state}: {size(figures['bytes'])} of its quota of {size(figures['quota'])} is in use"
+            f"{_largest({name: figures})}. At the quota, puts wait and other writes fail. Raise --quota, lower "
+            "capacities, or delete what is done with.",
         )
 
 
