@@ -78,6 +78,7 @@ RESOURCES = {
         _figure("publishes/s", "publish_rate", number, 2),
         _figure("age", "version_age", duration, 4),
         _figure("subscribers", "subscribers", count, 3),
+        GridColumn("deltas saved", lambda row: size(row["saved_bytes"]) if row.get("saved_bytes") else "", 6),
         GridColumn("greatest lag", _lag, 1),
     ],
     "store": [
@@ -103,9 +104,12 @@ _WHERE = [
     GridColumn("pid", lambda row: str(row["pid"]), 9),
 ]
 
+_KEY = GridColumn("key", lambda row: row.get("key") or "", 6, words=True)  # An older broker names no keys.
+
 CLIENTS = [
     _words("client", "name"),
     *_WHERE,
+    _KEY,
     GridColumn("via", lambda row: f"relay on {row['relay']}" if row["relay"] else row["transport"], 7, words=True),
     _figure("in/s", "items_in_rate", number),
     _figure("out/s", "items_out_rate", number),
@@ -118,6 +122,7 @@ CLIENTS = [
 DEPARTED = [
     _words("left", "name"),
     *_WHERE,
+    _KEY,
     GridColumn("why", lambda row: f"crashed: {row['error']}" if row.get("error") else row["reason"], words=True),
     _figure("ago", "seconds_ago", duration, 1),
     _figure("stayed", "connected_seconds", duration, 4),
