@@ -28,6 +28,9 @@ class RemovalLog:
         del self._ticks[oldest := next(iter(self._ticks))]
         return oldest
 
+    def entries(self) -> list[tuple[Removal, int]]:
+        return list(self._ticks.items())
+
     def latest(self, namespace: str, kind: str, name: str) -> int:
         """When a resource was last removed, or 0."""
         return max(self._ticks.get(Removal(namespace, *which), 0) for which in ((kind, name), (None, "")))

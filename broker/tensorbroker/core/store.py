@@ -9,6 +9,7 @@ from tensorbroker.core.chained_dict import ChainedDict
 from tensorbroker.core.chores import STEP
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.core.resource import Outcome, Resource, Scope, Steps, Wait, declared
+from tensorbroker.core.watcher import Watched
 from tensorbroker.protocol import ABSENT, Meter, Reply, Request, RequestEvent, Settings, list_of, listing
 from tensorbroker.wire import CHUNK, SMALL, Header, Value
 from tensorbroker.wire.codec import Flat, decode
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     live: bool = False  # The value is a shared buffer, which clients change in place.
 
 
-class Store(Resource):
+class Store(Resource, Watched):
     """The entries by key, and the last revision that was given out."""
 
     kind = "store"
@@ -32,7 +33,7 @@ class Store(Resource):
     def __init__(self, name: str, settings: Settings, namespace: Scope, now: float) -> None:
         super().__init__(name, settings, namespace, now)
         self.entries = ChainedDict[str, Entry]()
-        self._revision = self.origin
+        self.revision = self.origin
         self._salt = hash((namespace.name, name))  # This keeps the same keys of other stores on other counters.
         self._awaited: list[str] = []  # These keys were just set, and parked requests wait for them.
         self._reads, self._writes = Meter(now), Meter(now)
@@ -42,7 +43,7 @@ class Store(Resource):
         return ((index, key, self.entries[key].value) for index, key in keys)
 
     def restore(self, entries: Mapping[EntryKey, Stored], now: float) -> None:
-        self._revision = self.context.new_origin(now)
+        self.revision = self.context.new_origin(now)
         values = {str(key): value for key, (_, (value,)) in entries.items()}
         self._put(values, sum(map(self._footprint, values, values.values())), now)
         self._writes = Meter(now)
@@ -132,6 +133,8 @@ class Store(Resource):
         if key is None:
             self._clear(now)
         else:
+            for watcher in self.watchers:
+                watcher.before_replace([key])
             self.account.charge(-self._footprint(key, self.entries.pop(key).value))
             self._writes.add(1, now)
             self.context.counters.bump(self._salt, [key])
@@ -175,10 +178,12 @@ class Store(Resource):
 
     def _put(self, values: dict[str, Value], growth: int, now: float, *, live: bool = False) -> None:
         self.occupy()
+        for watcher in self.watchers:
+            watcher.before_replace(values)
         entries, change_log = self.entries, self.context.change_log
-        for revision, (key, value) in enumerate(values.items(), self._revision + 1):
+        for revision, (key, value) in enumerate(values.items(), self.revision + 1):
             entries[key] = _new(Entry, (value, revision, live))
-        self._revision += len(values)
+        self.revision += len(values)
         self.context.counters.bump(self._salt, values)
         if change_log.keeps_values and not live:
             for key, value in values.items():

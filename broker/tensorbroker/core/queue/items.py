@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from tensorbroker.core.blocks import Blocks
 from tensorbroker.core.chores import Chores
 from tensorbroker.core.queue.runs import Consumer, Run
+from tensorbroker.core.watcher import Watched
 from tensorbroker.protocol import Session
 
 _INDEX_BYTES = 240  # An item may have a version, and so a dict, of its own.
 
 
-class Items:
+class Items(Watched):
     """The items that are not yet acknowledged, in runs. Each run is either ready, or held by one consumer."""
 
     def __init__(self, blocks: Blocks, *, by_version: bool) -> None:
@@ -47,6 +48,8 @@ class Items:
         first = run.cut(most)
         self.runs[first.id], self.runs[run.id] = first, run
         self._blocks.split(first, run)
+        for watcher in self.watchers:
+            watcher.after_cut(first, run)
         return first
 
     def grant(self, count: int, consumer: Consumer) -> list[Run]:
@@ -68,6 +71,8 @@ class Items:
 
     def remove(self, run: Run) -> None:
         del self.runs[run.id]
+        for watcher in self.watchers:
+            watcher.after_remove(run)
         self.count -= run.count
         self.payload -= run.count * run.size
         if run.holder is None:

@@ -143,7 +143,11 @@ class Contents(Resource):
         if storage.first > first:
             self.selector.evict(first, storage.first, storage.end)
         self.selector.add(start, storage.end, masses, highest)
-        return self.selector.complete(starts) if starts is not None and len(starts) else None
+        defaulted = self.selector.complete(starts) if starts is not None and len(starts) else None
+        if defaulted is not None:
+            for watcher in storage.watchers:
+                watcher.after_default(defaulted)
+        return defaulted
 
     def evict(self, first: int) -> None:
         """Evicts the items before this one."""

@@ -17,7 +17,15 @@ _MOST_ROWS, _MOST_IMAGES = 1 << 18, 1 << 16  # A page of more, however small the
 
 
 def page(storage: Storage, selector: Selector, first_id: int, start: int, stop: int, size: int) -> Reply:
-    """The first of items `start` to `stop`, which must be there: at least one, and about `size` bytes at most."""
+    """The first of items `start` to `stop`, which must be there, and as many as `fitting` allows."""
+    numbers = np.arange(start, stop := start + fitting(storage, start, stop, size))
+    (columns, images), priorities = storage.export(start, stop), selector.priorities_of(numbers)
+    arrays = [numbers + first_id, *([] if priorities is None else [priorities]), *columns, *chain(*images)]
+    return Reply({"count": len(numbers), "next": stop, "sections": section_sizes(images)}, [value_of(arrays)])
+
+
+def fitting(storage: Storage, start: int, stop: int, size: int) -> int:
+    """How many of items `start` to `stop` make a page: at least one, and about `size` bytes at most."""
     count = min(stop - start, _MOST_ROWS, size * len(storage) // (storage.stored_bytes + 16 * len(storage)))
     if groups := storage.codec.groups:
         count = min(
@@ -27,7 +35,4 @@ def page(storage: Storage, selector: Selector, first_id: int, start: int, stop: 
             count > 1 and storage.packed_bytes(np.arange(start, start + count) % storage.slots, images=True) > 2 * size
         ):
             count //= 2
-    numbers = np.arange(start, stop := start + max(count, 1))
-    (columns, images), priorities = storage.export(start, stop), selector.priorities_of(numbers)
-    arrays = [numbers + first_id, *([] if priorities is None else [priorities]), *columns, *chain(*images)]
-    return Reply({"count": len(numbers), "next": stop, "sections": section_sizes(images)}, [value_of(arrays)])
+    return max(count, 1)

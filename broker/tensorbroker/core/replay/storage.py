@@ -9,6 +9,7 @@ from tensorbroker._errors import Invalid, LimitExceeded, log
 from tensorbroker.core.budget import Account
 from tensorbroker.core.replay.episodes import Episodes, Writers
 from tensorbroker.core.replay.ring import Ring
+from tensorbroker.core.watcher import Watched
 from tensorbroker.images.arena import Arena, lengths_of
 from tensorbroker.images.codec import ImageCodec, Images
 from tensorbroker.images.store import ImageStore
@@ -26,7 +27,7 @@ class Rows(NamedTuple):
     groups: Sequence[Images] = ()
 
 
-class Storage:
+class Storage(Watched):
     """Items `first` to `end`, numbered as they came: their columns in a ring, and their images in pages.
 
     The caller charges `slots * slot_bytes` to the account. The storage charges what the rest grows by.
@@ -74,6 +75,8 @@ class Storage:
                 columns = [column[first - start :] for column in columns]
                 groups = self.images.used_by(columns, groups)
             first = max(first, self._store_images(writer, columns, groups, min(first, start), stop, floor))
+        for watcher in self.watchers:
+            watcher.before_evict(first)
         self.ring.write(stop - len(columns[0]), columns)
         self.first, self.end = first, stop
         if episodes is None or runs is None:
@@ -82,6 +85,8 @@ class Storage:
 
     def assign(self, numbers: Array, columns: dict[int, Array]) -> None:
         """Overwrites some fields, by their indices, of items that are here."""
+        for watcher in self.watchers:
+            watcher.before_assign(numbers, columns)
         for field, column in columns.items():
             self.ring.assign(field, numbers % self.slots, column)
         self.assigned.update(columns)
@@ -149,6 +154,8 @@ class Storage:
         if admission.first > first and room < own_room and not self._warned:
             self._warned, size, name = True, f"{len(self):,}", budget.tightest(lambda each: each.spare(10)).name
             log.warning("%s has reached %s at %s items, and now evicts its oldest", account.owner, name, size)
+        for watcher in self.watchers:
+            watcher.before_evict(admission.first)
         self.images.commit(writer, admission, columns, stop - 1, floor)
         account.charge(admission.growth)
         return admission.first

@@ -138,7 +138,9 @@ class Table(Contents):
             highest = float(priorities.max(initial=0))
         if len(numbers):
             masses = self.selector.masses_for(priorities, len(numbers))
-            assert masses is not None
+            assert masses is not None and self.storage is not None
+            for watcher in self.storage.watchers:
+                watcher.before_update(numbers)
             self.selector.update(numbers, masses, highest)
             self.context.change_log.of(self).reprioritize(numbers, masses)
         self._count_updates(request, ids, len(numbers), now)
