@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorbroker.core.replay.contents import Contents
 from tensorbroker.core.replay.selectors import Selector
 from tensorbroker.core.replay.storage import Storage
-from tensorbroker.core.resource import Resource, Steps
+from tensorbroker.core.resource import Steps
 from tensorbroker.images.codec import Images, section_sizes
 from tensorbroker.protocol import Reply, Session
 from tensorbroker.protocol.steps import sample_columns
@@ -26,7 +27,7 @@ _RAGGED_COST = 6  # A byte of a ragged field takes about so many times as long t
 
 class Batch:
     def __init__(
-        self, table: Resource, storage: Storage, first_id: int, info: tuple[Column, ...], count: int, **result: Any
+        self, table: Contents, storage: Storage, first_id: int, info: tuple[Column, ...], count: int, **result: Any
     ) -> None:
         """Raises if the batch would be too large, before anything is drawn. Ragged fields count at their mean size."""
         self._table, self._storage, self._first_id, self._info, self._count = table, storage, first_id, info, count
@@ -102,6 +103,8 @@ class Batch:
         oldest = storage.first % storage.slots
         ids: Array = slots + (self._first_id + storage.first - oldest)
         np.add(ids, storage.slots, out=ids, where=slots < oldest)
+        if leaps := self._table.leaps:
+            ids += leaps.shifts_of(ids - self._first_id)
         return ids
 
     def _slots(self, starts: Array) -> tuple[Array, list[Array]]:

@@ -1,9 +1,10 @@
-"""What a replay table holds, and how that changes. An item's id is its number plus `first_id`."""
+"""What a replay table holds, and how that changes. An item's id is its number plus `first_id` and any leap."""
 
 from typing import NamedTuple
 
 from tensorbroker._errors import Invalid, LimitExceeded, quote
 from tensorbroker.core.replay.episodes import Writers
+from tensorbroker.core.replay.leaps import Leaps
 from tensorbroker.core.replay.rate_limiter import RateLimiter
 from tensorbroker.core.replay.selectors import Selector, Uniform
 from tensorbroker.core.replay.selectors.prioritized import Prioritized
@@ -46,6 +47,7 @@ class Contents(Resource):
         self.storage: Storage | None = None
         self.selector: Selector = _NO_ITEMS
         self._staging = Staging(())
+        self.leaps = Leaps()
         self.sampled = 0
         self.inserts, self.samples, self.updates = Meter(now), Meter(now), Meter(now)
         self.skipped_updates = 0
@@ -89,7 +91,8 @@ class Contents(Resource):
             self.storage.images.writers.pop(session, None)
 
     def close(self) -> None:
-        self.context.skip_origins(self.origin + self.inserted)  # The table may have filled faster than the clock ticks.
+        # The table may have filled faster than the clock ticks.
+        self.context.skip_origins(self.origin + self.inserted + self.leaps.shift)
         self.context.chores.dispose({0: (self.storage, self.selector)}, lambda _: 1 << 20)
         self.storage, self.selector, self._staging = None, _NO_ITEMS, Staging(())
 

@@ -7,6 +7,7 @@ from itertools import chain
 
 import numpy as np
 
+from tensorbroker.core.replay.leaps import Leaps
 from tensorbroker.core.replay.selectors import Selector
 from tensorbroker.core.replay.storage import Storage, value_of
 from tensorbroker.images.codec import section_sizes
@@ -16,11 +17,12 @@ LARGEST_PAGE = 16 << 20
 _MOST_ROWS, _MOST_IMAGES = 1 << 18, 1 << 16  # A page of more, however small they are, would hold up the loop.
 
 
-def page(storage: Storage, selector: Selector, first_id: int, start: int, stop: int, size: int) -> Reply:
+def page(storage: Storage, selector: Selector, first_id: int, leaps: Leaps, start: int, stop: int, size: int) -> Reply:
     """The first of items `start` to `stop`, which must be there, and as many as `fitting` allows."""
     numbers = np.arange(start, stop := start + fitting(storage, start, stop, size))
     (columns, images), priorities = storage.export(start, stop), selector.priorities_of(numbers)
-    arrays = [numbers + first_id, *([] if priorities is None else [priorities]), *columns, *chain(*images)]
+    ids = numbers + first_id + (leaps.shifts_of(numbers) if leaps else 0)
+    arrays = [ids, *([] if priorities is None else [priorities]), *columns, *chain(*images)]
     return Reply({"count": len(numbers), "next": stop, "sections": section_sizes(images)}, [value_of(arrays)])
 
 

@@ -181,7 +181,7 @@ class Table(Contents):
 
     def _find(self, ids: Array) -> tuple[Array, Array]:
         """The numbers that some ids stand for, and which of those items are here."""
-        numbers = ids - self.first_id
+        numbers = self.leaps.undo(ids - self.first_id) if self.leaps else ids - self.first_id
         return numbers, (numbers >= self.inserted - self.size) & (numbers < self.inserted)
 
     def on_scan(self, request: Request, now: float) -> Outcome:
@@ -199,7 +199,7 @@ class Table(Contents):
         start = max(start, self.inserted - self.size)
         stop, reply = min(stop, start + count, self.inserted), Reply({"count": 0})
         if self.storage is not None and start < stop:
-            reply = pages.page(self.storage, self.selector, self.first_id, start, stop, size)
+            reply = pages.page(self.storage, self.selector, self.first_id, self.leaps, start, stop, size)
         reply.result |= {**self.structure, "settings": self.settings}
         return reply
 
