@@ -34,7 +34,7 @@ _ADDITIONS = {
         "replay.scan",
         "replay.discard",
     ),
-    4: (DELTAS, STREAMS),
+    4: (DELTAS, STREAMS, "broker.backup"),
 }
 
 ADDED = {addition: revision for revision, additions in _ADDITIONS.items() for addition in additions}

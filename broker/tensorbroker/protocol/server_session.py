@@ -104,6 +104,7 @@ class Reply:
     held: bool = False  # The journal has yet to write what this reply reveals.
     common: bool = False  # Many clients get its first value, so those of this host should map one copy.
     size: int = 0  # Its session counts it for so many bytes.
+    written: tuple[str, str] | None = None  # It answers a write to this kind and name, so a backup keeps it.
 
     @classmethod
     def of(cls, error: Error) -> "Reply":
@@ -216,6 +217,8 @@ class Session:
         """Keeps a request's reply until it is confirmed. Returns the request whose turn has now come, if any."""
         del self.open[request.id]
         self.remember(request.id, reply)
+        if request.operation.write:
+            reply.written = request.kind, request.name
         if not request.operation.ordered:
             return None
         sequence = self._sequences[request.line]
@@ -230,7 +233,7 @@ class Session:
         return list(self._sequences[request.line]) if request.operation.ordered else [request]
 
     def note_progress(self, request: Request) -> Reply:
-        self.replies[request.id] = reply = Reply({"partial": request.applied})
+        self.replies[request.id] = reply = Reply({"partial": request.applied}, written=(request.kind, request.name))
         return reply
 
     def remember(self, request_id: int, reply: Reply) -> None:

@@ -44,7 +44,7 @@ class Dispatcher:
         self.epoch = secrets.token_hex(8)  # This tells one run of the broker from the next.
         self.responder = Responder(self.context, self.sessions, offloader, send, announce)
         self.draining = False  # The broker only finishes what it has begun. Clients take the rest to the next one.
-        self._admin = Admin(self.engine, self.sessions, self.reporter, self.responder)
+        self.admin = Admin(self.engine, self.sessions, self.reporter, self.responder)
         self._offloader = offloader
 
     def receive(self, route: Route, head: bytes, frames: Sequence[Frame], now: float, key: Key | None = None) -> None:
@@ -190,7 +190,7 @@ class Dispatcher:
             self.sessions.unhurried = 0
         if request.kind == "broker":
             require_permitted(request)
-            self._admin.serve(request, now)
+            self.admin.serve(request, now)
         else:
             if not session.may_write:
                 require_permitted(request)

@@ -73,7 +73,7 @@ class Sessions:
         if client not in self.by_id:
             self.by_id[client] = Session(client, patience, now)
             self._await_return(self.by_id[client], now)
-        self.by_id[client].remember(request_id, Reply(result))
+        self.by_id[client].remember(request_id, Reply(result, written=("", "")))
         return self.by_id[client]
 
     def heard_from(self, route: Route, now: float) -> Session | None:
