@@ -27,6 +27,7 @@ _PLAUSIBLE = {
     "max_wait": (None, None, 0, 1.5),
     "batches": (None, 1, 3),
     "namespace": ("shared",),
+    "part": (0, 1, 2, 2, 3, 3),
 }
 _BY_TYPE = {bool: (False, True), int: (1,), str: ("k",), list: (None,), bytes: (None,)}
 _FIELDS = {

@@ -11,10 +11,11 @@ from tensorbroker._errors import Error
 from tensorbroker.journal.records import FIRST_FORMAT, FORMAT, too_new
 
 MARKER = "FORMAT"
+UNFINISHED, SHARDED = "unfinished backup\n", "backup of shards\n"  # No broker opens a folder with such a marker.
 DAMAGED = "damaged"
 OWN = "broker"  # This stands for the kind in the name of the broker's own volume.
 
-_VOLUME = re.compile(r"(broker|replay|queue|store|weights)-([0-9a-f]{16})")
+VOLUME = re.compile(r"(broker|replay|queue|store|weights)-([0-9a-f]{16})")
 _FILE = re.compile(r"[0-9]{8,}")
 
 
@@ -53,11 +54,19 @@ def _holder(marker: Path) -> str:
 def mark(path: Path, version: int) -> None:
     """Raises the format, in place, since the marker is also the lock. One digit changes, so no crash can tear it."""
     with (path / MARKER).open("r+b") as marker:
-        text = max(marker.read(), f"tensorbroker {version}\n".encode())
+        text = max(marker.read(), marker_of(version).encode())
         marker.seek(0)
         marker.write(text)
         marker.flush()
         os.fsync(marker.fileno())
+
+
+def marker_of(version: int) -> str:
+    return f"tensorbroker {version}\n"
+
+
+def is_unfinished(path: Path) -> bool:
+    return (path / MARKER).is_file() and (path / MARKER).read_bytes() == UNFINISHED.encode()
 
 
 def is_claimed(path: Path) -> bool:
@@ -69,12 +78,16 @@ def is_claimed(path: Path) -> bool:
 
 def require_format(path: Path) -> None:
     try:
-        found = re.fullmatch(rb"tensorbroker ([0-9]{1,9})\s*", (path / MARKER).read_bytes())
+        marker = (path / MARKER).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        found = None
+        marker = b""
     except OSError as error:
         raise Error(f"cannot read {path / MARKER}: {error.strerror}") from None
-    if found is None:
+    if marker == UNFINISHED.encode():
+        raise Error(f"{path} is a backup that is still being written, or was cut short, so it lacks some data")
+    if marker == SHARDED.encode():
+        raise Error(f"{path} is a backup of several shards; give each its own folder, such as {path / 'shard-0'}")
+    if (found := re.fullmatch(rb"tensorbroker ([0-9]{1,9})\s*", marker)) is None:
         raise Error(f"{path} is not a data folder: its {MARKER} file should read 'tensorbroker {FIRST_FORMAT}'")
     if int(found[1]) > FORMAT:
         raise too_new(path, int(found[1]))
@@ -91,7 +104,7 @@ def kind_and_origin(volume: Path) -> tuple[str, int]:
 
 def volumes(path: Path) -> list[Path]:
     """The broker's own volume, then the resources', the newest first."""
-    found = [child for child in path.iterdir() if _VOLUME.fullmatch(child.name) and child.is_dir()]
+    found = [child for child in path.iterdir() if VOLUME.fullmatch(child.name) and child.is_dir()]
     return sorted(found, key=lambda child: (child.name.startswith(OWN), kind_and_origin(child)[1]), reverse=True)
 
 

@@ -114,7 +114,10 @@ class Log:
             self.volume.receipts |= receipts
             listed = [(session.id, number, session.patience, result) for (session, number), result in receipts.items()]
             header = {**header, "receipts": listed}
-        self._append(self.newest, self._sink, Draft.of(header, values))
+        self.add(Draft.of(header, values))
+
+    def add(self, record: Draft) -> None:
+        self._append(self.newest, self._sink, record)
 
     def begin(self) -> None:
         self.append(self._begin(self.newest), receipts=self.volume.open_receipts() if self._suffix == ".log" else {})

@@ -34,13 +34,21 @@ class Draft(NamedTuple):
 
     @classmethod
     def of(cls, header: Header, values: Sequence[Value] = ()) -> "Draft":
-        meta = headers.dumps({**header, "values": [(value.layout, value.size) for value in values]})
+        return cls.around(headers.dumps({**header, "values": [(value.layout, value.size) for value in values]}), values)
+
+    @classmethod
+    def around(cls, meta: bytes, values: Sequence[Value]) -> "Draft":
         pieces: list[Frame] = []
         length = 0
         for piece in (piece for value in values for frame in value.frames for piece in cut(frame)):
             pieces += padding(length), piece
             length = aligned(length) + len(piece)
         return cls(meta, pieces, _HEAD + len(meta) + length + _CHECKSUM)
+
+    def values(self) -> tuple[Value, Value]:
+        """The map, and all the values as one, which is how a record travels. `around` puts them together again."""
+        length = self.size - _HEAD - len(self.meta) - _CHECKSUM
+        return Value(b"", len(self.meta), [self.meta]), Value(b"", length, self.pieces[1::2])
 
     def encode(self, offset: int) -> Iterator[Frame]:
         sizes = _SIZES.pack(_MAGIC, len(self.meta), self.size - _HEAD - len(self.meta) - _CHECKSUM)

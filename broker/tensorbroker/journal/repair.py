@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tensorbroker._errors import log
+from tensorbroker.core.replay.table import Table
 from tensorbroker.core.resource import Context, Resource
 from tensorbroker.journal import folder
 from tensorbroker.journal.keyed import Index, KeyedLog
@@ -64,17 +65,21 @@ def new_log(path: Path, writer: DiskWriter, resource: Resource) -> ResourceLog:
     return empty.open(_volume(path, writer, resource, resource.origin), {})
 
 
-def _volume(path: Path, writer: DiskWriter, owner: Resource | None, origin: int, replaces: str | None = None) -> Volume:
-    def identity() -> Header:
-        if owner is None:
-            return {"replaces": replaces}
-        names = {
-            "namespace": owner.namespace.name,
-            "name": owner.name,
-            **({"finished": True} if owner.finished else {}),
-        }
-        return {**names, "settings": owner.settings, **owner.structure, "replaces": replaces}
+def identity_of(owner: Resource | None, replaces: str | None = None) -> Header:
+    """What a `begin` record says of a resource, or with None of the broker's own volume."""
+    if owner is None:
+        return {"replaces": replaces}
+    names = {
+        "namespace": owner.namespace.name,
+        "name": owner.name,
+        **({"finished": True} if owner.finished else {}),
+        **({"leaps": list(owner.leaps)} if isinstance(owner, Table) and owner.leaps else {}),
+    }
+    return {**names, "settings": owner.settings, **owner.structure, "replaces": replaces}
 
+
+def _volume(path: Path, writer: DiskWriter, owner: Resource | None, origin: int, replaces: str | None = None) -> Volume:
+    identity = functools.partial(identity_of, owner, replaces)
     return Volume(path / folder.volume_name(owner.kind if owner else folder.OWN, origin), writer, identity)
 
 

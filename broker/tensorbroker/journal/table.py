@@ -14,6 +14,7 @@ import numpy as np
 from tensorbroker._errors import Invalid
 from tensorbroker.core.chores import Chores
 from tensorbroker.core.effects import Changes, EntryKey, Stored
+from tensorbroker.core.replay.leaps import Leaps
 from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec
@@ -97,7 +98,7 @@ class TableLog(Changes):
 
     def save_state(self) -> bool:
         """Writes the limiter's count and the default priority, if they have changed, and says whether it did."""
-        state = {"type": "state", "sampled": self._table.sampled, **self._table.selector.state()}
+        state = state_record(self._table)
         changed, self._state = state != self._state, state
         if changed:
             self._priorities.append(state)
@@ -165,12 +166,20 @@ class TableLog(Changes):
         )
 
     def _rows(self, start: int, rows: Rows, masses: Array | None) -> tuple[Header, list[Value]]:
-        sections = [section for images in rows.groups for section in images]
-        header = {"type": "rows", "start": start, "count": len(rows.columns[0]), "first": self._storage.first}
-        if unpaced := self._table.limiter.unpaced:  # A file that is rewritten must keep this too.
-            header["unpaced"] = unpaced
-        arrays = [*rows.columns, *([] if masses is None else [masses]), *sections]
-        return {**header, "sections": codec.section_sizes(rows.groups)}, [value_of(arrays)]
+        return rows_record(start, rows, masses, self._storage.first, self._table.limiter.unpaced)
+
+
+def rows_record(start: int, rows: Rows, masses: Array | None, first: int, unpaced: int) -> tuple[Header, list[Value]]:
+    sections = [section for images in rows.groups for section in images]
+    header = {"type": "rows", "start": start, "count": len(rows.columns[0]), "first": first}
+    if unpaced:  # A file that is rewritten must keep this too.
+        header["unpaced"] = unpaced
+    arrays = [*rows.columns, *([] if masses is None else [masses]), *sections]
+    return {**header, "sections": codec.section_sizes(rows.groups)}, [value_of(arrays)]
+
+
+def state_record(table: Table) -> Header:
+    return {"type": "state", "sampled": table.sampled, **table.selector.state()}
 
 
 class TableRecovery:
@@ -181,12 +190,15 @@ class TableRecovery:
     def __init__(self, table: Table, limits: Limits) -> None:
         self._table = table
         self._runs: list[tuple[int, int]] = []  # Each unbroken run of items starts here on disk, and here in the table.
+        self._is_backup = False  # A backup wrote the volume, and no broker has opened it since.
 
     def begin(self, header: Header) -> None:
         if header.get("schema"):
             self._table.require_schema(header["schema"])
         if type(header.get("tuple_names")) is bytes:
             self._table.tuple_names = header["tuple_names"]
+        self._table.leaps, self._is_backup = Leaps.of(header.get("leaps", ())), bool(header.get("backup"))
+        self._table.context.skip_origins(self._table.origin + self._table.leaps.shift)
 
     def apply(self, file: File, record: Record, *, may_skip: bool) -> None:
         header, table = record.header, self._table
@@ -206,7 +218,13 @@ class TableRecovery:
         return {}  # The items are in the table already.
 
     def open(self, volume: Volume, files: Files) -> TableLog:
-        return TableLog(volume, self._table, files)
+        table = self._table
+        if not files:  # The table is new, or a salvage has given it a new origin.
+            table.leaps.clear()
+        elif self._is_backup:
+            shift = table.context.new_origin(table.created) - table.origin
+            table.leaps.add(table.inserted - table.size, table.inserted, shift)
+        return TableLog(volume, table, files)
 
     def _rows(self, storage: Storage, file: File, record: Record, may_skip: bool) -> None:
         start, first = (integer(name, record.header[name], least=0) for name in ("start", "first"))

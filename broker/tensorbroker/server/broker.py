@@ -72,6 +72,7 @@ class Server(EventLoop):
         return journal
 
     def _tick(self, now: float) -> None:
+        self._dispatcher.admin.backups.tick(now)  # It goes first, so that a pause of the broker ends no backup.
         self._dispatcher.sessions.expire(now)
         if self._journal:
             self._journal.tick(now)
