@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tensorbroker._errors import Error
+from tensorbroker.cli.backup import backup
 from tensorbroker.cli.bench import bench
+from tensorbroker.cli.delete import delete
 from tensorbroker.cli.inspect import inspect
 from tensorbroker.cli.keygen import keygen
+from tensorbroker.cli.namespaces import namespaces
 from tensorbroker.cli.options import escaped
 from tensorbroker.cli.serve import serve, stop
 from tensorbroker.cli.stats import stats
@@ -53,7 +56,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, stop, stats, inspect, keygen, bench],
+    commands=[serve, stop, stats, namespaces, inspect, delete, backup, keygen, bench],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="tensorbroker")
