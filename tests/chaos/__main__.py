@@ -17,6 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description="Faults under load, with a checker.")
     parser.add_argument("--scenario", choices=SCENARIOS, default="single", help="one broker, or everything together")
     parser.add_argument("--kills", type=int, default=200, help="how many rounds, each ended by the kill of a server")
+    parser.add_argument("--backups", type=int, help="in place of --kills: so many rounds, each with a backup too")
     parser.add_argument("--seed", type=int, default=1, help="chooses the faults, their order and their lengths")
     parser.add_argument("--sabotage", choices=SABOTAGES, help="breaks the broker on purpose, so the run must fail")
     options = parser.parse_args()
@@ -24,8 +25,8 @@ def main():
         del os.environ[name]
 
     folder, started = Path(tempfile.mkdtemp(prefix="tensorbroker-chaos-")), time.monotonic()
-    conductor = Conductor(folder, SCENARIOS[options.scenario], options.seed, options.sabotage)
-    conductor.run(options.kills)
+    conductor = Conductor(folder, SCENARIOS[options.scenario], options.seed, options.sabotage, bool(options.backups))
+    conductor.run(options.backups or options.kills)
     violations = conductor.checker.violations
     print(f"{options.scenario}, seed {options.seed}, {time.monotonic() - started:.0f} s")
     for title, counts in ("faults", conductor.faults), ("work", conductor.checker.counts):

@@ -55,6 +55,9 @@ class Checker:
         self.events[process, activity] += era == self.era
         getattr(self, f"_on_{event}")(_Call(era, process, activity), *details)
 
+    def count_writes(self):
+        return sum(self.counts[each] for each in ("rows inserted", "items put", "adds", "versions published"))
+
     def copied(self):
         """The folders were copied. No broker has run since the last event that was taken."""
         self._copied = copy.deepcopy(self.known)

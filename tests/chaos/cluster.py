@@ -88,6 +88,12 @@ class Cluster:
         process = self._start(role, getattr(processes, role), joining, shm, self._scenario, self._seed, self.audits)
         self.workers[role, shm] = Worker(process, number, ["queue", *(writes if role == "producer" else reads)])
 
+    def start_backup(self, path, route):
+        flags = ["--connect", ",".join(hop.address for hop in route), *(["--key", str(self._key)] if self._key else [])]
+        process = self._start("backup", processes.backup, str(path), *flags)
+        self._undo.callback(kill, process)
+        return process
+
     def consumers(self):
         return [worker for (role, _), worker in self.workers.items() if role == "consumer"]
 

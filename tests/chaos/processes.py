@@ -1,5 +1,6 @@
-"""What runs in the processes of the brokers, the relay, the producers and the consumers."""
+"""What runs in the processes of the brokers, the relay, the producers, the consumers and the backups."""
 
+import contextlib
 import logging
 import multiprocessing
 import os
@@ -8,12 +9,14 @@ import threading
 import time
 import traceback
 
+from tensorbroker.cli import main
 from tensorbroker.client.queue import source
 from tensorbroker.config.options import configure
+from tensorbroker.journal import backup as parts, snapshots
 from tensorbroker.relay.server import Relay
 from tensorbroker.server.broker import Server
 from tests.chaos import items
-from tests.chaos.member import Member
+from tests.chaos.member import CLIENT_PATIENCE, Member
 from tests.chaos.reader import Reader, note_leases
 from tests.chaos.sabotage import SABOTAGES
 from tests.chaos.writer import Writer
@@ -54,11 +57,19 @@ def consumer(joining, shm, scenario, seed, audits):
     _repeat(reader.activities, member, scenario)
 
 
+def backup(*arguments):
+    _end_with_parent()
+    _shrink_files()
+    with contextlib.redirect_stdout(None):
+        main(["backup", *arguments, "--timeout", str(CLIENT_PATIENCE)])
+
+
 def _shrink_files():
     """So that files are rolled, rewritten and retired in every round, where kills can meet that."""
     for name, module in sys.modules.items():
         if name.startswith("tensorbroker.journal.") and hasattr(module, "SMALLEST_FILE"):
             module.SMALLEST_FILE = 16 << 10
+    parts.CHUNK = snapshots.CHUNK = 4 << 10  # A backup then takes hundreds of parts, with writes between them.
 
 
 def _rationed(step, writer, table, ration, audits):

@@ -126,12 +126,8 @@ class Rewinds:
         table.sample(1)  # The prefetched batches arrive ahead of this one.
 
     def _refill(self):
-        """Fills the tables in two steps that audits can follow, so that they evict although each run is short."""
         self._publish()
-        for _ in range(2):
-            for name, settings in items.TABLES.items():
-                self._writer.insert(name, settings["capacity"] // 2)
-            self._supervisor.audit()
+        self._writer.fill_tables(self._supervisor.audit)
 
     def _publish(self):
         self._writer.publish()

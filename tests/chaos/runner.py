@@ -10,6 +10,7 @@ from collections import Counter
 import tensorbroker as tb
 from tests.chaos import items
 from tests.chaos.auditor import Auditor
+from tests.chaos.backups import Backups
 from tests.chaos.checker import FAILED, Checker
 from tests.chaos.cluster import LEASE, ROLES, Cluster, kill, paused
 from tests.chaos.history import History
@@ -21,10 +22,10 @@ from tests.proxy import REPLIES, REQUESTS
 
 
 class Conductor:
-    def __init__(self, folder, scenario, seed, sabotage=None):
+    def __init__(self, folder, scenario, seed, sabotage=None, backups=False):
         self.checker, self.faults = Checker(), Counter()
         self._folder, self._scenario, self._seed, self._sabotage = folder, scenario, seed, sabotage
-        self._random = random.Random(seed)
+        self._random, self._takes_backups = random.Random(seed), backups
 
     def run(self, kills):
         """Stops at the first violation, which it leaves with the checker."""
@@ -52,6 +53,9 @@ class Conductor:
         self._supervisor.audit()
         if self._scenario.rewinds:
             self._rewinds = Rewinds(cluster, self._supervisor, self._auditor, self.checker, self._direct, self.faults)
+        elif self._takes_backups:
+            self._writer.fill_tables(self._supervisor.audit)
+        self._backups = Backups(cluster, self._supervisor, self.checker, self.faults)
         for role in ROLES:
             cluster.start_worker(*role)
 
@@ -59,6 +63,8 @@ class Conductor:
         servers = self._cluster.servers
         blow = functools.partial(self._kill_server, servers[number % len(servers)], in_recovery=number % 4 == 2)
         self._supervisor.await_progress()
+        if self._takes_backups:
+            self._backups.take(number, next(faults))
         for _ in range(2):
             next(faults)()
             time.sleep(self._random.uniform(0, 0.1))

@@ -4,6 +4,7 @@ from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.removals import RemovalLog
 from tensorbroker.core.weights import Weights
 from tensorbroker.journal.log import Log
+from tensorbroker.journal.snapshots import TableSnapshot
 from tensorbroker.journal.table import TableLog
 from tensorbroker.server.sessions import Sessions
 from tests.chaos import items
@@ -75,4 +76,17 @@ def lineage():
     Weights.restore = trusting
 
 
-SABOTAGES = {each.__name__: each for each in (deduplication, receipts, journal, frames, reset, removals, lineage)}
+def snapshots():
+    """A backup has each table as it was 300 items earlier."""
+    begin = TableSnapshot.__init__
+
+    def early(snapshot, *args):
+        begin(snapshot, *args)
+        snapshot._end -= 300
+
+    TableSnapshot.__init__ = early
+
+
+SABOTAGES = {
+    each.__name__: each for each in (deduplication, receipts, journal, frames, reset, removals, lineage, snapshots)
+}

@@ -36,6 +36,21 @@ def test_a_broker_that_is_broken_on_purpose_fails_the_run(tmp_path, sabotage, ve
 
 
 @pytest.mark.system
+def test_backups_taken_under_load_start_and_hold_every_acknowledged_write(tmp_path):
+    code, output = chaos(tmp_path, "--backups", 2)
+    assert code == 0, output
+    for count in "backups", "writes during backups", "rows found in backups":
+        assert re.search(rf" [1-9][\d,]* {count}", output), output
+
+
+@pytest.mark.system
+def test_a_backup_that_is_broken_on_purpose_fails_the_run(tmp_path):
+    code, output = chaos(tmp_path, "--backups", 1, "--sabotage", "snapshots")
+    assert code == 1, output
+    assert "\n  lost: backup of " in output, output
+
+
+@pytest.mark.system
 def test_a_short_run_of_everything_together_meets_a_restore_and_a_reset(tmp_path):
     code, output = chaos(tmp_path, "--scenario", "combined", "--kills", 3, "--seed", 1)
     assert code == 0, output

@@ -32,6 +32,13 @@ class Writer:
             self._tables[table].flush()
             self._member.note(era, table, "inserted", tags)
 
+    def fill_tables(self, audit):
+        """Fills the tables in two steps that audits can follow, so that they evict although each run is short."""
+        for _ in range(2):
+            for name, settings in items.TABLES.items():
+                self.insert(name, settings["capacity"] // 2)
+            audit()
+
     def put(self):
         """Puts some items in the background. A flush acknowledges them, or else the last one does by waiting."""
         tags = [self._next_tag("queue") for _ in range(self._random.choice((1, 1, 3, 12)))]
