@@ -26,6 +26,7 @@ bench: .venv/.system
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos --kills 200
 	$(BIN)/python -m tests.chaos --kills 50 --scenario combined
+	$(BIN)/python -m tests.chaos --backups 20 --scenario combined
 
 fuzz: .venv/.dev
 	$(BIN)/pip install -q atheris
