@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import multiprocessing
 import os
 import sys
@@ -60,6 +61,7 @@ def consumer(joining, shm, scenario, seed, audits):
 def backup(*arguments):
     _end_with_parent()
     _shrink_files()
+    sys.modules["tensorbroker.cli.backup"]._REPORT_SECONDS = math.inf
     with contextlib.redirect_stdout(None):
         main(["backup", *arguments, "--timeout", str(CLIENT_PATIENCE)])
 
