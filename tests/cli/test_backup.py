@@ -124,10 +124,11 @@ def test_a_restored_broker_has_all_that_the_live_one_had(site, connect, tmp_path
     ended.store()["result"] = 1
     ended.finish()
     before = [scanned(table) for table in tables], priorities(limited), all_windows(windows)
-    with contextlib.suppress(tb.Error), connect(site.address).queue("q").get():  # It is held, and not acknowledged.
+    with connect(site.address).queue("q").get():  # It is held, and not acknowledged.
         assert backup(tmp_path / "backup", site.address).startswith(f"wrote {tmp_path / 'backup'}: 10 resources, 9.")
         restore(site, tmp_path / "backup")
         assert stats_of(queue)["size"] == 4
+    until(lambda: len(queue) == 3)  # Its consumer may still be reconnecting, and then acknowledges it.
     np.testing.assert_equal(([scanned(table) for table in tables], priorities(limited), all_windows(windows)), before)
     assert [batch["x"].tolist() for batch in queue.batches(1)] == [[[n, n]] for n in range(2, 5)]
     np.testing.assert_equal(dict(client.store(ODD)), entries)
