@@ -44,6 +44,7 @@ _ID_AND_ROW = {"values": [[b"", 72, None]], "frames": [bytes(72)]}
 REQUESTS = {
     "broker.stats": (LISTS, {}),
     "broker.survey": (LISTS, {}),
+    "broker.backup": (LISTS, {"part": 0}),
     "broker.explain": (ANYONE, {"request": 1}),
     "broker.peek": (READS, {"namespace": ..., "kind": "queue", "resource": "it", "start": 0, "count": 1}),
     "broker.lease": (CHANGES, {"size": 1 << 20}),
@@ -80,6 +81,9 @@ REQUESTS = {
 COMMANDS = {
     "stats": (LISTS, ["--json"]),
     "inspect": (LISTS, ["--json", "--items", "0"]),
+    "namespaces": (LISTS, ["--json"]),
+    "backup": (LISTS, None),
+    "delete": (CHANGES, ["--namespace", ...]),
     "bench": (CHANGES, ["--seconds", "0.1", "--connections", "1", "--rate", "100", "--capacity", "100"]),
     "actor": (CHANGES, None),
     "learner": (CHANGES, None),
@@ -178,6 +182,11 @@ def test_each_key_may_use_the_operations_that_its_column_says(connect, direct, e
         with entrance.peer(key, namespace) as peer:
             request_id = peer.post(op, *frames, **fields)
             reply = next(message for message in iter(peer.receive, None) if message.get("id") == request_id)
+            while op == "broker.backup" and not reply.get("last"):  # Each resource's first part names its namespace.
+                request_id, shown = peer.post(op, part=reply.setdefault("asked", 0) + 1), reply
+                part = next(each for each in iter(peer.receive, None) if each.get("id") == request_id)
+                peer.send({"op": "note", "confirm": [request_id]})
+                reply = {**part, "asked": shown["asked"] + 1, "shown": f"{shown.get('shown')} {part.get('begin')}"}
             peer.send({"op": "bye"})
             next(message for message in iter(peer.receive, None) if message.get("op") == "bye")
         if reply.get("error") == "Unauthorized":
@@ -210,6 +219,18 @@ def test_each_key_may_use_the_commands_that_its_column_says(connect, direct, nam
         return _outcome(key, _names(result.output), namespace) if row is LISTS else "yes"
 
     assert _cells(row, connect, direct, namespace, attempt) == row
+
+
+@pytest.mark.usefixtures("_elsewhere")
+def test_a_backup_has_only_the_namespaces_of_its_key(connect, direct, entrance, namespace, tmp_path):
+    def attempt(key):
+        flags = "--connect", entrance.address, "--key", str(entrance.key(key))
+        result = CliRunner().invoke(main, ["backup", str(tmp_path / key), *flags])
+        assert result.exit_code == 0, result.output
+        data = b" ".join(file.read_bytes() for file in (tmp_path / key).rglob("*.log"))
+        return _outcome(key, _names(data.decode("ascii", "replace")), namespace)
+
+    assert _cells(LISTS, connect, direct, namespace, attempt) == COMMANDS["backup"][0]
 
 
 @pytest.mark.parametrize("command", [command for command, (row, _) in COMMANDS.items() if row is TAKES_NO_KEY])

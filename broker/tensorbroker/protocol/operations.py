@@ -89,7 +89,7 @@ OPERATIONS: dict[str, Operation] = {
     "broker.explain": _look(_fields(request=INT), filtered=True),
     "broker.survey": _look(filtered=True),
     "broker.peek": _read(_fields(namespace=TEXT, kind=TEXT, resource=TEXT, start=INT, count=INT), filtered=True),
-    "broker.backup": _read(_fields(part=INT)),
+    "broker.backup": _read(_fields(part=INT), filtered=True),
     "broker.lease": Operation(_fields(size=INT), in_own_namespace=True),
     "namespace.finish": Operation(finishes=True, logged_as="finished"),
     "namespace.reset": _removal(logged_as="reset"),

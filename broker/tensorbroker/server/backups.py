@@ -4,7 +4,6 @@ A backup takes nothing from the memory limit, so no write is ever refused or hel
 free, and a little more. If the data needs that, the backup fails.
 """
 
-import functools
 from dataclasses import dataclass
 
 from tensorbroker._errors import Error, Invalid, LimitExceeded, fresh, log, quote
@@ -15,11 +14,6 @@ from tensorbroker.server.sessions import Sessions
 
 ROOM = 64 << 20
 """The most bytes that all backups together hold beyond the memory limit."""
-
-
-def covers(session: Session, namespace: str) -> bool:
-    """Whether a client's backup has a namespace: its resources, its end, its removals and its clients' receipts."""
-    return True
 
 
 @dataclass
@@ -41,8 +35,7 @@ class Backups:
         """Part 0 begins a backup. The latest part may be asked for again, since a reconnection may lose its reply."""
         if number == 0:
             self._end(session)
-            covered = functools.partial(covers, session)
-            backup = Backup(self._engine, self._sessions.by_id.values(), covered, self._bound_memory, now)
+            backup = Backup(self._engine, self._sessions.by_id.values(), session.may_see, self._bound_memory, now)
             self._transfers[session] = _Transfer(backup, now)
         if (transfer := self._transfers.get(session)) is None:
             raise Invalid("the broker has lost this backup: it has restarted, or this client was away for a lease")
