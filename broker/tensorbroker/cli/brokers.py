@@ -1,5 +1,6 @@
 """What `namespaces`, `delete` and `backup` ask of a broker, or of every shard of one."""
 
+import contextlib
 from typing import Any
 
 from tensorbroker.client import client as clients
@@ -10,8 +11,9 @@ from tensorbroker.protocol import KINDS
 Figures = dict[str, Any]
 
 
-def connect(command: str, **flags: Any) -> Client:
-    return clients.connect(**flags, name=f"tensorbroker {command}", shm=False)
+def connect(command: str, **flags: Any) -> contextlib.closing[Client]:
+    """A command that refuses its arguments has not crashed, so its client is closed in the ordinary way."""
+    return contextlib.closing(clients.connect(**flags, name=f"tensorbroker {command}", shm=False))
 
 
 def connections(client: Client) -> list[Connection]:

@@ -16,7 +16,7 @@ from tensorbroker.core.quota import Quota
 from tensorbroker.core.removals import Removal
 from tensorbroker.core.resource import Context, Resource, Steps, Wait
 from tensorbroker.core.wait_queues import AbsentWaits, Deadlines, WaitQueues, WaitStats
-from tensorbroker.core.waiting_room import WAITING_ROOM as WAITING_ROOM, WaitingRoom
+from tensorbroker.core.waiting_room import WaitingRoom
 from tensorbroker.protocol import REPLY_WINDOW, WAITING, Reply, Request, RequestEvent, RequestState, Session
 from tensorbroker.wire import CHUNK
 

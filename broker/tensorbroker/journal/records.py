@@ -17,6 +17,7 @@ FIRST_FORMAT, FORMAT = (
     1,
     3,
 )  # Later formats only add settings and records, so their files are framed as the first's are.
+STEPS_FORMAT, DELTAS_FORMAT = 2, 3  # These brought the later features of tables, and deltas of weights.
 FILE_HEADER = b"tensorbroker" + struct.pack("<I", FIRST_FORMAT)
 
 _MAGIC = b"TBJR"

@@ -24,7 +24,7 @@ from tensorbroker.core.watcher import Watched, Watcher
 from tensorbroker.core.weights import Weights
 from tensorbroker.journal import folder
 from tensorbroker.journal.log import SMALLEST_FILE
-from tensorbroker.journal.records import FIRST_FORMAT, FORMAT, Draft
+from tensorbroker.journal.records import FIRST_FORMAT, STEPS_FORMAT, Draft
 from tensorbroker.journal.repair import identity_of
 from tensorbroker.journal.table import rows_record, state_record
 from tensorbroker.wire import CHUNK, Array, Header, Value
@@ -206,7 +206,7 @@ class TableSnapshot(Snapshot):
         self._changed: dict[int, Array] = {}  # For each field, this says which items have had it put back.
         self._lacking: Array | None = None  # This says which steps had no mass, which no record can put back.
         if table.wire_revision > 1 or self._unpaced:
-            self.format = FORMAT
+            self.format = STEPS_FORMAT
         if table.storage is not None:
             self._storage = table.storage
             self._watch(table.storage)
@@ -244,7 +244,7 @@ class TableSnapshot(Snapshot):
             if len(own := self._first_changes(field, numbers)):
                 value = value_of([own, self._storage.ring.column(field, own % self._storage.slots)])
                 pieces.append(_piece(".pri", {"type": "fields", "count": len(own), "fields": [field]}, [value]))
-                self.format = FORMAT
+                self.format = STEPS_FORMAT
         self._keep(pieces)
 
     def after_default(self, numbers: Array) -> None:

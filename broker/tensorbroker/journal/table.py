@@ -19,7 +19,7 @@ from tensorbroker.core.replay.storage import Rows, Storage, value_of
 from tensorbroker.core.replay.table import Table
 from tensorbroker.images import codec
 from tensorbroker.journal.log import MOST_RECORDS, SMALLEST_FILE, File, Files, Log, Receipts, Volume, file_size
-from tensorbroker.journal.records import Draft, Record
+from tensorbroker.journal.records import STEPS_FORMAT, Draft, Record
 from tensorbroker.protocol import check_priorities, integer, list_of
 from tensorbroker.protocol.settings import check_step_priorities
 from tensorbroker.wire import CHUNK, FLOAT64, INT64, Array, Column, Header, Limits, Value
@@ -46,7 +46,7 @@ class TableLog(Changes):
     def redefine(self) -> None:
         """Runs before the table's settings or its fields are written."""
         if self._table.wire_revision > 1:
-            self.volume.require_format(2)
+            self.volume.require_format(STEPS_FORMAT)
 
     def insert(self, columns: list[Array], masses: Array | None) -> None:
         storage = self._storage
@@ -58,7 +58,7 @@ class TableLog(Changes):
             self._staged = self._rows(start, Rows(columns), masses)
 
     def assign(self, numbers: Array, columns: dict[int, Array]) -> None:
-        self.volume.require_format(2)
+        self.volume.require_format(STEPS_FORMAT)
         header = {"type": "fields", "count": len(numbers), "fields": list(columns)}
         self._staged = header, [value_of([numbers, *columns.values()])]
 
@@ -124,7 +124,7 @@ class TableLog(Changes):
     def _append(self, header: Header, values: list[Value], receipts: Receipts) -> None:
         file, storage = self.log.newest, self._storage
         if unpaced := self._table.limiter.unpaced:
-            self.volume.require_format(2)
+            self.volume.require_format(STEPS_FORMAT)
             header["unpaced"] = unpaced
         self.log.append(header, values, receipts)
         file.add_items(header["start"], header["count"])

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping
 from tensorbroker.core.effects import EntryKey, Stored
 from tensorbroker.journal.keyed import Index, Indexed, KeyedLog, KeyedRecovery
 from tensorbroker.journal.log import Files, Receipts, Volume
+from tensorbroker.journal.records import DELTAS_FORMAT
 from tensorbroker.wire import Value, delta
 
-_FORMAT = 3  # Earlier formats have no deltas.
 _MOST_DELTAS = 1000  # This bounds the time that a recovery takes.
 
 
@@ -23,7 +23,7 @@ class WeightsLog(KeyedLog):
         if is_long and self.volume.writer.room > size:
             self.store(key, stored)
             return
-        self.volume.require_format(_FORMAT)
+        self.volume.require_format(DELTAS_FORMAT)
         super().store(f"delta {stored.info}", Stored([key, base.stored.info, stored.info], (delta, stored.values[1])))
         self.index.entries[key] = base._replace(stored=stored)
 

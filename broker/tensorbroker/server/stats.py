@@ -7,8 +7,9 @@ import dataclasses
 from collections import Counter, deque
 from typing import Any
 
-from tensorbroker.core.engine import WAITING_ROOM, Engine, fault
+from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.replay import compiled
+from tensorbroker.core.waiting_room import WAITING_ROOM
 from tensorbroker.monitor.collector import Collector
 from tensorbroker.monitor.loop_stats import LoopStats
 from tensorbroker.monitor.query import Query, StatsCallback
