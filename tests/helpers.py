@@ -5,6 +5,7 @@ import heapq
 import itertools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -12,6 +13,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import Future
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -66,6 +68,11 @@ def stats_of(handle, shard=0):
 def until_waiting(handle, count=1):
     """Waits until exactly `count` requests are parked on a resource."""
     until(lambda: stats_of(handle).get("waiting") == count)
+
+
+def peak_memory():
+    """The most bytes that this process has had resident, on Linux."""
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def numbered(start, stop, width=3):

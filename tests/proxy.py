@@ -55,9 +55,9 @@ class Proxy:
         with self._changed:
             self._stall_at[direction] = self.forwarded[direction] + size
 
-    def resume(self):
+    def resume(self, *directions):
         with self._changed:
-            self._stalled.clear()
+            self._stalled.difference_update(directions or (REQUESTS, REPLIES))
             self._changed.notify_all()
 
     def close(self):

@@ -9,12 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 ARGUMENTS = {"dqn": ["20"], "sb3_actors": ["150"]}  # enough updates to publish new weights, though not to learn
-SLOW = {
-    "hindsight",
-    "post_training",
-    "ppo",
-    "sb3_actors",
-}  # These train until they have learned, or import a large library.
+# These train until they have learned, import a large library, or start many processes that each import torch.
+SLOW = {"hindsight", "post_training", "ppo", "sb3_actors", "six_networks", "ten_producers", "share_weights"}
 NEEDS = {"sb3_actors": "stable_baselines3"}
 EXAMPLES = sorted(ROOT.glob("examples/*.py"))
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tensorbroker.wire import codec, delta
-from tests.helpers import posix_only, stats_of
+from tests.helpers import posix_only, stats_of, until
 from tests.journal.harness import (
     LIMITS,
     Harness,
@@ -23,6 +23,7 @@ from tests.journal.harness import (
     value_of,
 )
 from tests.models import LARGE, follows, model, size_of, step
+from tests.proxy import REPLIES, REQUESTS, Proxy
 
 WEIGHTS = "weights", "weights"
 
@@ -80,7 +81,10 @@ def test_a_whole_version_after_a_restart_frees_the_chain(path, small_files):
     for version in 3, 5:
         with Harness(path) as harness:
             assert has(harness.engine, version - 1, tree)
-            harness.publish(step(tree))
+            newest = harness.resource("weights").newest
+            changes = delta.encode(newest.values[0], value_of(step(tree)), LIMITS)
+            assert harness.call("weights.publish", changes, value_of(None), base=newest.stamp)["error"] == "Invalid"
+            harness.publish(tree)
             patch(harness, step(tree))
             assert disk_bytes(path) < 1.1 * size_of(tree)
     assert has(recover(path)[0], 6, tree)
@@ -116,9 +120,10 @@ def test_format_3_opens_whole(site, connect):
 
 @posix_only
 @pytest.mark.system
-def test_deltas_go_on_after_a_broker_is_killed_in_the_middle_of_one_or_comes_back_older(site, connect, tmp_path):
+def test_deltas_go_on_after_a_broker_is_killed_in_one_or_comes_back_older(site, connect, tmp_path, request):
     site.start()
-    weights, tree = connect(site.address, shm=False).weights("w"), model(LARGE)
+    request.addfinalizer((proxy := Proxy(site.address)).close)
+    weights, tree = connect(proxy.address, shm=False).weights("w"), model(LARGE)
     subscriber = connect(site.address, shm=False).weights("w").subscribe()
 
     def publish_twice():
@@ -129,9 +134,18 @@ def test_deltas_go_on_after_a_broker_is_killed_in_the_middle_of_one_or_comes_bac
 
     publish_twice()
     older, shot = copy.deepcopy(tree), shutil.copytree(site.path, tmp_path / "older")
-    for _ in range(3):
-        version = weights.publish(step(tree), delta=True)
-        site.restart()
+    for is_applied in False, True:
+        proxy.stall_after(20_000)  # The proxy's reads are smaller than this delta.
+        version = weights.publish(step(tree, 0.1), delta=True)
+        until(lambda: proxy.held[REQUESTS])
+        if is_applied:
+            proxy.stall(REPLIES)
+            proxy.resume(REQUESTS)
+            assert follows(subscriber, tree)
+        site.kill()
+        proxy.cut()
+        proxy.resume()
+        site.start()
         weights.flush()
         assert (follows(subscriber, tree), subscriber.version) == (True, version)
         publish_twice()

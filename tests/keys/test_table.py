@@ -221,6 +221,7 @@ def test_each_key_may_use_the_commands_that_its_column_says(connect, direct, nam
     assert _cells(row, connect, direct, namespace, attempt) == row
 
 
+@pytest.mark.system
 @pytest.mark.usefixtures("_elsewhere")
 def test_a_backup_has_only_the_namespaces_of_its_key(connect, direct, entrance, namespace, tmp_path):
     def attempt(key):

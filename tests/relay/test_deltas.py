@@ -1,12 +1,13 @@
 """Deltas reach a relay, which makes the whole version for its host and passes them on to any other."""
 
 import contextlib
+import sys
 
 import pytest
 
 import tensorbroker as tb
 from tensorbroker.wire import codec
-from tests.helpers import Restartable, in_thread, until
+from tests.helpers import Restartable, in_thread, stats_of, until
 from tests.models import LARGE, follows, model, size_of, step
 from tests.proxy import REPLIES, Proxy
 
@@ -53,6 +54,16 @@ def test_a_relay_that_has_only_some_keys_fetches_the_others_whole(connect, relay
         publish(weights, step(tree))
         assert follows(remote.subscribe(), tree)
         assert codec.same(part.latest().data["a"], tree["a"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="spoils the relay's copy through shared memory")
+def test_a_relay_whose_copy_has_gone_bad_fetches_the_whole(connect, relay):
+    weights, tree, subscriber = connect().weights("w"), model(100_000), connect(relay.address).weights("w").subscribe()
+    publish(weights, tree)
+    assert follows(subscriber, tree)
+    subscriber._state.subscription.copy.version.tree.frames[0][-1] ^= 1
+    publish(weights, step(tree))
+    assert (follows(subscriber, tree), stats_of(weights)["fetches"]) == (True, 3)
 
 
 @pytest.mark.system

@@ -90,6 +90,15 @@ def test_a_tensor_that_changed_too_much_travels_whole_and_a_model_that_did_has_n
     assert delta.encode(value_of(old), value_of(models.model(seed=1)), LIMITS) is None
 
 
+def test_changes_at_the_start_of_every_block_do_not_pass_for_a_dense_model(monkeypatch):
+    monkeypatch.setattr(delta, "BLOCK", 1 << 18)
+    old = {n: np.zeros(1 << 18, np.uint8) for n in range(16)}
+    new = copy.deepcopy(old)
+    for table in new.values():
+        table[:4096] = 1
+    assert codec.same(applied(old, between(old, new)), new)
+
+
 def test_memory_is_used_again_only_if_it_is_spent_and_its_own():
     old = models.model()
     chain = [between(old, models.step(copy.deepcopy(old)))]

@@ -26,6 +26,7 @@ class Budget:
         self.held: Counter[str] = Counter()  # These are the used bytes by kind of resource, and those of uploads.
         self.credit = 0  # So many bytes beyond the limit are allowed to data that an older release counted lower.
         self.set_aside = 0  # The next version of every weights needs so many bytes, which are not counted as used.
+        self.caches: dict[Callable[[], None], None] = {}  # Each gives back bytes that only saved someone time.
         self.freed = False  # Bytes were given back since the engine last retried those who wait for memory.
         self.starved: dict[Any, None] = {}  # These resources wait for bytes that others hold.
         self._vacated = self._least_vacated = 0
@@ -64,6 +65,9 @@ class Budget:
         return value.size + len(value.layout) + self.overhead
 
     def require(self, size: int, what: str, leeway: int = 0) -> None:
+        if size > max(self.free + leeway, 0):
+            for give_back in list(self.tightest(lambda budget: budget.free).caches):
+                give_back()
         if size > max(self.free + leeway, 0):
             limit = self.tightest(lambda budget: budget.free)
             raise LimitExceeded(f"{what} needs {size:,} bytes, but {max(self.free, 0):,} are left of {limit}")

@@ -70,6 +70,7 @@ class Weights(Resource):
     def close(self) -> None:
         del self.namespace.versions[self.name]
         self.budget.keep_aside(-self._set_aside)
+        self._keep_links(())
         self.newest = WeightsVersion(self.context.limits)
 
     def place_of(self, stamp: Sequence[int]) -> int:
@@ -161,7 +162,7 @@ class Weights(Resource):
 
     def _require_room(self, size: int, version: int) -> None:
         leeway = SMALL if self.version else 0  # A counter in its meta may have gained a byte.
-        self.budget.require(size - self.account.bytes, f"version {version} of {self}", leeway)
+        self.budget.require(size - self._whole_bytes, f"version {version} of {self}", leeway)
 
     @property
     def _is_recovered(self) -> bool:
@@ -186,19 +187,35 @@ class Weights(Resource):
             raise Invalid(f"{self} is at version {newest}, and version {version} would not move it forward")
         return version
 
+    @property
+    def _whole_bytes(self) -> int:
+        return sum(map(self.budget.footprint, self.newest.values))
+
     def _adopt(self, stored: Stored, links: Sequence[Link] = ()) -> None:
         """Of the `links`, it keeps those that a subscriber could want, in memory that nothing else needs."""
         self.version = self.namespace.versions[self.name] = stored.info
-        self.newest = newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
-        before, self._set_aside = self._set_aside, newest.size + SMALL if newest.size > CHUNK else 0
-        self.budget.keep_aside(self._set_aside - before)
-        size = sum(map(self.budget.footprint, stored.values))
-        if links:
-            growth = size - self.account.bytes
+        self.newest = WeightsVersion(self.context.limits, [self._lineage, self.version], stored.values)
+        size, budget = self.newest.size, self.budget
+        before, self._set_aside = self._set_aside, size + SMALL if size > CHUNK else 0
+        budget.keep_aside(self._set_aside - before)
+        self.account.charge(self._whole_bytes - self.account.bytes)
+        if links or self._drop_links in budget.caches:
             # Queues may have taken all but the room for the next version, of which a few deltas may borrow a little.
-            room = max(self.budget.spare(_SHARE) - growth, min(newest.size // _BORROWED, self.budget.free - growth))
-            newest.links = recent(links, min(room, newest.size))
-        self.account.charge(size + sum(link.size for link in newest.links) - self.account.bytes)
+            room = max(budget.spare(_SHARE), min(size // _BORROWED, budget.free))
+            self._keep_links(recent(links, min(room, size)))
+            self.account.charge(sum(link.size for link in self.newest.links))
+
+    def _keep_links(self, links: Sequence[Link]) -> None:
+        self.newest.links = links
+        for budget in self.budget, self.budget.whole:
+            if links:
+                budget.caches[self._drop_links] = None
+            else:
+                budget.caches.pop(self._drop_links, None)
+
+    def _drop_links(self) -> None:
+        self._keep_links(())
+        self.account.charge(self._whole_bytes - self.account.bytes)
 
     def on_fetch(self, request: Request, now: float) -> Outcome:
         """`have` is the stamp that the client has loaded. With `held`, `pushed` or `notice` it needs no data."""

@@ -14,6 +14,8 @@ Only = tuple[str, ...]  # Top-level keys, sorted. An empty tuple stands for the 
 
 _MOST_PARTS = 32
 _MOST_LINKS = 64
+_BLOCK_COST = 8 << 10  # Patching a block takes as long as a link of 1 Gbit/s takes for so many bytes.
+_FREE_BLOCKS = 2048  # So few take no time worth saving.
 
 
 def only_of(header: Header) -> Only:
@@ -38,7 +40,7 @@ class Link:
 
     def __init__(self, base: Sequence[int], delta: Delta) -> None:
         self.base, self.delta = list(base), delta
-        self.size = delta.value.size + len(delta.layout) + 2 * delta.rows.nbytes  # This is the memory that it holds.
+        self.size = delta.value.size + len(delta.layout) + 3 * delta.rows.nbytes  # This is the memory that it holds.
         self._parts: dict[Only, Value] = {(): delta.value}
 
     def part(self, only: Only) -> Value:
@@ -105,11 +107,19 @@ class WeightsVersion:
             notice["stream"] = True
         elif not mapped and fetch.get("base") in bases:
             first = bases.index(fetch["base"])
-            deltas = [link.part(only) for link in self.links[first:]]
-            if sum(delta.size for delta in deltas) <= WORTH * notice["size"]:
+            if deltas := _chain(self.links[first:], only, notice["size"]):
                 return notice | {"bases": bases[first:]}, [*deltas, self.values[1]]
         return notice, self.part(only, mapped=mapped)
 
     def notice(self, only: Only = ()) -> Header:
         part = self.part(only)
         return {"stamp": self.stamp, "size": sum(value.size for value in part) if part else self.size}
+
+
+def _chain(links: Sequence[Link], only: Only, whole_size: int) -> list[Value] | None:
+    """The links' deltas, unless the whole would come sooner. A long chain of many small tensors is slow to apply."""
+    cost = max(sum(len(link.delta.rows) for link in links[1:]) - _FREE_BLOCKS, 0) * _BLOCK_COST
+    if cost > WORTH * links[-1].delta.whole_size:
+        return None
+    deltas = [link.part(only) for link in links]
+    return deltas if sum(delta.size for delta in deltas) <= WORTH * whole_size else None

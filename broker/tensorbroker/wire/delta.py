@@ -28,6 +28,7 @@ _PREAMBLE = struct.Struct("<II")  # These are the format, and the bytes of the n
 _ROW = np.dtype([("changed", "<u4"), ("size", "<u4"), ("checksum", "<u8")])
 _UNSIGNED = {size: np.dtype(f"<u{min(size, 8)}") for size in (1, 2, 4, 8, 16, 32)}
 _PROBE, _FEWEST_PROBES, _MOST_PROBES = 4096, 8, 64
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and fall in step with no row of equal layers.
 
 
 class _Block(NamedTuple):
@@ -54,7 +55,8 @@ class Delta:
         data = bytes(self._bytes(_PREAMBLE.size, length))
         layout = parse(data, limits)
         self.layout, self.whole_size = data, layout.size
-        index = self._bytes(_PREAMBLE.size + length, int(_block_counts(layout).sum()) * _ROW.itemsize)
+        self._counts = -(np.array([-leaf.nbytes for leaf in layout.leaves], np.int64) // BLOCK)  # Each leaf's blocks.
+        index = self._bytes(_PREAMBLE.size + length, int(self._counts.sum()) * _ROW.itemsize)
         self.rows = np.frombuffer(bytes(index), _ROW)
         first, sizes = _PREAMBLE.size + length + len(index), self.rows["size"].astype(np.int64)
         self._starts = aligned(first) + np.cumsum([0, *(sizes + -sizes % ALIGN).tolist()])
@@ -69,8 +71,7 @@ class Delta:
         part = selection.plan(self.layout, keys, self._limits)
         if part.layout is None:
             return self.value
-        counts = _block_counts(parse(self.layout, self._limits))
-        firsts, counts = (np.cumsum(counts) - counts)[part.kept], counts[part.kept]
+        firsts, counts = (np.cumsum(self._counts) - self._counts)[part.kept], self._counts[part.kept]
         kept = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
         carried = kept[self.rows["size"][kept] > 0]
         runs = np.split(carried, np.flatnonzero(self._starts[carried[1:]] != self._starts[carried[:-1] + 1]) + 1)
@@ -116,20 +117,19 @@ def apply(
     With `in_place` the base is spent, whatever the outcome, and its memory is used again if no leaf has moved.
     Otherwise the result goes `into` a value of one frame, if it has that size.
     """
-    in_place = in_place and not (base.segment or any(memoryview(frame).readonly for frame in base.frames))
+    is_spent = in_place and not (base.segment or any(memoryview(frame).readonly for frame in base.frames))
     for delta in deltas:
         before, after = parse(base.layout, limits), parse(delta.layout, limits)
         blocks = list(_blocks(before, after))
-        if in_place and before.leaves == after.leaves and all(b.base_offset in (None, b.offset) for b in blocks):
+        if is_spent and before.leaves == after.leaves and all(b.base_offset in (None, b.offset) for b in blocks):
             result = base
         else:
-            is_fit = into is not None and into.size == after.size
-            result = into if into and is_fit else Value(b"", after.size, [np.empty(after.size, np.uint8)])
-            into = None if is_fit else into
+            fits = into is not None and into.size == after.size and delta is deltas[0]
+            result = into if into and fits else Value(b"", after.size, [np.empty(after.size, np.uint8)])
             _clear_gaps(result.frames[0], after)
         for row, block in enumerate(blocks):
             _fill(result, base, block, delta, row, verify=delta is deltas[-1])
-        base, in_place = Value(delta.layout, after.size, result.frames, result.segment), True
+        base, is_spent = Value(delta.layout, after.size, result.frames, result.segment), True
     return base
 
 
@@ -166,10 +166,6 @@ def _assemble(layout: bytes, rows: Array, payloads: list[Frame]) -> Value:
     return Value(header.dumps((("leaf", 0), [("bytes", "|u1", (size,))])), size, frames)
 
 
-def _block_counts(layout: Layout) -> Array:
-    return -(np.array([-leaf.nbytes for leaf in layout.leaves], np.int64) // BLOCK)
-
-
 def _blocks(base: Layout, layout: Layout) -> Iterator[_Block]:
     for leaf, offset, base_offset in zip(layout.leaves, layout.offsets, _base_offsets(base, layout), strict=True):
         dtype = _UNSIGNED[STORAGE[leaf.dtype].itemsize]
@@ -197,13 +193,15 @@ def _is_like(one: Leaf, other: Leaf) -> bool:
 
 
 def _looks_dense(base: Value, value: Value, blocks: list[_Block]) -> bool:
-    """Whether nearly all of some evenly spaced samples would travel whole. That spares a pass over both values."""
+    """Whether nearly all of some scattered samples would travel whole. That spares a pass over both values."""
     count = min(max(value.size >> 18, _FEWEST_PROBES), _MOST_PROBES)
     ends, sparse_ones = np.cumsum([block.size for block in blocks]), 0
-    for row in np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count).tolist():
-        probe = blocks[row]._replace(size=min(blocks[row].size, _PROBE))
+    for at in (np.arange(1, count + 1) * _GOLDEN % 1 * ends[-1]).astype(int).tolist():
+        block = blocks[row := int(np.searchsorted(ends, at, side="right"))]
+        start = (at - int(ends[row]) + block.size) & -_PROBE
+        probe = block._replace(size=min(block.size - start, _PROBE))
         if probe.base_offset is not None:
-            differs = probe.of(base, probe.base_offset) != probe.of(value, probe.offset)
+            differs = probe.of(base, probe.base_offset + start) != probe.of(value, probe.offset + start)
             sparse_ones += sparse.is_sparse(int(np.count_nonzero(differs)), len(differs))
         if sparse_ones > count // 8:
             return False

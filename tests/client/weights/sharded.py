@@ -3,6 +3,7 @@
 import copy
 import datetime
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tensorbroker as tb
 from tensorbroker.wire import codec
-from tests.helpers import stats_of
+from tests.helpers import peak_memory, stats_of, until
 
 TOKENS = torch.arange(12).reshape(3, 4)
 CASES = []
@@ -135,9 +136,23 @@ def a_model_that_is_sharded_after_a_load_is_still_loaded(weights):
     subscriber.load_into(net, wait=True)
     sharded(net)
     dist.barrier()
-    publish_once(weights, Net(2))
-    assert agree(subscriber.load_into(net, wait=True)) == 2
+    if dist.get_rank() == dist.get_world_size() - 1:
+        weights.publish(Net(2))  # This rank knows of it at once, and the others may not.
+    while agree(subscriber.load_into(net)) != 2:
+        pass
     assert codec.same(whole(net), Net(2).state_dict())
+    until(lambda: (stats_of(weights)["subscribers"], stats_of(weights)["lag"]) == (dist.get_world_size(), 0))
+
+
+@case
+def other_ranks_keep_none_of_the_tensors_that_they_do_not_load(weights):
+    net = sharded(Net(0))
+    if dist.get_rank() == 0:
+        weights.publish(Net(1).state_dict() | {f"other{n}": np.ones(1 << 19) for n in range(50)})
+    Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+    before = peak_memory()
+    assert weights.subscribe().load_into(net, wait=True, strict=False) == 1
+    assert dist.get_rank() == 0 or peak_memory() - before < 100e6
 
 
 @case

@@ -214,12 +214,29 @@ def test_a_plain_publish_and_a_deletion_each_end_the_chain_and_free_the_base(wei
         assert codec.same(subscriber.latest(publish(weights, step(tree))).data, tree)
 
 
+def test_a_version_whose_weights_are_deleted_while_its_delta_is_made_never_arrives(connect, weights):
+    tree, release = model(LARGE), threading.Event()
+    publish(weights, tree)
+    uploader = weights._connector.connection.registry.kept["weights", "w"].uploader
+    encoded, encode = threading.Event(), uploader._encode
+    uploader._encode = lambda call: (release.wait(PATIENCE), encode(call), encoded.set())
+    weights.publish(step(tree), delta=True)
+    until(lambda: uploader.in_flight)
+    connect().weights("w").delete()
+    with pytest.raises(tb.Finished, match="removed while this version was on its way"):
+        weights.flush()
+    release.set()
+    assert encoded.wait(PATIENCE)
+    assert (stats_of(weights), weights.publish(1)) == ({}, 1)
+
+
 def test_a_model_that_changes_everywhere_is_sent_as_a_plain_publish_is(weights):
     for seed in range(3):
         publish(weights, model(seed=seed))
     assert (stats_of(weights)["deltas"], stats_of(weights)["saved_bytes"]) == (0, 0)
 
 
+@pytest.mark.system
 def test_an_exit_sends_the_last_delta(shared_broker, namespace, weights):
     source = """
         import sys, tensorbroker as tb
@@ -235,6 +252,7 @@ def test_an_exit_sends_the_last_delta(shared_broker, namespace, weights):
     assert follows(weights.subscribe(), step(step(model(LARGE))))
 
 
+@pytest.mark.system
 def test_a_publisher_that_is_killed_in_the_middle_of_a_delta_leaves_the_version_before(proxy, namespace, weights):
     source = """
         import sys, tensorbroker as tb
@@ -295,6 +313,7 @@ def test_a_bad_delta_costs_only_its_sender(shared_broker, namespace, weights, ma
     assert not error or stats_of(weights)["bytes"] == before["namespaces"][namespace]["weights"]["w"]["bytes"]
 
 
+@pytest.mark.system
 def test_a_broker_that_queues_have_filled_still_takes_deltas(connect):
     with tb.serve(max_memory="60MB") as broker:
         client, tree = connect(broker.address, shm=False), model(LARGE)

@@ -158,9 +158,8 @@ def test_too_many_open_iterators_are_refused_at_once(connect):
 def test_a_subscriber_never_holds_the_model(shared_broker, connect, namespace, shm):
     connect().weights("w").publish({f"layer{n}": np.full(20_000_000, n, np.uint8) for n in range(15)})
     source = """
-        import re, sys, pathlib, tensorbroker as tb
-        def peak():
-            return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+        import sys, tensorbroker as tb
+        from tests.helpers import peak_memory as peak
         client = tb.connect(sys.argv[1], namespace=sys.argv[2], shm=sys.argv[3] == "True")
         client.stats()
         before = peak()

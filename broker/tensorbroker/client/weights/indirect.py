@@ -55,6 +55,11 @@ class ModuleState:
         """Otherwise the state is already in the module's own tensors, and only hooks are left to run."""
         return bool(self.handed) or not self._is_live
 
+    @property
+    def may_take_more(self) -> bool:
+        """Whether the module may want entries that its state does not have yet."""
+        return bool(self._loaders) or any(key.endswith(EXTRA_STATE) for key in self.plain)
+
     def loads_itself(self, key: str) -> bool:
         """Whether the module has code of its own for this entry."""
         return bare((key,)).startswith(self._loaders)

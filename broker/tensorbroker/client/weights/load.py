@@ -88,6 +88,7 @@ class Load:
         tree, sources, tuples = _sources(value.layout, limits, only, alone, names)
         require_order(tuples, target)
         self._target, self._tree, self._value, self._strict = target, tree, value, strict
+        self._all_sources = sources
         self._indirect: dict[Path, ModuleState] = {}
         self._misfits: list[str] = []  # These were left to the modules' own code.
         self._states: list[ModuleState] = []
@@ -106,6 +107,18 @@ class Load:
             slots = [slot for slot in slots if slot[0] in self._pairs]
             sources = {path: sources[source] for path, source in self._pairs.items()}
         self.slots, self.sources = slots, sources
+
+    @property
+    def spare_sources(self) -> list[Any]:
+        """The leaves of the weights that have no slot, but which a module's own code may yet be handed."""
+        if not any(state.may_take_more for state in self._states):
+            return []
+        return [self._all_sources[path] for path in self._unexpected]
+
+    def replace(self, pairs: Mapping[Path, tuple[Any, Any]]) -> None:
+        """Has some paths fill another array, from another source."""
+        self.slots = [(path, pairs[path][0] if path in pairs else leaf, holder) for path, leaf, holder in self.slots]
+        self.sources = self.sources | {path: source for path, (_, source) in pairs.items()}
 
     def check(self) -> None:
         self._check(self.slots, self.sources)

@@ -39,7 +39,8 @@ class NamedTensors:
             if only is not None:
                 tree = select(tree if isinstance(tree, dict) else layout.build([None] * len(layout.leaves)), only)
             for path, index in leaf_paths(tree):
-                names[index] += [dotted(path)] * (layout.leaves[index].kind in ("numpy", "torch"))
+                if layout.leaves[index].kind in ("numpy", "torch"):
+                    names[index].append(dotted(path))
         except BaseException:
             self._close()
             raise

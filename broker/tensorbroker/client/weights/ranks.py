@@ -66,8 +66,9 @@ class Ranks:
         return [result for _, result in outcomes]
 
     def first(self, work: Callable[[], Any]) -> Any:
-        """`each`, for work that only the first rank does."""
-        return next(result for result in self.each(lambda: [work()] if self.is_first else None) if result)[0]
+        """`each`, for work that only the first rank does, and whose result is not None."""
+        results = self.each(work if self.is_first else lambda: None)
+        return next(result for result in results if result is not None)
 
     def broadcast(self, data: Array) -> None:
         """Fills a uint8 array with the first rank's."""

@@ -14,10 +14,12 @@ from tensorbroker.client.weights.destination import Stored
 from tensorbroker.client.weights.load import Load
 from tensorbroker.client.weights.ranks import Ranks, is_dtensor
 from tensorbroker.wire import DEEPEST, SMALL, Array, Limits, Value, codec, leaves
-from tensorbroker.wire.layout import Layout, parse
+from tensorbroker.wire.layout import Layout, Leaf, parse
 from tensorbroker.wire.tree import Path
 
 _UNLIMITED = Limits(value_bytes=1 << 62, tree_depth=DEEPEST, leaves=1 << 62)  # The first rank's broker has checked.
+
+_Place = tuple[int, Leaf] | None  # An offset alone would not do, since an empty leaf has that of the next.
 
 
 def load(ranks: Ranks, target: Any, value: Value | None, only: tuple[str, ...] | None, strict: bool) -> None:
@@ -50,31 +52,35 @@ def _outline(ranks: Ranks, value: Value | None) -> Value:
 
 def _deal(ranks: Ranks, plan: Load, value: Value, layout: Layout) -> Exception | None:
     """Puts a shard in the place of each DTensor's source. It goes on after a failure, since the other ranks do."""
-    takers: dict[int, dict[Path, Any]] = defaultdict(dict)  # These DTensors take the leaf that is at each offset.
+    takers: dict[_Place, dict[Path, Any]] = defaultdict(dict)  # These DTensors each take a shard of a leaf.
+    wanted_whole = set(map(_place, plan.spare_sources))
     for path, current, _ in plan.slots:
         source = plan.sources[path]
         if is_dtensor(current) and type(source) is Stored and source.form and source.leaf.shape == current.shape:
-            takers[source.part[0]][path] = current
-    sharded = {path for each in takers.values() for path in each}
-    whole = {source.part[0] for path, source in plan.sources.items() if type(source) is Stored and path not in sharded}
-    failure, locals_, plan.sources = None, {}, dict(plan.sources)  # Other loads may share those sources.
+            takers[_place(source)][path] = current
+        else:
+            wanted_whole.add(_place(source))
+    failure, replaced = None, dict[Path, tuple[Any, Stored]]()
     for index in layout.order:
-        leaf, offset = layout.leaves[index], layout.offsets[index]
-        is_kept = ranks.is_first or leaf.nbytes < SMALL or offset in whole or offset not in takers
-        data = _bytes(value, offset, leaf.nbytes) if is_kept else np.empty(leaf.nbytes, np.uint8)
+        offset, leaf = place = layout.offsets[index], layout.leaves[index]
+        if ranks.is_first or leaf.nbytes < SMALL or place in wanted_whole:
+            data = _bytes(value, offset, leaf.nbytes)
+        else:
+            data = np.empty(leaf.nbytes, np.uint8)
         if leaf.nbytes >= SMALL:
             ranks.broadcast(data)
-        shards: dict[int, tuple[Any, Stored]] = {}  # Tied parameters share one.
-        for path, tensor in takers.get(offset, {}).items():
-            try:
-                if plan.sources[path].leaf == leaf:  # An empty leaf has the offset of the next.
-                    source = Value(b"", leaf.nbytes, [data])
-                    shards[id(tensor)] = shards.get(id(tensor)) or _shard(tensor, Stored(leaf, 0, source))
-                    locals_[path], plan.sources[path] = shards[id(tensor)]
-            except Exception as error:
-                failure = failure or error
-    plan.slots = [(path, locals_.get(path, current), holder) for path, current, holder in plan.slots]
+        try:
+            whole, tensors = Stored(leaf, 0, Value(b"", leaf.nbytes, [data])), takers[place]
+            shards = {id(tensor): _shard(tensor, whole) for tensor in tensors.values()}  # Tied parameters share one.
+            replaced |= {path: shards[id(tensor)] for path, tensor in tensors.items()}
+        except Exception as error:
+            failure = failure or error
+    plan.replace(replaced)
     return failure
+
+
+def _place(source: Any) -> _Place:
+    return (source.part[0], source.leaf) if type(source) is Stored else None
 
 
 def _shard(tensor: Any, source: Stored) -> tuple[Any, Stored]:

@@ -93,8 +93,8 @@ class Subscriber:
         key = tuple(map(id, anchors))
         while True:
             have, watchers, ranks = loaded = self._loaded.get(key, _NOT_LOADED)
-            if loaded is _NOT_LOADED and may_be_sharded():
-                ranks = ranks_of(target)
+            if ranks is None and may_be_sharded() and (ranks := ranks_of(target)):
+                have = NOTHING  # The ranks may have loaded different versions before the target was sharded.
             stamp, tree = self._find(local, NOTHING if force else have, wait, deadline, ranks)
             if stamp == NOTHING:
                 return None
@@ -104,8 +104,7 @@ class Subscriber:
                 self._loaded.pop(key, None)  # An interrupt leaves the target to be loaded again.
                 if ranks is not None:
                     scattering.load(ranks, target, tree, self._only, strict)
-                elif loaded is not _NOT_LOADED and ranks_of(target):  # It has been sharded since it was last loaded.
-                    continue
+                    local.subscription.report(stamp)
                 else:
                     assert tree is not None
                     load.load(target, tree, local.connection.status.limits, self._only, strict)
