@@ -26,7 +26,8 @@ class Meter:
         if now - self._mark[0] >= _WINDOW:
             self._advance(now)
         since, total = self._previous
-        return (self.total - total) / max(now - since, 0.1)
+        # A young meter counts a whole window too. Over its own short life, one batch would read as a flood.
+        return (self.total - total) / max(now - since, _WINDOW)
 
     def _advance(self, now: float) -> None:
         was_idle = now - self._mark[0] >= 2 * _WINDOW
