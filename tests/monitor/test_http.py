@@ -18,11 +18,12 @@ from tests.monitor.helpers import fetch
 
 TOKEN = "s3cret-s3cret-s3cret"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
+EMPTY = {"diagnosis": [], "broker": {"uptime": 0, "loop": {}}, "namespaces": {}}
 
 
 @contextlib.contextmanager
-def serving(token=None, stats=lambda query: query._asdict(), problems=()):
-    sources = Sources(stats, lambda: b"up 1\n", lambda: list(problems))
+def serving(token=None, stats=lambda query: {}, problems=()):
+    sources = Sources(lambda query: EMPTY | stats(query), lambda: b"up 1\n", lambda: list(problems))
     with contextlib.closing(http.HttpServer(Address("127.0.0.1", 0), sources, token)) as server:
         server.start()
         yield server.address.url("http")
@@ -59,7 +60,9 @@ def test_paging_is_the_same_over_http_and_the_socket(connect, shared_broker, nam
         clients[0].stats(limit=1001)
 
 
-@pytest.mark.parametrize("query", ["limit=-1", "limit=1001", "offset=x", "offset=" + "9" * 5000, "limt=1"])
+@pytest.mark.parametrize(
+    "query", ["limit=-1", "limit=1001", "offset=x", "offset=" + "9" * 5000, "limt=1", "sort=x", "search=" + "x" * 201]
+)
 def test_a_bad_query_is_told_why(query):
     with serving() as url:
         answer = fetch(url, f"/stats?{query}")
@@ -75,7 +78,7 @@ def test_what_is_not_http_is_refused(data):
 
 def test_a_token_guards_the_figures():
     with serving(TOKEN) as url:
-        for path in "/stats", "/metrics", f"/stats?token={TOKEN}":
+        for path in "/stats", "//stats", "/history", "/metrics", f"/stats?token={TOKEN}":
             for given in "", TOKEN, f"Basic {TOKEN}", f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}x", "Bearer \xe9":
                 assert fetch(url, path, Authorization=given).status == 401
             assert fetch(url, path).headers["WWW-Authenticate"] == "Bearer"
@@ -123,7 +126,10 @@ def test_a_request_that_never_ends_is_dropped_however_it_trickles(monkeypatch):
 
 @pytest.mark.system
 def test_clients_that_never_read_hold_up_no_one():
-    with serving(stats=lambda query: {"data": "x" * 100_000 * query.limit}) as url, contextlib.ExitStack() as stack:
+    with (
+        serving(stats=lambda query: {"data": "x" * 100_000 * query.limit}) as url,
+        contextlib.ExitStack() as stack,
+    ):
         for _ in range(3):
             deaf = stack.enter_context(dial(url, b"GET /stats HTTP/1.1\r\nHost: localhost\r\n\r\n"))
             assert deaf.recv(12) == b"HTTP/1.1 200"
@@ -146,7 +152,10 @@ def test_hundreds_of_requests_that_never_end_harm_nothing(client, shared_broker)
 
 def test_health_needs_no_thread_that_waits_for_figures():
     release = threading.Event()
-    with serving(stats=lambda query: {"released": release.wait(PATIENCE)}) as url, contextlib.ExitStack() as stack:
+    with (
+        serving(stats=lambda query: {"released": release.wait(PATIENCE)}) as url,
+        contextlib.ExitStack() as stack,
+    ):
         stack.callback(release.set)
         for _ in range(5):
             stack.enter_context(dial(url, b"GET /stats HTTP/1.1\r\nHost: localhost\r\n\r\n"))

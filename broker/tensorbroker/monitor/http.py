@@ -1,6 +1,7 @@
 """A small HTTP server, on threads of its own: one for all connections, and two that wait for figures and format them.
 
 A connection carries one request. A slow one holds a descriptor until its deadline, or until newer ones need its place.
+The server also asks for the snapshots of the history, so that the loop needs no timer for them.
 """
 
 import asyncio
@@ -8,26 +9,30 @@ import contextlib
 import email.parser
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 
-from tensorbroker._errors import log
-from tensorbroker.monitor.routes import Access, Response, Routes, Sources, error
+from tensorbroker._errors import Error, log
+from tensorbroker.monitor import history
+from tensorbroker.monitor.query import Query
+from tensorbroker.monitor.routes import Access, Response, Routes, Sources, error, inline_script_hashes
 from tensorbroker.net.address import Address
 
 _CONNECTIONS = 256
 _REQUEST_BYTES = 32 << 10
 _DEADLINE = 10.0  # A client has so many seconds to send its request, and as many to read the response.
+_REST, _LONGEST_REST = 100, 30.0  # The history rests so many times as long as a snapshot took, up to so many seconds.
 _HEADERS = {
     "Connection": "close",
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
 }
+_POLICY = (
+    "default-src 'none'; script-src 'self' {}; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 class HttpServer:
@@ -63,8 +68,25 @@ class HttpServer:
 
     async def _serve(self) -> None:
         server = await asyncio.start_server(self._converse, sock=self._socket, limit=_REQUEST_BYTES)
+        recorder = asyncio.create_task(self._record())
         await self._closing.wait()
+        recorder.cancel()
         server.close()
+
+    async def _record(self) -> None:
+        """Keeps the history going while nobody asks. A large broker is asked less often, so that it costs little."""
+        took = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                await self._loop.run_in_executor(self._workers, self._routes.snapshot, Query(limit=0))
+            except Error:
+                pass  # The loop is stuck or stopping, and the history will have a gap.
+            except Exception:
+                log.exception("a snapshot could not be added to the history")
+            took_before, took = took, time.monotonic() - began
+            rest = _REST * min(took_before, took)  # One slow snapshot may be a hiccup, and says nothing of size.
+            await asyncio.sleep(min(max(history.STEP, rest), _LONGEST_REST))
 
     async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._open) >= _CONNECTIONS:
@@ -106,6 +128,7 @@ class HttpServer:
 
 def _encode(response: Response, *, body: bool = True) -> bytes:
     content = {"Content-Type": response.content_type, "Content-Length": len(response.body)}
-    headers = {**content, **_HEADERS, **response.headers}
+    policy = {"Content-Security-Policy": _POLICY.format(inline_script_hashes())}
+    headers = {**content, **_HEADERS, **policy, **response.headers}
     lines = [f"HTTP/1.1 {response.status.value} {response.status.phrase}", *(f"{k}: {v}" for k, v in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + (response.body if body else b"")

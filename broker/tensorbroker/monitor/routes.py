@@ -1,10 +1,14 @@
 """What each HTTP request is answered with. No I/O but reading the page's files, once."""
 
+import base64
 import functools
+import hashlib
 import hmac
 import ipaddress
 import json
+import re
 import socket
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from email.message import Message
@@ -14,8 +18,9 @@ from typing import Any, NamedTuple
 
 from tensorbroker._errors import Error, Invalid, quote
 from tensorbroker.monitor import metrics
+from tensorbroker.monitor.history import History
 from tensorbroker.monitor.metrics import with_rests
-from tensorbroker.monitor.query import Query
+from tensorbroker.monitor.query import HistoryQuery, Query
 from tensorbroker.net.address import Address
 
 _PAGE = Path(__file__).parent / "page"
@@ -70,11 +75,12 @@ def error(status: HTTPStatus, message: str, headers: Mapping[str, str] = {}) -> 
 
 class Routes:
     def __init__(self, sources: Sources, access: Access) -> None:
-        self._sources, self._access = sources, access
+        self._sources, self._access, self._history = sources, access, History(time.time())
 
     def route(self, method: str, target: str, headers: Message) -> Response | Callable[[], Response]:
         """A response, or a function that may take a while to make it."""
         path, _, query = target.partition("?")
+        path = path[1:] if path.startswith("//") else path  # A proxy may strip "/prefix", and add a slash of its own.
         host = str(headers.get("Host", ""))
         known, trusted = self._access.accepts_host(host), self._access.accepts_token(str(headers["Authorization"]))
         if method not in ("GET", "HEAD"):
@@ -84,12 +90,20 @@ class Routes:
         if not known:
             why = f"the Host {quote(host)} is not this broker's: use its IP address, or give it a token"
             return error(HTTPStatus.FORBIDDEN, why)
-        if path not in ("/stats", "/metrics"):
-            return _files().get(path) or error(HTTPStatus.NOT_FOUND, "the routes are /, /stats, /metrics and /healthz")
+        if path not in ("/stats", "/history", "/metrics"):
+            why = "the routes are /, /stats, /history, /metrics and /healthz"
+            return _files().get(path) or error(HTTPStatus.NOT_FOUND, why)
         if not trusted:
             why = "this needs the broker's token, as Authorization: Bearer TOKEN"
             return error(HTTPStatus.UNAUTHORIZED, why, {"WWW-Authenticate": "Bearer"})
         return functools.partial(self._figures, path, query)
+
+    def snapshot(self, query: Query) -> dict[str, Any]:
+        """The stats. Those of the whole broker also go into the history, which is then as fresh as its reader's."""
+        stats = self._sources.stats(query)
+        if query.namespace is None:
+            self._history.record(stats, time.time())
+        return stats
 
     def _health(self, *, explain: bool) -> Response:
         if not (problems := self._sources.problems()):
@@ -101,7 +115,9 @@ class Routes:
         try:
             if path == "/metrics":
                 return Response(HTTPStatus.OK, metrics.CONTENT_TYPE, self._sources.metrics())
-            return _json(HTTPStatus.OK, self._sources.stats(Query.parse(query)))
+            if path == "/history":
+                return _json(HTTPStatus.OK, self._history.read(*HistoryQuery.parse(query), time.time()))
+            return _json(HTTPStatus.OK, self.snapshot(Query.parse(query)))
         except Invalid as invalid:
             return error(HTTPStatus.BAD_REQUEST, str(invalid))
         except Error as failure:
@@ -121,6 +137,13 @@ def _pieces(thing: object, depth: int) -> Iterator[str]:
         yield f"{', ' if index else '{'}{json.dumps(str(key))}: "
         yield from _pieces(value, depth - 1)
     yield "}"
+
+
+@functools.cache
+def inline_script_hashes() -> str:
+    """Lets a Content-Security-Policy admit the scripts that are written out in the page itself, and no others."""
+    scripts = re.findall(rb"<script>(.*?)</script>", _files()["/"].body.replace(b"\r\n", b"\n"), re.DOTALL)
+    return " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(script).digest()).decode()}'" for script in scripts)
 
 
 @functools.cache

@@ -4,9 +4,11 @@ The stats are collected a slice in each turn of the loop, so a large broker goes
 """
 
 import dataclasses
+import socket
 from collections import Counter, deque
 from typing import Any
 
+from tensorbroker.config.options import Config
 from tensorbroker.core.engine import Engine, fault
 from tensorbroker.core.replay import compiled
 from tensorbroker.core.waiting_room import WAITING_ROOM
@@ -32,10 +34,17 @@ class Reporter:
         self._current: deque[_Asked] = deque()
         self._next: deque[_Asked] = deque()
         self._open: Counter[Session | None] = Counter()
+        self._start: dict[str, Any] = {"address": None, "needs_key": False, "recovered": 0}
 
     @property
     def busy(self) -> bool:
         return bool(self._current or self._next)
+
+    def note_start(self, config: Config) -> None:
+        """Is called once the journal is read, and before any resource is declared."""
+        bind, recovered = config.bind, self._engine.context.resources
+        address = bind if bind == bind.reachable() else bind._replace(host=socket.gethostname())
+        self._start.update(address=address.url(), needs_key=config.keys is not None, recovered=recovered)
 
     def ask(self, query: Query, answer: StatsCallback, now: float, session: Session | None = None) -> None:
         """A small broker answers at once, and a large one in a later `advance`."""
@@ -51,12 +60,15 @@ class Reporter:
             if not self._next:
                 return
             self._current, self._next = self._next, self._current
+        is_first_turn = self._collector is None
         query, answer, session = self._current[0]
         try:
             sight = Rights() if session is None else session.rights.sight
             if self._collector is None or self._collector.sight != sight:
                 self._collector = Collector(self._engine, self._sessions.connection_log, self._broker(now), now, sight)
             if not self._collector.advance(now):
+                return
+            if is_first_turn and (query.search or query.sort):  # Each goes through every client, so they take turns.
                 return
             if session is None or session.route is not None:
                 answer(self._collector.page(query, now), now)
@@ -74,6 +86,7 @@ class Reporter:
         context = self._engine.context
         return {
             **self.loop_stats.stats(now),
+            **self._start,
             "lease": self._sessions.lease,
             "compiled": compiled.kernels is not None,
             "bytes": context.budget.used,
