@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from tensorbroker.core.engine import Engine
 from tensorbroker.core.namespace import Namespace
 from tensorbroker.core.weights import Weights
-from tensorbroker.monitor import resource_stats
+from tensorbroker.monitor import client_list, resource_stats
 from tensorbroker.monitor.connection_log import ConnectionLog, Departure
 from tensorbroker.monitor.diagnosis import Diagnosis
 from tensorbroker.monitor.diagnosis.context import RuleContext
@@ -45,6 +45,7 @@ class Collector:
         is_shown = self._may_see if wanted is None else lambda name: name == wanted and self._may_see(name)
         clients = [session for session in connection_log.present if is_shown(session.namespace)]
         departed = [gone for gone in reversed(connection_log.departed.values()) if is_shown(gone.namespace)]
+        clients, departed = client_list.arrange(clients, query, now), client_list.arrange(departed, query, now)
         return {
             "diagnosis": self._diagnosis.findings(wanted, self._in_use),
             "elsewhere": self._diagnosis.elsewhere(wanted),

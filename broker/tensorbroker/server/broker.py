@@ -42,6 +42,7 @@ class Server(EventLoop):
         self._publisher = Publisher(self._sockets.pub, self._newest, self._dispatcher.epoch, config.lease)
         undo.callback(self._dispatcher.responder.finish)  # This sends the replies that the journal held to the last.
         self._journal = config.data_dir and self._recover(config.data_dir, undo)
+        self._dispatcher.reporter.note_start(config)
         for declared in config.declared:
             self._declare(declared)
 
