@@ -1,6 +1,7 @@
 """The errors that tensorbroker raises, and its logger. On the wire, an error is its class name and its message."""
 
 import logging
+import re
 import reprlib
 
 log = logging.getLogger("tensorbroker")
@@ -49,6 +50,8 @@ class _Brief(reprlib.Repr):
 _brief = _Brief()
 _brief.maxstring = _brief.maxother = 120
 _brief.maxlist = 12
+# Joined emoji and scripts such as Persian need these invisible characters. Latin, Greek and Cyrillic do not.
+_JOINER = re.compile(r"(?<=[^\0-\u052f])\\u(200[cd])(?=[^\0-\u052f])")
 
 
 def a_type(thing: object) -> str:
@@ -59,7 +62,7 @@ def a_type(thing: object) -> str:
 
 def quote(thing: object) -> str:
     """Someone else's text or data, escaped and shortened to stand in a message."""
-    return _brief.repr(thing)
+    return _JOINER.sub(lambda found: chr(int(found[1], 16)), _brief.repr(thing))
 
 
 def fresh(error: Error) -> Error:
