@@ -1,78 +1,34 @@
-"""The live page, in Chromium."""
+"""The live page, in real browsers: what it shows of a run, and when it must not say that all is well."""
 
 import os
 import re
-import shutil
 import signal
 
+import numpy as np
 import pytest
 
 import tensorbroker as tb
-from tests.helpers import PATIENCE, in_thread, numbered, posix_only, start_script
-
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=1000 * PATIENCE)
+from tests.helpers import in_thread, numbered, posix_only, run_script, start_script, until
+from tests.monitor import pages
+from tests.monitor.helpers import fetch
+from tests.monitor.pages import expect, expect_state, fill, overflows
 
 pytestmark = pytest.mark.system
-
-OFFLINE = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        pytest.skip("needs chromium on PATH")
-    is_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=OFFLINE, chromium_sandbox=not is_root)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page. The test fails if a script does, if the CSP refuses anything, or if the page asks another host."""
-    problems = []
-    with browser.new_context(reduced_motion="reduce") as context:
-
-        def visit(origin, rest=""):
-            page = context.new_page()
-            page.on("pageerror", problems.append)
-            page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-            page.on("request", lambda request: request.url.startswith(f"{origin}/") or problems.append(request.url))
-            page.on("response", lambda response: response.status == 404 and problems.append(response.url))
-            page.goto(f"{origin}/{rest}")
-            return page
-
-        yield visit
-    assert problems == []
-
-
-def fill(client, name="experience"):
-    replay = client.replay(name, capacity=2000)
-    replay.insert(numbered(0, 1234))
-    replay.sample(100)
-
-
-def expect_state(page, state):
-    expect(page.get_by_role("status")).to_have_text(state)
-
-
-def overflows(page):
-    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
+browser, visit = pages.browser, pages.visit
+# What such a test checks does not depend on the browser, and Firefox is slow.
+in_one_browser = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 
 
 def test_it_follows_a_run_from_an_empty_broker(visit, broker, connect):
     page = visit(broker.http)
     expect(page.locator("#flow")).to_contain_text("Nothing here yet")
     expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
+    python, shell = page.locator(".welcome code").all_inner_texts()
+    assert f"--connect {broker.address}" in shell
+    exec(python, script := {})  # The lines that it offers must work.
+    expect(page.locator(".resource")).to_contain_text("1 key")
+    with script["client"] as first:
+        first.reset()
 
     client = connect(broker.address)
     fill(client)
@@ -109,12 +65,13 @@ def test_names_are_text(visit, broker, connect):
     expect(page.locator(".resource h3")).to_have_text([shown] * 3)
     expect(page.locator("td.who")).to_have_text([shown])
     page.get_by_role("button", name="Left 1").click()
-    expect(page.locator("tbody tr")).to_contain_text([f"{shown}{shown}"])
+    expect(page.locator("tbody .name").first).to_have_text(shown)
     expect(page.locator("td.why")).to_contain_text("closed")
     assert page.locator("main script, main img").count() == 0
     assert page.evaluate("window.ran") is None
 
 
+@in_one_browser
 def test_it_says_when_the_broker_is_gone_and_recovers(visit, vacant_address, connect):
     http = vacant_address.removeprefix("tcp://")
     with tb.serve(http=http) as broker:
@@ -130,9 +87,86 @@ def test_it_says_when_the_broker_is_gone_and_recovers(visit, vacant_address, con
         expect_state(page, "Live")
         expect(page.locator("#outage")).to_be_hidden()
         expect(page.locator("#flow")).to_contain_text("Nothing here yet")
+        page.reload()
+        expect(page.locator("#diagnosis")).to_contain_text(re.compile("restarted and lost its data.*--data-dir"))
+        expect(page.locator("#diagnosis")).not_to_contain_text("Nothing is wrong")
+        page.get_by_role("button", name="Dismiss").click()
+        expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
+
+
+@in_one_browser
+def test_a_page_opened_after_a_restart_tells_lost_data_from_restored(visit, vacant_address, connect, tmp_path):
+    with tb.serve(bind=vacant_address, data_dir=tmp_path):
+        client = connect(vacant_address)
+        client.weights("policy").publish(0)
+    with tb.serve(bind=vacant_address, data_dir=tmp_path) as broker:
+        page = visit(broker.http)
+        expect(page.locator(".resource")).to_contain_text(re.compile("published ?before the broker started"))
+        expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
+    with tb.serve(bind=vacant_address) as broker:
+        expect(visit(broker.http).locator("#diagnosis")).to_contain_text("Data lost")
+
+
+def test_a_page_opened_late_shows_what_went_wrong_and_the_pointer_gives_the_time(visit, connect):
+    with tb.serve(lease=1.5) as broker:
+        client = connect(broker.address)
+        queue = client.queue("rollouts", capacity=8)
+        waiting = in_thread(queue.pop)
+        until(lambda: fetch(broker.http, "/history").json["findings"])  # Only the broker itself has looked.
+        queue.put(1)
+        waiting.result()
+        page = visit(broker.http)
+        expect(page.locator("#diagnosis")).to_contain_text(re.compile("Nothing is wrong now.*1 problem"))
+        time = r"\d\d:\d\d:\d\d"
+        expect(page.locator(".troubles")).to_contain_text(re.compile(f"{time} to {time}.*Learner starved.*rollouts"))
+        page.locator(".u-over").first.hover(position={"x": 1, "y": 20})
+        earliest = fetch(broker.http, "/history").json["moments"][0][0]
+        shown = page.evaluate("time => new Date(1000 * time).toTimeString().slice(0, 8)", earliest)
+        expect(page.locator("figure time")).to_have_text([shown] * 8)
+
+
+@in_one_browser
+def test_a_warm_up_shows_its_progress_and_a_quota_its_use(visit, connect, namespace):
+    with tb.serve(quotas={namespace: "5MB"}) as broker:
+        replay = connect(broker.address).replay("experience", capacity=2000, min_size=1000)
+        replay.insert(numbered(0, 250))
+        waiting = in_thread(replay.sample, 1)
+        page = visit(broker.http)
+        expect(page.locator("#diagnosis")).to_contain_text(re.compile(r"250 of min_size 1,000: ready in about \d"))
+        expect(page.locator(".usage")).to_contain_text("B of quota 5 MB")
+        replay.insert(numbered(250, 1000))
+        waiting.result()
+        expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
+
+
+@in_one_browser
+def test_weights_say_what_deltas_have_saved_once_they_have(visit, broker, connect):
+    weights, tensor = connect(broker.address, shm=False).weights("policy"), np.zeros(1 << 20, np.float32)
+    weights.publish(tensor, delta=True)
+    page = visit(broker.http)
+    expect(page.locator(".amount")).to_have_text("version 1")
+    assert "saved" not in page.inner_text(".resource")
+    tensor[0] = 1
+    weights.publish(tensor, delta=True)
+    expect(page.locator(".resource")).to_contain_text(re.compile(r"saved by deltas4\.\d+ MB"))
+
+
+@in_one_browser
+def test_a_crash_is_shown_with_its_exception_and_each_client_with_its_key(visit, connect, tmp_path):
+    run_script("import sys; from tensorbroker.cli import main; main(['keygen', sys.argv[1]])", tmp_path)
+    with tb.serve(keys=tmp_path) as broker:
+        page = visit(broker.http)
+        expect(page.locator(".welcome")).to_contain_text('key="client.key"')
+        with pytest.raises(KeyError), tb.connect(broker.address, key=tmp_path / "client.key") as client:
+            client.store()["k"] = 1
+            raise KeyError
+        page.get_by_role("button", name="Left 1").click()
+        expect(page.locator("td.why")).to_have_text("crashedKeyError")
+        expect(page.get_by_role("cell", name="client", exact=True)).to_be_visible()
 
 
 @posix_only
+@in_one_browser
 def test_a_frozen_broker_is_not_shown_as_live(visit, broker):
     page = visit(broker.http)
     expect_state(page, "Live")
@@ -144,6 +178,7 @@ def test_a_frozen_broker_is_not_shown_as_live(visit, broker):
     expect_state(page, "Live")
 
 
+@in_one_browser
 def test_a_relay_shows_its_upstream_and_says_when_that_is_gone(visit, broker, connect):
     with tb.serve(upstream=broker.address) as relay, connect(relay.address) as client:
         fill(client)
@@ -167,15 +202,28 @@ def test_the_token_comes_from_the_address_or_a_form(visit):
         expect_state(page, "Live")
 
         page = visit(broker.http)
-        page.get_by_label("token").fill("wröng ✗")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("refused")
-        expect(page.locator("main")).to_be_hidden()
+        for wrong in "wröng ✗", "x" * 300_000:
+            page.get_by_label("token").fill(wrong)
+            page.keyboard.press("Enter")
+            page.reload()
+            expect(page.get_by_role("alert")).to_contain_text("refused")
+            expect(page.locator("main")).to_be_hidden()
         page.get_by_label("token").fill(token)
         page.keyboard.press("Enter")
         expect_state(page, "Live")
 
 
+def test_a_locked_page_goes_on_noticing_the_broker(visit, vacant_address):
+    http = vacant_address.removeprefix("tcp://")
+    with tb.serve(http=http, http_token="a-token-of-some-length") as broker:
+        page = visit(broker.http, "#token=" + "x" * 40_000)
+        expect_state(page, "Locked")
+    expect_state(page, "Broker gone")
+    with tb.serve(http=http):
+        expect_state(page, "Live")
+
+
+@in_one_browser
 def test_clients_come_in_pages_and_those_that_left_say_why(visit, broker, connect):
     clients = []
     for number in range(22):
@@ -203,6 +251,7 @@ def test_clients_come_in_pages_and_those_that_left_say_why(visit, broker, connec
     expect(page.locator("td.why .tag")).to_have_text([re.compile("disconnected|silent"), "closed", "closed"])
 
 
+@in_one_browser
 def test_many_namespaces_and_tables_fold_and_fit_a_narrow_window(visit, broker, connect):
     for number in range(15):
         client = connect(broker.address, namespace=f"run-{number}-" + "x" * 200, name="n" * 200)
@@ -224,6 +273,7 @@ def test_many_namespaces_and_tables_fold_and_fit_a_narrow_window(visit, broker, 
     assert not overflows(page)
 
 
+@in_one_browser
 def test_it_follows_the_theme_and_keeps_a_selection_across_ticks(visit, broker, connect):
     client = connect(broker.address)
     fill(client)

@@ -1,19 +1,20 @@
 // Charts of the history, drawn by uPlot. A chart with nothing to show, as on a relay, is hidden.
+// A strip along the top of each chart marks the times at which there was a finding.
 
 import { el, patch } from "./dom.js";
-import { byteRate, bytes, duration, number, percent, rate } from "./format.js";
+import { byteRate, bytes, clock, duration, number, percent, rate } from "./format.js";
 
 const HEIGHT = 116;
 
-// `floor` is the least top of the axis. A line is its label, its colour, and how to read it from a moment.
+// `floor` is the least top of the axis. A line is its label, its colour, and its column in the history.
 const CHARTS = [
   {
     title: "Items moved",
     format: rate,
     floor: 1,
     lines: [
-      ["in", "in", ({ totals }) => totals?.inRate],
-      ["out", "out", ({ totals }) => totals?.outRate],
+      ["in", "in", "in_rate"],
+      ["out", "out", "out_rate"],
     ],
   },
   {
@@ -21,8 +22,8 @@ const CHARTS = [
     format: number,
     floor: 10,
     lines: [
-      ["tables", "in", ({ totals }) => totals?.inTables],
-      ["queues", "out", ({ totals }) => totals?.inQueues],
+      ["tables", "in", "in_tables"],
+      ["queues", "out", "in_queues"],
     ],
   },
   {
@@ -30,23 +31,23 @@ const CHARTS = [
     format: percent,
     floor: 1,
     lines: [
-      ["actors", "in", ({ totals }) => totals?.writersBlocked],
-      ["learners", "out", ({ totals }) => totals?.readersBlocked],
+      ["actors", "in", "writers_blocked"],
+      ["learners", "out", "readers_blocked"],
     ],
   },
   {
     title: "Lag of weights",
     format: number,
     floor: 4,
-    lines: [["most versions behind", "weights", ({ totals }) => totals?.lag]],
+    lines: [["most versions behind", "weights", "lag"]],
   },
   {
     title: "Share of one core",
     format: percent,
     floor: 1,
     lines: [
-      ["process", "in", ({ broker }) => broker.cpu],
-      ["loop", "out", ({ broker }) => broker.loop?.busy],
+      ["process", "in", "cpu"],
+      ["loop", "out", "busy"],
     ],
   },
   {
@@ -54,8 +55,8 @@ const CHARTS = [
     format: duration,
     floor: 0.001,
     lines: [
-      ["mean", "in", ({ broker }) => broker.loop?.latency],
-      ["longest", "out", ({ broker }) => broker.loop?.max_latency],
+      ["mean", "in", "latency"],
+      ["longest", "out", "max_latency"],
     ],
   },
   {
@@ -63,8 +64,8 @@ const CHARTS = [
     format: bytes,
     floor: 1e6,
     lines: [
-      ["data", "in", ({ broker }) => broker.bytes],
-      ["resident", "out", ({ broker }) => broker.rss_bytes],
+      ["data", "in", "bytes"],
+      ["resident", "out", "rss_bytes"],
     ],
   },
   {
@@ -72,8 +73,8 @@ const CHARTS = [
     format: byteRate,
     floor: 1000,
     lines: [
-      ["in", "in", ({ broker }) => broker.bytes_in_rate],
-      ["out", "out", ({ broker }) => broker.bytes_out_rate],
+      ["in", "in", "bytes_in_rate"],
+      ["out", "out", "bytes_out_rate"],
     ],
   },
 ];
@@ -83,33 +84,36 @@ export class Charts {
     this.charts = CHARTS.map((design) => new Chart(parent, design));
   }
 
-  draw(history, namespace) {
-    const moments = history.moments.map((moment) => ({ ...moment, totals: moment.totals.get(namespace) }));
-    for (const chart of this.charts) chart.draw(moments);
+  draw(lately) {
+    for (const chart of this.charts) chart.draw(lately);
   }
 }
 
 class Chart {
   constructor(parent, design) {
     this.design = design;
-    this.legend = el("p.legend");
+    this.findings = [];
+    [this.time, this.legend] = [el("time"), el("p.legend")];
     const frame = el("div.frame");
-    this.figure = el("figure.card", el("figcaption", el("h3", design.title), this.legend), frame);
+    this.figure = el("figure.card", el("figcaption", el("h3", design.title), this.time, this.legend), frame);
     parent.append(this.figure);
-    this.plot = new uPlot({ ...options(design), hooks: { setCursor: [() => this.#label()] } }, [], frame);
+    const hooks = { setCursor: [() => this.#label()], draw: [(plot) => markFindings(plot, this.findings)] };
+    this.plot = new uPlot({ ...options(design), hooks }, [], frame);
     new ResizeObserver(
       () => frame.clientWidth && this.plot.setSize({ width: frame.clientWidth, height: HEIGHT }),
     ).observe(frame);
   }
 
-  draw(moments) {
-    const lines = this.design.lines.map(([, , read]) => moments.map((moment) => read(moment) ?? null));
-    this.figure.hidden = lines.flat().every((value) => value === null);
+  draw({ moments, findings }) {
+    const lines = this.design.lines.map(([, , column]) => moments.map((moment) => moment[column] ?? null));
+    // With no moments at all, the history is on its way, and the charts keep their places.
+    if (moments.length > 0) this.figure.hidden = lines.flat().every((value) => value === null);
+    this.findings = findings;
     this.plot.setData([moments.map((moment) => moment.time), ...lines]);
     this.#label();
   }
 
-  /** The legend has the figures under the pointer, or else the latest. */
+  /** The legend has the time and the figures under the pointer, or else the latest figures. */
   #label() {
     if (!this.plot) return;
     const {
@@ -117,6 +121,7 @@ class Chart {
       plot: { data, cursor },
     } = this;
     const figure = (line) => format(data[line + 1]?.at(cursor.idx ?? -1));
+    patch(this.time, Number.isInteger(cursor.idx) && clock(data[0]?.[cursor.idx]));
     patch(
       this.legend,
       lines.map(([label, tone], line) => el(`span.${tone}`, `${label} `, el("strong", figure(line)))),
@@ -124,9 +129,22 @@ class Chart {
   }
 }
 
+function markFindings(plot, findings) {
+  const { ctx: canvas, bbox: box } = plot;
+  const place = (time) => Math.max(box.left, plot.valToPos(time, "x", true));
+  const thickness = 3 * devicePixelRatio;
+  canvas.save();
+  canvas.fillStyle = colour("amber")();
+  for (const { began, ended } of findings.filter(({ ended }) => !ended || ended > plot.scales.x.min)) {
+    const [left, right] = [place(began), place(ended ?? plot.scales.x.max)];
+    canvas.fillRect(left, box.top - 2 * thickness, Math.max(right - left, thickness), thickness);
+  }
+  canvas.restore();
+}
+
 function options({ format, floor, lines }) {
   const axis = { stroke: colour("muted"), font: "11px Inter, system-ui, sans-serif", ticks: { show: false }, gap: 4 };
-  const seconds = [15, 30, 60, 120, 180, 300, 600];
+  const seconds = [15, 30, 60, 120, 180, 300, 600, 900, 1200, 1800, 3600];
   return {
     width: 240,
     height: HEIGHT,
@@ -134,7 +152,7 @@ function options({ format, floor, lines }) {
     legend: { show: false },
     cursor: { y: false, drag: { x: false }, sync: { key: "charts" }, points: { size: 6 } },
     scales: {
-      x: { time: false, range: (_, first, last) => [Math.min(first, last - 60), last] },
+      x: { time: false, range: ({ data: [times = []] }) => atLeastAMinute(times[0] ?? 0, times.at(-1) ?? 0) },
       y: { range: (_, __, top) => [0, top > floor ? 1.1 * top : floor] },
     },
     axes: [
@@ -174,6 +192,8 @@ const colour =
   (name, alpha = "") =>
   () =>
     getComputedStyle(document.body).getPropertyValue(`--${name}`).trim() + alpha;
+
+const atLeastAMinute = (first, last) => [Math.min(first, last - 60), last];
 
 const ago = (seconds) => (seconds === 0 ? "now" : seconds % 60 ? `−${seconds} s` : `−${seconds / 60} min`);
 

@@ -1,6 +1,11 @@
 // Elements are made here and nowhere else, and text enters them only through `textContent`: a name is never markup.
 
-const UNPRINTABLE = /[\p{Cc}\p{Cf}\p{Zl}\p{Zp}]/gu;
+// Some invisible characters belong to what they stand in: the tags of a flag, and a joiner in an emoji or beside a
+// letter of a script that joins its letters, as Persian's does.
+const FLAG = /\u{1f3f4}[\u{e0030}-\u{e007a}]{3,7}\u{e007f}/u.source;
+const JOINS = /(?![\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}])[\p{L}\p{M}\p{Extended_Pictographic}\p{EMod}]/u.source;
+const JOINER = `(?<=${JOINS})[\u200c\u200d]|[\u200c\u200d](?=${JOINS})`;
+const INVISIBLE = new RegExp(`(${FLAG}|${JOINER})|[\\p{Cc}\\p{Cf}\\p{Zl}\\p{Zp}]`, "gu");
 const ESCAPES = { "\n": "\\n", "\r": "\\r", "\t": "\\t" };
 
 export const byId = (id) => document.getElementById(id);
@@ -60,7 +65,8 @@ function isShown(value) {
 
 /** Spells out the characters that would be invisible, or would reorder their neighbours. */
 function printable(value) {
-  return String(value).replace(UNPRINTABLE, (character) => {
+  return String(value).replace(INVISIBLE, (character, belongs) => {
+    if (belongs) return character;
     const code = character.codePointAt(0);
     return ESCAPES[character] ?? (code < 256 ? `\\x${code.toString(16).padStart(2, "0")}` : `\\u${code.toString(16)}`);
   });

@@ -3,8 +3,9 @@
 import { el } from "./dom.js";
 import { byteRate, count, duration, percent, rate } from "./format.js";
 import { DESCRIBE, describeMissing } from "./lanes.js";
-import { tiles } from "./namespaces.js";
-import { byName, empty, fold, gauge, name } from "./parts.js";
+import { areTilesHeld, tiles, usage } from "./namespaces.js";
+import { byName, fold, gauge, name } from "./parts.js";
+import { welcome } from "./welcome.js";
 
 const MOST_FLOWS = 3;
 const MOST_OF_A_KIND = 4;
@@ -12,14 +13,19 @@ const MOST_OF_A_KIND = 4;
 export function flow(stats, choice) {
   if (stats.broker.upstream) return relayFlow(stats.broker);
   const entries = Object.entries(stats.namespaces).sort(([a], [b]) => byName(a, b));
-  if (entries.length === 0) return nothingYet();
-  if (entries.length > MOST_FLOWS) return tiles(stats, choice);
+  if (entries.length > MOST_FLOWS || (choice.namespace === null && areTilesHeld())) return tiles(stats, choice);
+  if (entries.length === 0) return welcome(stats.broker, choice.namespace);
   return entries.map(([title, namespace]) =>
     el(
       "div.namespace",
-      (entries.length > 1 || namespace.finished) &&
-        el("div.heading", "Namespace", name("h3", title), namespace.finished && el("span.tag.plain", "finished")),
-      namespaceFlow(title, namespace, stats.diagnosis, choice),
+      el(
+        "div.heading",
+        "Namespace",
+        name("h3", title),
+        namespace.finished && el("span.tag.plain", "finished"),
+        usage(namespace),
+      ),
+      namespaceFlow(title, namespace, stats.diagnosis, choice) ?? welcome(stats.broker, title),
     ),
   );
 }
@@ -31,7 +37,7 @@ function namespaceFlow(title, namespace, diagnosis, choice) {
   // Each kind is cut by itself, so that many tables do not hide the weights.
   const few = kinds.flatMap((kind) => kind.slice(0, MOST_OF_A_KIND));
   const [shown, more] = fold(kinds.flat(), few, `flow of ${encodeURIComponent(title)}`, choice);
-  if (shown.length === 0) return nothingYet();
+  if (shown.length === 0) return null;
   const actors = side("Actors", `${count(namespace.producers)} writing`);
   const learners = side("Learners", `${count(namespace.consumers)} reading`);
   const [piped, stores] = [
@@ -63,8 +69,6 @@ function relayFlow(broker) {
   const clients = side("Clients", `${count(broker.clients)} connected`);
   return el("div.flow", clients, el("div.lanes", lane(relay)), side("Broker", "upstream"));
 }
-
-const nothingYet = () => empty("Nothing here yet", "Tables, queues, stores and weights appear as clients open them.");
 
 const side = (title, note) => el("div.card.side", el("div", el("h3", title), el("p", note)));
 

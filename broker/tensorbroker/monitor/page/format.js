@@ -30,4 +30,9 @@ export const duration = orDash((seconds) => {
   return seconds < 172_800 ? `${short.format(seconds / 3600)} h` : `${short.format(seconds / 86_400)} days`;
 });
 
+const time = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
+
+/** The time of day where the reader is, from seconds since 1970. */
+export const clock = orDash((seconds) => time.format(1000 * seconds));
+
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;

@@ -5,16 +5,22 @@ import { duration, plural } from "./format.js";
 
 let lastAnswer = null;
 
+export const isLive = () => document.body.dataset.state === "live";
+
 export function showLive({ broker, diagnosis }) {
   lastAnswer = Date.now();
   enter("live", "Live", diagnosis.length > 0 && plural(diagnosis.length, "problem"));
   const facts = [
     broker.upstream && "relay",
+    broker.address,
     broker.version && `version ${broker.version}`,
     broker.pid && `pid ${broker.pid}`,
     `up ${duration(broker.uptime)}`,
   ];
-  patch(byId("about"), facts.filter(Boolean).join(" · "));
+  patch(
+    byId("about"),
+    facts.filter(Boolean).map((fact, index) => [index > 0 && " · ", el("span", fact)]),
+  );
 }
 
 export function showOutage(reason) {
@@ -29,9 +35,12 @@ export function showOutage(reason) {
 }
 
 export function showLocked(refused) {
+  const wasLocked = document.body.dataset.state === "locked";
+  lastAnswer = null; // The figures stay hidden, even if the broker goes away next.
   enter("locked", "Locked");
+  patch(byId("about"));
   byId("refusal").hidden = !refused;
-  byId("token").focus();
+  if (!wasLocked) byId("token").focus();
 }
 
 function enter(state, label, news) {
@@ -40,5 +49,5 @@ function enter(state, label, news) {
   patch(byId("state"), label);
   byId("outage").hidden = state !== "gone";
   byId("login").hidden = state !== "locked";
-  document.querySelector("main").hidden = state === "locked" || lastAnswer === null;
+  document.querySelector("main").hidden = lastAnswer === null;
 }

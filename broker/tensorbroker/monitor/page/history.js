@@ -1,28 +1,50 @@
-// The last minutes, as this tab has seen them. The broker keeps no history.
+// This tab's copy of the broker's history, for one namespace or for all. It outlives a restart of the broker.
 
-import { combine, totalsOf } from "./totals.js";
-
-const KEPT_SECONDS = 600;
+const KEPT_SECONDS = 3600;
+const LONGEST_STEP = 45; // Moments that are more seconds apart than this have a gap between them.
 
 export class History {
-  /** Each moment has its `time`, the `broker`, and `totals` by namespace, with the whole broker's under `null`. */
-  moments = [];
+  #namespace;
+  #started;
+  #now = 0;
+  #moments = []; // Each has its `time` and its figures, by their columns' names. One with no figures is a gap.
+  #findings = [];
 
-  record({ broker, namespaces }) {
-    if (broker.uptime < this.moments.at(-1)?.broker.uptime) this.interrupt();
-    const totals = new Map(Object.entries(namespaces).map(([name, namespace]) => [name, totalsOf(namespace)]));
-    if (!broker.upstream) totals.set(null, combine([...totals.values()]));
-    this.#add(broker, totals);
+  /** The time after which the broker has more to tell. */
+  knownUntil(namespace) {
+    return (namespace === this.#namespace && this.#moments.at(-1)?.time) || 0;
   }
 
-  /** Leaves a gap in every line. */
-  interrupt() {
-    this.#add({}, new Map());
+  /** Takes an answer of `/history`. */
+  add(namespace, { started, now, columns, moments, findings }) {
+    if (namespace !== this.#namespace || now < this.knownUntil(namespace)) [this.#moments, this.#findings] = [[], []];
+    if (started !== this.#started) this.#interrupt();
+    [this.#namespace, this.#started, this.#now] = [namespace, started, now];
+    for (const row of moments) {
+      const moment = Object.fromEntries(columns.map((column, index) => [column, row[index]]));
+      if (moment.time - this.#moments.at(-1)?.time > LONGEST_STEP) this.#leaveGap();
+      this.#moments.push(moment);
+    }
+    this.#moments = this.#moments.filter(({ time }) => time > now - KEPT_SECONDS);
+    this.#findings = [...this.#findings.filter(({ ended }) => ended > now - KEPT_SECONDS), ...findings];
   }
 
-  #add(broker, totals) {
-    const time = Date.now() / 1000;
-    this.moments = this.moments.filter((moment) => time - KEPT_SECONDS < moment.time && moment.time <= time);
-    this.moments.push({ time, broker, totals });
+  /** The moments of so many minutes, and the findings of the hour. There are none of another namespace. */
+  of(namespace, minutes) {
+    const now = this.#now;
+    if (namespace !== this.#namespace) return { now, moments: [], findings: [] };
+    return { now, moments: this.#moments.filter(({ time }) => time > now - 60 * minutes), findings: this.#findings };
+  }
+
+  /** What was wrong with the last broker ended with it. */
+  #interrupt() {
+    const last = this.#moments.at(-1);
+    if (!last) return;
+    this.#findings = this.#findings.map((finding) => ({ ...finding, ended: finding.ended ?? last.time }));
+    this.#leaveGap();
+  }
+
+  #leaveGap() {
+    this.#moments.push({ time: this.#moments.at(-1).time + 0.001 });
   }
 }

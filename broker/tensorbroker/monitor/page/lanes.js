@@ -18,7 +18,8 @@ const replay = (table) => ({
   left: { tone: "in", rate: table.insert_rate, what: by("inserts", table.writers), blocked: table.blocked.write },
   right: { tone: "out", rate: table.sample_rate, what: by("samples", table.readers), blocked: table.blocked.read },
   facts: {
-    min_size: table.size < table.min_size && count(table.min_size),
+    min_size: table.inserts < table.min_size && of(table.inserts, table.min_size, count),
+    "ready in": estimate(table),
     windows: table.windows && `${count(table.windows.count)}, each of ${plural(table.windows.length, "step")}`,
     data: of(table.stored_bytes, table.max_bytes, bytes),
     compressed: table.compression_ratio > 1.05 && `${number(table.compression_ratio)}×`,
@@ -57,7 +58,8 @@ const weights = (weights) => ({
   right: { tone: "weights", rate: weights.publish_rate, what: "publishes" },
   facts: {
     size: bytes(weights.bytes),
-    published: weights.version > 0 && `${duration(weights.version_age)} ago`,
+    published: weights.version > 0 && published(weights),
+    "saved by deltas": weights.saved_bytes > 0 && bytes(weights.saved_bytes),
     "greatest lag": weights.subscribers > 0 && (weights.lag ? lag(weights) : "none"),
   },
 });
@@ -85,6 +87,12 @@ export const describeMissing = ({ kind, waiting, stalled }) => ({
 });
 
 export const lag = ({ lag, lag_seconds }) => `${plural(lag, "version")}, ${duration(lag_seconds)}`;
+
+/** How long a table needs to reach its `min_size`, if the broker can tell. */
+export const estimate = ({ ready_in: seconds }) => Number.isFinite(seconds) && `about ${duration(Math.ceil(seconds))}`;
+
+/** The journal does not keep the time of a version. */
+const published = ({ version_age: age }) => (age === null ? "before the broker started" : `${duration(age)} ago`);
 
 function drops(dropped) {
   const reasons = Object.entries(dropped).filter(([, amount]) => amount > 0);

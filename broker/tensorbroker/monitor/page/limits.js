@@ -2,7 +2,7 @@
 
 import { el } from "./dom.js";
 import { bytes, count, percent } from "./format.js";
-import { gauge } from "./parts.js";
+import { gauge, toneOfShare } from "./parts.js";
 
 export function limits({ broker }) {
   const { journal } = broker;
@@ -18,9 +18,8 @@ export function limits({ broker }) {
 }
 
 function limit([title, used, most, format]) {
-  const share = used / most;
   return el(
-    `div.${share >= 0.95 ? "critical" : share >= 0.8 ? "warning" : "in"}`,
+    `div.${toneOfShare(used / most)}`,
     el("h3", title),
     el("p", el("strong", format(used)), ` of ${format(most)}`),
     gauge(used, most, title),

@@ -1,95 +1,132 @@
 // Polls the broker, and redraws every section from what it says and from what the reader has chosen.
 
+import { holdHeight, keepingFocus } from "./attention.js";
 import { Charts } from "./charts.js";
-import { PAGE_SIZE, clients } from "./clients.js";
+import { changeChoice, queryOf, readChoice } from "./choice.js";
+import { PAGE_SIZE, showClients } from "./clients.js";
 import { diagnosis } from "./diagnosis.js";
 import { byId, patch } from "./dom.js";
 import { flow } from "./flow.js";
-import { showLive, showLocked, showOutage } from "./header.js";
+import { isLive, showLive, showLocked, showOutage } from "./header.js";
 import { History } from "./history.js";
 import { limits } from "./limits.js";
-import { showChooser } from "./namespaces.js";
-import { Locked, fetchStats, rememberToken, takeTokenFromAddress } from "./source.js";
+import { areTilesHeld, showChooser } from "./namespaces.js";
+import { past, spans } from "./past.js";
+import { dismissRestart, noteRun } from "./restart.js";
+import { Locked, fetchJson, rememberToken, takeTokenFromAddress } from "./source.js";
 
-const choice = {
-  namespace: new URLSearchParams(location.search).get("namespace") || null,
-  list: "clients", // or "departed"
-  offset: 0,
-  unfolded: new Set(),
-};
 const history = new History();
 const charts = new Charts(byId("charts"));
+const unfolded = new Set();
+let answer = null; // This is the latest that `fetchAll` gave.
 let timer;
 let latestPoll = 0;
 
 async function poll() {
   clearTimeout(timer);
-  const [thisPoll, started] = [++latestPoll, performance.now()];
-  const { stats, error } = await fetchBoth().then(
-    (stats) => ({ stats }),
-    (error) => ({ error }),
-  );
+  const [thisPoll, started, choice] = [++latestPoll, performance.now(), readChoice()];
+  const { error, ...fetched } = await fetchAll(queryOf(choice)).catch((error) => ({ error }));
   if (thisPoll !== latestPoll) return; // The reader has chosen something else meanwhile.
   if (error) {
-    history.interrupt();
-    if (error instanceof Locked) return showLocked(error.refused);
     timer = setTimeout(poll, 1000);
-    return showOutage(error.message);
+    if (error instanceof Locked) showLocked(error.refused);
+    else showOutage(error.message);
+    return draw();
   }
-  const [whole, chosen] = stats;
-  const lastPage = PAGE_SIZE * Math.max(0, Math.ceil(chosen.paging[choice.list] / PAGE_SIZE) - 1);
-  if (choice.offset > lastPage) return act("offset", lastPage);
+  const lastPage = Math.max(1, Math.ceil(fetched.chosen.paging[choice.list] / PAGE_SIZE));
+  if (choice.page > lastPage) {
+    changeChoice({ page: lastPage }, { replace: true });
+    return poll();
+  }
   // The stats of thousands of tables take the broker's time, so they are asked for less often.
   timer = setTimeout(poll, Math.min(10_000, Math.max(1000, 5 * (performance.now() - started))));
-  history.record(whole);
-  draw(whole, chosen);
+  answer = fetched;
+  history.add(choice.namespace, fetched.lately);
+  noteRun(fetched.lately.started, fetched.whole.broker);
+  showLive(fetched.whole);
+  draw();
 }
 
-/** The whole broker, for the history and the list of namespaces, and the part of it that the reader has chosen. */
-async function fetchBoth() {
-  const { namespace, offset } = choice;
-  const page = { offset, limit: PAGE_SIZE };
-  if (namespace !== null) return Promise.all([fetchStats({ limit: 0 }), fetchStats({ namespace, ...page })]);
-  const whole = await fetchStats(page);
-  return [whole, whole];
+/** The whole broker, the part of it that the reader has chosen, and what the history has gained. */
+async function fetchAll(query) {
+  const { namespace } = query;
+  const queries = namespace === null ? [query] : [{ limit: 0 }, query];
+  const [whole, chosen = whole] = await Promise.all(queries.map((each) => fetchJson("stats", each)));
+  const lately = await fetchJson("history", { namespace, since: history.knownUntil(namespace) });
+  return { query, whole, chosen, lately };
 }
 
-function draw(whole, chosen) {
-  showLive(whole);
-  showChooser(whole, choice);
-  patch(byId("diagnosis"), diagnosis(chosen, choice));
-  patch(byId("flow"), flow(chosen, choice));
-  patch(byId("limits"), limits(chosen));
-  patch(byId("clients"), clients(chosen, choice));
-  charts.draw(history, choice.namespace);
+/** An answer may be older than the choice. Nothing is drawn from it that was asked about another namespace. */
+function draw() {
+  if (answer === null) return;
+  const choice = { ...readChoice(), unfolded };
+  const { query, whole, chosen } = answer;
+  const fits = query.namespace === choice.namespace;
+  const stats = fits ? chosen : narrow(whole, choice.namespace);
+  // While the broker answers, the rows stay until their successors come, so that the table does not flicker.
+  const listed = fits && (isLive() || JSON.stringify(query) === JSON.stringify(queryOf(choice)));
+  const lately = history.of(choice.namespace, choice.minutes);
+  keepingFocus(byId("namespace"), () => {
+    holdHeight(byId("diagnosis"), areTilesHeld());
+    showChooser(whole, choice);
+    patch(byId("diagnosis"), diagnosis(stats, whole, lately, choice));
+    patch(byId("flow"), flow(stats, choice));
+    patch(byId("spans"), spans(choice));
+    patch(byId("past"), past(stats, lately, choice));
+    patch(byId("limits"), limits(stats));
+    showClients(stats, listed, choice);
+  });
+  charts.draw(lately);
+}
+
+function narrow(whole, namespace) {
+  if (namespace === null) return whole;
+  return {
+    ...whole,
+    diagnosis: whole.diagnosis.filter((finding) => [null, namespace].includes(finding.namespace)),
+    namespaces: Object.fromEntries(Object.entries(whole.namespaces).filter(([name]) => name === namespace)),
+  };
 }
 
 const ACTIONS = {
-  namespace(encoded) {
-    Object.assign(choice, { namespace: decodeURIComponent(encoded) || null, offset: 0 });
-    window.history.replaceState(null, "", encoded ? `?namespace=${encoded}` : location.pathname);
-  },
-  list: (list) => Object.assign(choice, { list, offset: 0 }),
-  offset: (offset) => (choice.offset = Number(offset)),
-  fold: (key) => choice.unfolded.delete(key) || choice.unfolded.add(key),
+  namespace: (encoded) => changeChoice({ namespace: decodeURIComponent(encoded) || null, page: 1 }),
+  list: (list) => changeChoice({ list, page: 1, sort: "" }),
+  turn: (step) => changeChoice({ page: readChoice().page + Number(step) }),
+  sort: (sort) => changeChoice({ sort: readChoice().sort === sort ? reversed(sort) : sort, page: 1 }),
+  search: (search) => changeChoice({ search, page: 1 }, { replace: readChoice().search !== "" }),
+  minutes: (minutes) => changeChoice({ minutes: Number(minutes) }),
+  fold: (key) => unfolded.delete(key) || unfolded.add(key),
+  dismiss: dismissRestart,
   token: rememberToken,
 };
 
+const reversed = (sort) => (sort.startsWith("-") ? sort.slice(1) : `-${sort}`);
+
 function act(action, value) {
   ACTIONS[action](value);
-  poll();
+  refresh();
+}
+
+/** Waits a moment before it asks, so that a word typed or a list stepped through costs the broker one snapshot. */
+function refresh() {
+  draw();
+  latestPoll++;
+  clearTimeout(timer);
+  timer = setTimeout(poll, 120);
 }
 
 document.addEventListener("click", ({ target }) => {
-  const button = target.closest("button[data-action]");
+  const button = target.closest("button[data-action]:not([aria-disabled])");
   if (button) act(button.dataset.action, button.value);
 });
 byId("namespace").addEventListener("change", ({ target }) => act("namespace", target.value));
+byId("search").addEventListener("input", ({ target }) => act("search", target.value));
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   act("token", byId("token").value);
   event.target.reset();
 });
+window.addEventListener("popstate", refresh);
 window.addEventListener("hashchange", () => takeTokenFromAddress() && poll());
 
 takeTokenFromAddress();

@@ -3,10 +3,18 @@
 import { el } from "./dom.js";
 import { count } from "./format.js";
 
-/** A user's name for something. One too long for its place is cut, and whole in its tooltip. */
-export const name = (tag, text) => el(`${tag}.name`, { title: text }, text);
+/** A user's name for something. It is wrapped and never cut, since two names may differ anywhere. */
+export const name = (tag, text) => el(`${tag}.name`, el("bdi", text));
+
+export const namespaceButton = (namespace) =>
+  el("button.chip", { "data-action": "namespace", value: encodeURIComponent(namespace) }, name("span", namespace));
+
+export const tab = (action, value, pressed, label) =>
+  el("button", { "data-action": action, value, "aria-pressed": String(pressed) }, label);
 
 export const gauge = (used, limit, label) => el("progress", { value: used, max: limit, "aria-label": label });
+
+export const toneOfShare = (share) => (share >= 0.95 ? "critical" : share >= 0.8 ? "warning" : "in");
 
 export const empty = (title, hint) => el("p.card.empty", el("strong", title), hint);
 

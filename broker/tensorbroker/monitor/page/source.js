@@ -1,7 +1,9 @@
-// `GET /stats`, and the token that it may need. The token is kept for this tab only, and travels only in a header.
+// The broker's routes, and the token that they may need. It is kept for this tab only, and travels only in a header.
+
+import { recall, remember } from "./memory.js";
 
 const PATIENCE = 5000;
-const KEY = "tensorbroker-token";
+const OVERSIZED = [400, 413, 431, 494]; // Servers refuse a header that is too long with one of these statuses.
 
 export class Locked extends Error {
   constructor(refused) {
@@ -10,9 +12,7 @@ export class Locked extends Error {
   }
 }
 
-export function rememberToken(token) {
-  sessionStorage.setItem(KEY, token.trim());
-}
+export const rememberToken = (token) => remember("token", token.trim());
 
 /** Takes `#token=…` out of the address bar, where a screenshot or a copied link would show it. */
 export function takeTokenFromAddress() {
@@ -23,13 +23,14 @@ export function takeTokenFromAddress() {
   return true;
 }
 
-export async function fetchStats(query) {
-  const token = sessionStorage.getItem(KEY);
-  const headers = token ? { Authorization: `Bearer ${utf8(token)}` } : {};
-  const options = { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE) };
-  const response = await fetch(`stats?${new URLSearchParams(query)}`, options).catch((error) => {
-    throw new Error(error.name === "TimeoutError" ? `it was silent for ${PATIENCE / 1000} s` : "the connection failed");
-  });
+/** Parameters that are null or empty are left out. */
+export async function fetchJson(route, query) {
+  const address = `${route}?${new URLSearchParams(Object.entries(query).filter(([, value]) => (value ?? "") !== ""))}`;
+  const token = recall("token");
+  let response = await send(address, token);
+  // A token that cannot be sent fails as a broker that is gone does. Asking without it tells the two apart.
+  if (token && (response === null || OVERSIZED.includes(response.status))) response = await send(address, null);
+  if (response === null) throw new Error("the connection failed");
   if (response.status === 401) throw new Locked(Boolean(token));
   if (!response.ok) {
     const body = await response.json().catch(() => ({})); // A proxy's error page may not be JSON.
@@ -38,7 +39,14 @@ export async function fetchStats(query) {
   return response.json();
 }
 
-/** A header holds bytes, and `fetch` throws on any other character. */
-function utf8(text) {
-  return String.fromCharCode(...new TextEncoder().encode(text));
+/** The response, or null if the request failed outright. */
+function send(address, token) {
+  const headers = token ? { Authorization: `Bearer ${utf8(token)}` } : {};
+  return fetch(address, { headers, cache: "no-store", signal: AbortSignal.timeout(PATIENCE) }).catch((error) => {
+    if (error.name === "TimeoutError") throw new Error(`it was silent for ${PATIENCE / 1000} s`);
+    return null;
+  });
 }
+
+/** A header holds bytes, and `fetch` throws on any other character. */
+const utf8 = (text) => Array.from(new TextEncoder().encode(text), (byte) => String.fromCharCode(byte)).join("");
