@@ -102,4 +102,4 @@ def test_the_broker_has_no_thread_for_each_peer(broker, namespace):
     with contextlib.ExitStack() as stack:
         peers = [stack.enter_context(Peer(broker.address, namespace)) for _ in range(20)]
         assert {peer.greet()["op"] for peer in peers} == {"welcome"}
-        assert process.num_threads() == threads
+        assert process.num_threads() <= threads + 1  # The history's thread may have started meanwhile.
