@@ -186,7 +186,7 @@ def test_a_relay_shows_its_upstream_and_says_when_that_is_gone(visit, broker, co
         expect(page.locator("#diagnosis")).to_contain_text("This is a relay")
         expect(page.locator("#flow")).to_contain_text(re.compile(f"1 connected.*{re.escape(broker.address)}"))
         expect(page.locator("figure:visible h3")).to_contain_text(["Socket traffic"])
-        assert not re.search(r"NaN|undefined|null|Items", page.inner_text("body"))
+        assert not re.search(r"NaN|undefined|null|Items|went wrong", page.inner_text("body"))
         broker.close()
         expect(page.locator("#diagnosis")).to_contain_text("cannot reach")
         expect_state(page, "Live")

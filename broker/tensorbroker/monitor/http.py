@@ -75,6 +75,7 @@ class HttpServer:
 
     async def _record(self) -> None:
         """Keeps the history going while nobody asks. A large broker is asked less often, so that it costs little."""
+        await asyncio.sleep(1)  # A relay has not yet reached its broker, and that is nothing to remember.
         took = 0.0
         while True:
             began = time.monotonic()

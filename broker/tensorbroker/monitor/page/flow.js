@@ -64,7 +64,7 @@ function relayFlow(broker) {
     title: `to ${broker.upstream}`,
     facts: { "passes on": "its clients' requests, and one copy of the weights for them all" },
     left: { tone: "in", rate: speed, text: byteRate(speed), what: "from clients" },
-    right: { tone: "in", rate: speed, text: "", what: "to the broker" },
+    right: { tone: "in", rate: speed, text: "\u00a0", what: "to the broker" },
   };
   const clients = side("Clients", `${count(broker.clients)} connected`);
   return el("div.flow", clients, el("div.lanes", lane(relay)), side("Broker", "upstream"));
