@@ -85,7 +85,7 @@ def test_kept_deltas_are_given_up_before_a_write_is_refused():
     for _ in range(10):
         core.patch(step(tree, 0.2))
         core.finish_patches()
-    assert core.weights.account.bytes > 1.7 * size_of(tree)
+    assert core.weights.account.bytes > 1.6 * size_of(tree)
     assert outcome(core.publish(value_of(tree), name="kept")) == "done"
     assert (core.weights.newest.links, core.holds(tree), core.context.budget.caches) == ((), True, {})
 

@@ -41,8 +41,8 @@ class Reporter:
         return bool(self._current or self._next)
 
     def note_start(self, config: Config) -> None:
-        """Is called once the journal is read, and before any resource is declared."""
-        bind, recovered = config.bind, self._engine.context.resources
+        """Is called once the journal is read."""
+        bind, recovered = config.bind, self._engine.context.recovered
         address = bind if bind == bind.reachable() else bind._replace(host=socket.gethostname())
         self._start.update(address=address.url(), needs_key=config.keys is not None, recovered=recovered)
 
