@@ -85,6 +85,7 @@ class Pool:
         except OSError as error:
             self._warn(str(error))
             return False
+        _posix.map_pages(loan.frames[0].ctypes.data, loan.size)
         return True
 
     def retire(self, name: str) -> None:

@@ -23,11 +23,11 @@ def is_sparse(changed: int, elements: int) -> bool:
 
 def encode(old: Array, new: Array, places: Array) -> bytes:
     """The patch for the elements at some ascending `places`."""
-    differences = new[places] - old[places]
+    differences = new.take(places) - old.take(places)
     zigzag = (differences << 1) ^ -(differences >> (8 * new.itemsize - 1))
     gaps = (np.diff(places, prepend=-1) - 1).astype(_GAP)
-    planes = [each.view(np.uint8).reshape(len(places), -1).T for each in (gaps, zigzag)]
-    return bytes(cramjam.zstd.compress(cast(Any, np.concatenate(planes).reshape(-1)), level=1))
+    planes = [each.view(np.uint8)[byte :: each.itemsize] for each in (gaps, zigzag) for byte in range(each.itemsize)]
+    return bytes(cramjam.zstd.compress(cast(Any, np.concatenate(planes)), level=1))
 
 
 def apply(patch: memoryview, changed: int, block: Array) -> None:
@@ -49,4 +49,7 @@ def apply(patch: memoryview, changed: int, block: Array) -> None:
 
 
 def _joined(planes: Array, dtype: np.dtype[Any]) -> Array:
-    return np.ascontiguousarray(planes.T).view(dtype).reshape(-1)
+    joined = np.empty((planes.shape[1], len(planes)), np.uint8)
+    for index, plane in enumerate(planes):  # NumPy transposes rows this short several times more slowly.
+        joined[:, index] = plane
+    return joined.view(dtype).reshape(-1)
