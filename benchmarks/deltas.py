@@ -2,7 +2,8 @@
 
 The learner, the broker and two hosts of a relay and two actors each are joined by links of 1 Gbit/s. The time runs from
 the call of `publish` until the last actor has loaded the version. One more host then fetches it straight from the
-broker. Bytes are read from the interfaces' counters, and every actor's model is checked against the learner's.
+broker. Bytes are read from the interfaces' counters, and every actor's model is checked against the learner's. The
+first two deltas are timed apart from the rest, since each process then allocates the memory that it goes on to reuse.
 
 The model changes in two ways. Either 1% of its elements, chosen at random, move to a neighbouring float. Or its float32
 weights take a step of AdamW on 64 random tokens, at a learning rate of 1e-6, after ten such steps.
@@ -112,11 +113,11 @@ class Cluster:
 def run(effort: Effort) -> Iterator[Row]:
     with Network() as network:
         cluster = Cluster(network, effort.pick(lm.FULL, quick=lm.QUICK))
-        learner, plain, nudged = cluster.learner, [], []
-        for _ in range(effort.runs):
-            plain.append(cluster.deliver(learner.nudge(), delta=False))
-            cluster.deliver(learner.nudge())  # A learner's first such version goes whole, and is the base of the next.
-            nudged.append(cluster.deliver(learner.nudge()))
+        learner = cluster.learner
+        plain = [cluster.deliver(learner.nudge(), delta=False) for _ in range(effort.runs)]
+        cluster.deliver(learner.nudge())  # A learner's first such version goes whole, and is the base of the next.
+        first, second, *nudged = (cluster.deliver(learner.nudge()) for _ in range(2 + effort.runs))
+        yield Row("the first two deltas, which fill fresh memory", f"{first.seconds:.2f} and {second.seconds:.2f} s")
         yield from _rows(f"1% of {learner.size() / 1e6:.0f} MB changed", nudged, plain)
         learner.begin_training(effort.pick(_WARM_STEPS, quick=3))
         cluster.deliver()

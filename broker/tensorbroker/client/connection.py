@@ -12,13 +12,14 @@ import numpy as np
 from tensorbroker._errors import Error, Finished, Timeout, Unavailable, fresh, log
 from tensorbroker.client.background import BackgroundWriter
 from tensorbroker.client.borrower import Borrower
+from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.device import Delivery, delivery_to, resolve
 from tensorbroker.client.io_thread import IoThread
 from tensorbroker.client.options import Options, is_long_past
 from tensorbroker.client.read_cache import ReadCache
 from tensorbroker.client.registry import S
 from tensorbroker.protocol import GRACE, QUEUED, Call
-from tensorbroker.wire import SHARED, Array, Header, Limits, Value, codec
+from tensorbroker.wire import CHUNK, SHARED, Array, Header, Limits, Value, codec
 from tensorbroker.wire.form import Forms
 from tensorbroker.wire.value import fill, snapshot
 
@@ -252,17 +253,19 @@ class Connection:
         """A shared segment to fill, if the broker has one to lend."""
         return self._borrower.take(size)
 
-    def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array]) -> Value:
-        """The one copy of a caller's arrays: into a segment if they are large and there is one, else into frames."""
+    def snapshot(self, layout: bytes, size: int, arrays: Sequence[Array], buffers: Buffers | None = None) -> Value:
+        """The one copy of a caller's arrays: if they are large, into a segment or any `buffers`, else into frames."""
         value = self._borrower.take(size) if size >= SHARED else None
+        if value is None and buffers is not None and size > CHUNK:
+            value = Value(layout, size, [buffers.take((size,), np.dtype(np.uint8))])
         if value is None:
             return Value(layout, size, snapshot(arrays))
         fill(value.frames[0], arrays)
         value.layout = layout
         return value
 
-    def encode(self, tree: Any, deadline: float | None, *, tie: bool = False, cast: str | None = None) -> Value:
-        flat = codec.Flat(tree, self.connected(deadline), tie=tie, cast=cast)
+    def encode(self, tree: Any, deadline: float | None) -> Value:
+        flat = codec.Flat(tree, self.connected(deadline))
         return self.snapshot(flat.data, flat.layout.size, flat.arrays)
 
     def encode_each(self, trees: Iterable[Any], deadline: float | None) -> list[Value]:

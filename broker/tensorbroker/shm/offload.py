@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tensorbroker import _posix
 from tensorbroker._errors import Error, fresh, log, quote
-from tensorbroker.shm.pool import Pool
+from tensorbroker.shm.pool import PATCHER, Pool
 from tensorbroker.wire import SHARED, Frame, Limits, Value, delta
 from tensorbroker.wire.delta import Delta
 
@@ -61,9 +61,9 @@ class Offloader:
         return True
 
     def patch(self, base: Value, deltas: Sequence[Delta], limits: Limits, now: float, then: Patched) -> None:
-        """A `Patch`. If the base lies in a segment, as when clients of this host map it, so does the result."""
+        """A `Patch` whose result lies in a segment if there is room, which saves it a `move` and its fresh pages."""
         size, base = deltas[-1].whole_size, base.pinned()
-        loan = self._pool.borrow(size, "offloader", now) if base.segment and size >= SHARED else None
+        loan = self._pool.borrow(size, PATCHER, now) if size >= SHARED else None
 
         def work() -> None:
             outcome = _patched(base, deltas, limits, loan if loan and self._pool.allocate(loan) else None)

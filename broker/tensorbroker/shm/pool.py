@@ -23,6 +23,9 @@ from tensorbroker.wire import Array, Value
 
 _MAX_SEGMENTS = 16_384  # This is well below the kernel's limit on mappings.
 _IDLE_SECONDS = 10.0
+_PATCHERS_GRACE = 50.0  # A large model's versions come seldom, and fresh pages would take longer than the patching.
+
+PATCHER = "patcher"  # This writer fills segments with versions that deltas make.
 
 
 @dataclass(slots=True, eq=False)
@@ -141,7 +144,7 @@ class Pool:
             if segment.retired:
                 self._discard(segment)
             else:
-                segment.idle_since = now
+                segment.idle_since = now + _PATCHERS_GRACE * (segment.writer == PATCHER)
                 self._free.setdefault(segment.size, []).append(segment)
 
     def _discard_idle(self, before: float) -> None:

@@ -12,7 +12,7 @@ from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.state_dict import as_tree
 from tensorbroker.client.weights.subscriber import Subscriber
 from tensorbroker.protocol import integer
-from tensorbroker.wire import Value, casting
+from tensorbroker.wire import Value, casting, codec
 
 
 class Weights(Handle):
@@ -53,7 +53,9 @@ class Weights(Handle):
 
         if (ranks := ranks_of(source)) is None:
             dtype = prepare()
-            return send([connection.encode(as_tree(source), deadline, tie=True, cast=dtype)])
+            flat = codec.Flat(as_tree(source), connection.connected(deadline), tie=True, cast=dtype)
+            buffers = uploader.buffers if delta else None
+            return send([connection.snapshot(flat.data, flat.layout.size, flat.arrays, buffers)])
         gathering = Gathering(as_tree(source))
         gathering.run(ranks, connection, ranks.each(prepare)[0], deadline)
         return int(ranks.first(lambda: send([gathering.value])))

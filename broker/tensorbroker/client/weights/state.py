@@ -61,7 +61,8 @@ class WeightsState(ResourceState):
             subscription.disconnected()
 
     def removed(self) -> None:
-        self._published, self.uploader.base = NOTHING, None
+        self._published = NOTHING
+        self.uploader.forget_base()
         for subscription in list(self._subscriptions.values()):
             subscription.clear()
             subscription.heard = -math.inf  # The next look must ask the broker.

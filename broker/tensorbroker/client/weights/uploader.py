@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorbroker._errors import Error, Finished, Invalid, LimitExceeded, Timeout, log, quote
 from tensorbroker.client.background import BackgroundWriter
+from tensorbroker.client.buffers import Buffers
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.registry import ResourceState
 from tensorbroker.client.weights.own_copy import Received, stamp_of
@@ -32,6 +33,7 @@ class Uploader(BackgroundWriter):
         """`learn` gets the broker's notice of each version that it took."""
         super().__init__(state.keep)
         self.base: Received | None = None  # The broker took this snapshot last, if it was published with `delta`.
+        self.buffers = Buffers(keep=1)  # The base before that one leaves its memory to the next snapshot.
         self._connection, self._name, self._learn = connection, state.name, learn
         self._claiming = threading.RLock()  # It is held from the claim of a version's number until that is added.
         self._waiting: deque[tuple[Call, int, bool]] = deque(maxlen=1)
@@ -62,6 +64,9 @@ class Uploader(BackgroundWriter):
             self._add(Call(header | {"version": version, "claimed": True}, values[:], lane=WRITE), claim, as_delta)
             values.clear()
         return version
+
+    def forget_base(self) -> None:
+        self.buffers, self.base = Buffers(keep=1), None
 
     def hurry(self) -> None:
         self._connection.post(self._send)
@@ -165,7 +170,10 @@ class Uploader(BackgroundWriter):
         call.on_done = None
         if call.error is None:
             stamp = stamp_of(call.result)
-            self.base = Received(stamp, *snapshot) if snapshot and call.header["version"] in (None, stamp[1]) else None
+            if snapshot and call.header["version"] in (None, stamp[1]):
+                self.base = Received(stamp, *snapshot)
+            elif self.base is not None:
+                self.forget_base()
             self._learn(call.result)
 
     def _outdated(self) -> Error:
