@@ -85,6 +85,17 @@ def may_grow(tensor: Any) -> bool:
     return bool(is_small and tensor.is_cpu and is_dense(tensor) and not (tensor.is_quantized or lacks_memory(tensor)))
 
 
+def as_view(leaf: Any) -> Any:
+    """An ordinary tensor on the host as NumPy's view of it, and any other leaf as it is. This is the quick way."""
+    if type(leaf) is np.ndarray or type(leaf) is not getattr(sys.modules.get("torch"), "Tensor", None):
+        return leaf
+    try:
+        array = leaf.numpy()
+    except (TypeError, RuntimeError):
+        return leaf
+    return leaf if leaf.data_ptr() == leaf.storage_offset() * array.itemsize else array  # Its pointer may be null.
+
+
 def dissect(leaf: Any) -> tuple[str, str, Array]:
     """A leaf's kind, its dtype's wire name, and its data: a view, perhaps strided, unless it was on a device."""
     if type(leaf) is np.ndarray and (name := NAMES.get(leaf.dtype)):
@@ -92,6 +103,8 @@ def dissect(leaf: Any) -> tuple[str, str, Array]:
     if isinstance(leaf, np.generic) and (name := NAMES.get(leaf.dtype)):
         return "scalar", name, np.asarray(leaf)
     if is_tensor(leaf):
+        if (array := as_view(leaf)) is not leaf:
+            return "torch", NAMES[array.dtype], array
         return "torch", *_dissect_tensor(leaf)
     if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str | bytes):
         if type(leaf).__name__ == "MaskedArray":

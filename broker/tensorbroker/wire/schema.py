@@ -16,7 +16,7 @@ from tensorbroker.wire import fitting, mismatch, numbers, ragged
 from tensorbroker.wire.codec import Revive, as_numpy, as_sent
 from tensorbroker.wire.dtypes import EXOTIC, STORAGE, Array
 from tensorbroker.wire.layout import MAX_DIMENSIONS, Leaf, parse, place
-from tensorbroker.wire.leaves import is_array
+from tensorbroker.wire.leaves import as_view, is_array
 from tensorbroker.wire.tree import (
     Path,
     as_branch,
@@ -128,7 +128,10 @@ class Schema:
         """
         if self._keys and type(tree) is dict and tree.keys() == self._keys.keys():
             found = list(map(tree.__getitem__, self._keys))
-            if axes == 1 and set(map(type, found)) == _ARRAYS and list(map(_FORM, found)) == self._last_forms:
+            if not (are_arrays := set(map(type, found)) == _ARRAYS) and not self.ragged:
+                found = list(map(as_view, found))
+                are_arrays = set(map(type, found)) == _ARRAYS
+            if axes == 1 and are_arrays and list(map(_FORM, found)) == self._last_forms:
                 return (len(found[0]),), found
         else:
             skeleton, by_path = self._columns_in(tree, axes)
@@ -141,7 +144,7 @@ class Schema:
         return shape, columns
 
     def take_exact(self, step: Any) -> list[Array] | None:
-        """The leaves of one step, by column, if each is of NumPy or a number and needs no closer look. Else None."""
+        """The leaves of one step, by column, if each is an array or a number and needs no closer look. Else None."""
         found: list[Any]
         if not self._exact:
             return None
@@ -157,7 +160,10 @@ class Schema:
                 if not least <= leaf <= most:
                     return None
                 found[index] = np.asarray(leaf, dtype)
-            elif kind is not np.ndarray or leaf.dtype != dtype or leaf.shape != shape:
+                continue
+            if kind is not np.ndarray:
+                found[index] = leaf = as_view(leaf)
+            if type(leaf) is not np.ndarray or leaf.dtype != dtype or leaf.shape != shape:
                 return None
         return found or None
 

@@ -12,6 +12,7 @@ from tensorbroker.protocol.revisions import TEXT, too_old
 from tensorbroker.protocol.settings import check_priorities
 from tensorbroker.wire import FLOAT64, INT64, Array, Schema, numbers
 from tensorbroker.wire.inference import infer
+from tensorbroker.wire.leaves import as_view
 from tensorbroker.wire.records import is_named_tuple
 from tensorbroker.wire.tree import as_branch, nodes_of, outline
 
@@ -90,6 +91,7 @@ def ids_of(given: Any, backend: Backend[Any], table: Description, *, any_shape: 
 
 def priorities_of(given: Any, shape: tuple[int, ...]) -> Array:
     """A priority for each item, in one row."""
+    given = as_view(given)
     if not (type(given) is np.ndarray and given.ndim == 1 and given.shape == shape and given.dtype.kind == "f"):
         given = _shaped("priorities", _array("priorities", given, "fiu"), shape)
     priorities: Array = given.astype(FLOAT64.dtype, copy=False)
