@@ -20,6 +20,7 @@ _PLAUSIBLE = {
     "amount": (1, 0.5, 1e308),
     "revision": (None, None, 0),
     "floor": (None, 2, 100),
+    "heaviest": (None, [0, 1], [0, 1], [1, 2]),
     "size": (1 << 20,),
     "start": (0, 1),
     "stop": (None, 3),

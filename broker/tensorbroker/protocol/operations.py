@@ -99,7 +99,7 @@ OPERATIONS: dict[str, Operation] = {
     **{f"{kind}.len": _look() for kind in ("replay", "queue", "store")},
     "replay.insert": _write(
         _fields(count=INT, schema=BYTES, prioritized=FLAG, sections=optional(LIST), floor=optional(INT), whole=FLAG)
-        | _fields(continues=FLAG, steps=FLAG, unpaced=FLAG, apart=FLAG),
+        | _fields(continues=FLAG, steps=FLAG, unpaced=FLAG, apart=FLAG, heaviest=optional(LIST)),
         background=True,
         items=_count,
     ),

@@ -45,6 +45,7 @@ A field or a setting that is None is not in use, so None must stand for what the
 
 HINTS = {
     "replay.insert continues",
+    "replay.insert heaviest",
     "replay.open tuple_names",
     "queue.get runs",
     "queue.get waiting",

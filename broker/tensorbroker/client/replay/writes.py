@@ -17,6 +17,11 @@ class ColumnBatcher(Batcher):
         if isinstance(batches[0], list):
             return Call(header, [_join(zip(*batches, strict=True))])
         call = Call({**header, "floor": batches[-1].floor})
+        if len(writes) > 1:  # If they do not fit together, the broker takes them as long as this one fits alone.
+            credits = [write.credit for write in writes]
+            index = credits.index(max(credits))
+            start = sum([write.rows for write in writes[:index]])
+            call.header["heaviest"] = start, start + writes[index].rows
         _attach_images(batches, call, whole=False)
         call.make_whole = functools.partial(_attach_images, batches, whole=True)
         return call

@@ -134,6 +134,7 @@ class Contents(Resource):
         writer: Session | None = None,
         floor: int = 0,
         staged: Writers = (),
+        heaviest: slice | None = None,
     ) -> Array | None:
         """Stores items, and tells the selector which came and went. If it raises, nothing has changed.
 
@@ -142,9 +143,11 @@ class Contents(Resource):
         storage = self.storage
         assert storage is not None
         first, start = storage.first, storage.end
-        starts = storage.append(rows, writer, floor, staged)
+        starts = storage.append(rows, writer, floor, staged, heaviest)
         if storage.first > first:
             self.selector.evict(first, storage.first, storage.end)
+            if storage.first > start:  # The later of these items have evicted the earlier.
+                start, masses = storage.first, None if masses is None else masses[storage.first - start :]
         self.selector.add(start, storage.end, masses, highest)
         defaulted = self.selector.complete(starts) if starts is not None and len(starts) else None
         if defaulted is not None:

@@ -12,7 +12,7 @@ from tensorbroker.core.replay.ring import Ring
 from tensorbroker.core.watcher import Watched
 from tensorbroker.images.arena import Arena, lengths_of
 from tensorbroker.images.codec import ImageCodec, Images
-from tensorbroker.images.store import ImageStore
+from tensorbroker.images.store import Admission, ImageStore
 from tensorbroker.protocol import Session, Settings
 from tensorbroker.protocol.steps import MARKS
 from tensorbroker.wire import Array, Value, flat_bytes, span
@@ -60,21 +60,32 @@ class Storage(Watched):
         ragged = self.images.arenas[-1].live_bytes(self.first) if self.schema.ragged else 0
         return len(self) * self.schema.item_bytes + ragged
 
-    def append(self, rows: Rows, writer: Session | None = None, floor: int = 0, staged: Writers = ()) -> Array | None:
+    def append(
+        self,
+        rows: Rows,
+        writer: Session | None = None,
+        floor: int = 0,
+        staged: Writers = (),
+        heaviest: slice | None = None,
+    ) -> Array | None:
         """Adds items, evicting the oldest to make room. If it raises, nothing has changed.
 
         Items that were `staged` have been acknowledged to those writers, so it does not refuse them.
+        If they are several inserts that a client has joined, only the `heaviest` of those has to fit whole.
         In a table of steps, it returns the starts of the windows that they complete.
         """
         columns, episodes = list(rows.columns), self.episodes
         runs = episodes.sort(columns.pop(), self.first, promised=bool(staged)) if episodes else None
         start, stop = self.end, self.end + len(columns[0])
         first = max(self.first, stop - self.slots)
-        if groups := rows.groups:
-            if first > start:  # Some items never get a slot, and their images would only crowd the arena.
-                columns = [column[first - start :] for column in columns]
-                groups = self.images.used_by(columns, groups)
-            first = max(first, self._store_images(writer, columns, groups, min(first, start), stop, floor))
+        if rows.groups:
+            columns, admission = self._admit(writer, Rows(columns, rows.groups), min(first, start), heaviest)
+            skipped = stop - start - len(columns[0])
+            first = start + skipped if skipped else max(first, admission.first)
+            for watcher in self.watchers:
+                watcher.before_evict(first)
+            self.images.commit(writer, admission, columns, stop - 1, floor)
+            self._account.charge(admission.growth)
         for watcher in self.watchers:
             watcher.before_evict(first)
         self.ring.write(stop - len(columns[0]), columns)
@@ -137,28 +148,48 @@ class Storage(Watched):
             assert isinstance(arena, Arena)
             arena.gather_raw(columns[field], outs[field])
 
-    def _store_images(
-        self, writer: Session | None, columns: list[Array], groups: Sequence[Images], first: int, stop: int, floor: int
-    ) -> int:
+    def _admit(
+        self, writer: Session | None, rows: Rows, first: int, heaviest: slice | None
+    ) -> tuple[list[Array], Admission]:
+        """Plans room for images, and changes nothing. It returns the columns of the items that are to be stored."""
         account, budget, max_bytes = self._account, self._account.budget, self._max_bytes
         own_room = (max_bytes or 1 << 62) - account.bytes
-        room = min(own_room, budget.spare(10))
+        room, utmost = min(own_room, budget.spare(10)), min(own_room, budget.free)
+        # Some items may never get a slot, and their images would only crowd the arena.
+        kept = self._part(rows, slice(-self.slots, None)) if len(rows.columns[0]) > self.slots else rows
         try:
             try:
-                admission = self.images.admit(writer, columns, groups, first, room)
-            except LimitExceeded:  # A table that holds next to nothing may use the headroom too.
-                admission = self.images.admit(writer, columns, groups, first, min(own_room, budget.free))
+                admission = self.images.admit(writer, kept.columns, kept.groups, first, room)
+            except LimitExceeded:  # A table that holds next to nothing may use the headroom too, for one insert.
+                if heaviest is None:
+                    admission = self.images.admit(writer, kept.columns, kept.groups, first, utmost)
+                else:
+                    alone = self._part(self._part(rows, heaviest), slice(-self.slots, None))
+                    needed = self.images.admit(writer, alone.columns, alone.groups, self.end, utmost).growth
+                    kept, admission = self._admit_newest(writer, kept, first, max(room, needed))
         except LimitExceeded as error:
             limit = f"max_bytes {max_bytes:,}" if own_room < budget.free else budget.tightest(lambda each: each.free)
             raise LimitExceeded(f"{account.owner} has reached {limit}: {error}") from None
-        if admission.first > first and room < own_room and not self._warned:
-            self._warned, size, name = True, f"{len(self):,}", budget.tightest(lambda each: each.spare(10)).name
+        evicts = admission.first > first or len(kept.columns[0]) < min(len(rows.columns[0]), self.slots)
+        if evicts and room < own_room and not self._warned:
+            self._warned, name = True, budget.tightest(lambda each: each.spare(10)).name
+            size = f"{max(len(self), len(kept.columns[0])):,}"
             log.warning("%s has reached %s at %s items, and now evicts its oldest", account.owner, name, size)
-        for watcher in self.watchers:
-            watcher.before_evict(admission.first)
-        self.images.commit(writer, admission, columns, stop - 1, floor)
-        account.charge(admission.growth)
-        return admission.first
+        return kept.columns, admission
+
+    def _admit_newest(self, writer: Session | None, rows: Rows, first: int, room: int) -> tuple[Rows, Admission]:
+        """Of inserts that fit only one by one, the later evict the earlier, as if each had come by itself."""
+        while True:
+            try:
+                return rows, self.images.admit(writer, rows.columns, rows.groups, first, room)
+            except LimitExceeded:
+                if not (count := len(rows.columns[0]) * 3 // 4):
+                    raise
+            rows, first = self._part(rows, slice(-count, None)), self.end
+
+    def _part(self, rows: Rows, where: slice) -> Rows:
+        columns = [column[where] for column in rows.columns]
+        return Rows(columns, self.images.used_by(columns, rows.groups))
 
 
 def dimensions(codec: ImageCodec, settings: Settings, extra_bytes: int) -> tuple[int, int]:

@@ -98,8 +98,9 @@ class Table(Contents):
         for images, group in zip(groups, form.groups, strict=True):
             codec.check(images, group, form.compress, columns)
         masses = self.selector.masses_for(priorities, count)
+        floor, heaviest = args.get("floor") or 0, _heaviest(args, count)
         try:
-            starts = self.append(Rows(columns, groups), masses, highest, request.session, args.get("floor") or 0)
+            starts = self.append(Rows(columns, groups), masses, highest, request.session, floor, heaviest=heaviest)
         except UnknownImage:
             if args.get("whole"):
                 raise Invalid("an item refers to a frame that its insert does not carry") from None
@@ -240,3 +241,11 @@ class Table(Contents):
     def stats(self, now: float) -> dict[str, Any]:
         self.catch_up()
         return reports.stats(self, now)
+
+
+def _heaviest(args: Header, count: int) -> slice | None:
+    if not (bounds := list_of(int, args, "heaviest")):
+        return None
+    if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= count:
+        raise Invalid(f"the field 'heaviest' must be a start and a stop among {count:,} items, not {quote(bounds)}")
+    return slice(*bounds)
