@@ -3,10 +3,12 @@
 import json
 
 import numpy as np
+import pytest
 from click.testing import CliRunner
 
 import tensorbroker as tb
 from tensorbroker.cli import main
+from tensorbroker.client.weights import subscriber
 from tensorbroker.monitor.query import Query
 from tensorbroker.protocol.rights import Key, Rights
 from tensorbroker.protocol.topics import DATA, ECHO, Topic
@@ -31,6 +33,13 @@ def test_every_call_in_another_namespace_is_refused_with_the_keys_patterns(conne
             "key 'theirs' is only for the namespaces that match 'theirs-*' or 'OURS-*' or 'ours', "
             f"not for namespace '{namespace}'"
         )
+
+
+@pytest.mark.parametrize("key", ["theirs", None], ids=["outside", "no key"])
+def test_a_subscriber_that_will_be_refused_waits_for_no_pushes(connect, entrance, key, monkeypatch):
+    monkeypatch.setattr(subscriber, "_ECHO_WAIT", 2 * PATIENCE)
+    weights = connect(entrance, key).weights("w")
+    assert isinstance(in_thread(lambda: weights.subscribe(push=True).latest()).exception(PATIENCE), tb.Unauthorized)
 
 
 def test_the_stats_name_each_key_and_show_only_what_the_asker_may_see(connect, entrance, owner, namespace):

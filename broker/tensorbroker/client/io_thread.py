@@ -283,6 +283,7 @@ class IoThread:
         life = receipt_life(self._options.timeout, lease) - 2 * lease - status.silence(now)
         status.heard(now)
         status.lease, status.relayed, status.online = welcome["lease"], bool(welcome.get("relay")), True
+        status.is_outside = bool(welcome.get("outside"))
         status.limits = self.session.limits = Limits.announced(welcome["limits"])
         self.session.set_lacked(revisions.lacking(welcome))
         if nonce := self.shm.begin(welcome["shm"]):

@@ -20,6 +20,7 @@ class Status(Heartbeat):
         self.limits = Limits()
         self.online = False
         self.relayed = False
+        self.is_outside = False  # The client's keys do not cover its namespace.
         self.refusal: Error | None = None  # This is why the broker will not have the client.
         self.stopped: Error | None = None  # This is why the I/O thread has ended.
         self.changed = Condition()  # It is notified of a welcome, a refusal and the stop.

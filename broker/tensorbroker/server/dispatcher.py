@@ -119,6 +119,7 @@ class Dispatcher:
             "tick": tick if session.may_read else since,
             "missed": removals.missed(namespace, since, tick) if since is not None and session.may_read else [],
             "confined": rights.is_scoped,
+            "outside": not session.may_read,
         }
         self.responder.tell(session, welcome, now)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tensorbroker._errors import Timeout, Unavailable
+from tensorbroker._errors import Timeout, Unauthorized, Unavailable
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.lifecycle import Connector
 from tensorbroker.client.options import deadline_of
@@ -174,7 +174,7 @@ class Subscriber:
             weakref.finalize(self, _post_while_open, connection, leave).atexit = False
             self._state = _Local(connection, weights, subscription, threading.Lock())
             if self._push:
-                subscription.changed.wait_until(lambda: subscription.state is PUSHES, _ECHO_WAIT)
+                _await_echo(connection, subscription)
         return self._state
 
     def _newer(self, local: _Local, have: Stamp, wait: bool, deadline: float | None) -> Received | None:
@@ -231,6 +231,14 @@ class Subscriber:
 def _post_while_open(connection: Connection, work: Callable[[], None]) -> None:
     if not connection.status.stopped:  # A forked child must not wake its parent's thread.
         connection.post(work)
+
+
+def _await_echo(connection: Connection, subscription: Subscription) -> None:
+    """PUB says nothing to a client whose key is refused, or is for other namespaces. Its first call says why."""
+    status, give_up = connection.status, time.monotonic() + _ECHO_WAIT
+    status.changed.wait_until(lambda: status.epoch or status.refusal, _ECHO_WAIT)
+    if not (status.is_outside or isinstance(status.refusal, Unauthorized)):
+        subscription.changed.wait_until(lambda: subscription.state is PUSHES, give_up - time.monotonic())
 
 
 def _await_push(subscription: Subscription, stamp: Stamp, seconds: float) -> None:
