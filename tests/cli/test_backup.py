@@ -374,3 +374,18 @@ def test_progress_is_printed_where_there_is_no_terminal(shared_broker, client, t
     *lines, _ = backup(tmp_path / "b", shared_broker.address).splitlines()
     shares = [int(line.removeprefix(f"{tmp_path / 'b'}: ").partition("%")[0]) for line in lines]
     assert shares == sorted(shares) and shares[-1] == 100 and len(shares) > 3
+
+
+@pytest.mark.system
+def test_a_full_table_of_frames_evicts_little_at_the_first_insert_after_a_restore(broker, connect, tmp_path):
+    replay = connect(broker.address).replay("t", capacity=1000, max_bytes=1_000_000, frames={"obs": 2})
+    for _ in range(300):
+        replay.insert({"obs": RANDOM.integers(256, size=(1, 64, 64), dtype=np.uint8)})
+    replay.flush()
+    backup(tmp_path / "copy", broker.address)
+    with tb.serve(data_dir=tmp_path / "copy") as restored:
+        replay = connect(restored.address).replay("t")
+        before = len(replay)
+        replay.insert({"obs": FILM[:8]})
+        replay.flush()
+        assert len(replay) > 0.9 * before > 200

@@ -34,6 +34,7 @@ Entries = Iterator[tuple[EntryKey, Stored]]
 _ENTRY_COST = CHUNK // STEP  # An entry takes the loop as long as so many bytes of a table do.
 _ROW_COST = 16  # So does a row of a table, beside its own bytes.
 _INDEX_BYTES = 64  # A copy of a dict takes about so many bytes for each key.
+_LEAST_RECORDS, _SMALLEST_PAGE = 64, 32 << 10  # After a restore, the frames of one record can only be evicted together.
 _MASS = -1  # This stands for the masses among the indices of a table's fields.
 
 
@@ -208,7 +209,9 @@ class TableSnapshot(Snapshot):
         if table.wire_revision > 1 or self._unpaced:
             self.format = STEPS_FORMAT
         if table.storage is not None:
-            self._storage = table.storage
+            self._storage, self._largest_page = table.storage, CHUNK
+            if table.settings["frames"]:
+                self._largest_page = max(table.storage.stored_bytes // _LEAST_RECORDS, _SMALLEST_PAGE)
             self._watch(table.storage)
 
     @property
@@ -278,7 +281,7 @@ class TableSnapshot(Snapshot):
 
     def _copy_page(self, size: int) -> Piece:
         start = self._next
-        self._next = stop = start + pages.fitting(self._storage, start, self._end, size)
+        self._next = stop = start + pages.fitting(self._storage, start, self._end, min(size, self._largest_page))
         masses = self._selector.masses_of(np.arange(start, stop))
         if masses is not None and self._lacking is not None:
             masses[self._lacking[start - self._first : stop - self._first]] = np.nan
