@@ -6,6 +6,7 @@ import pytest
 import tensorbroker as tb
 from tensorbroker._limits import Limits
 from tensorbroker.core.budget import Account, Budget
+from tensorbroker.core.quota import Quota
 from tensorbroker.core.replay.storage import Rows, Storage, dimensions
 from tensorbroker.images import codec, heap
 from tensorbroker.protocol.settings import completed
@@ -15,8 +16,8 @@ ITEM = {"a": b"", "b": "", "c": np.zeros((1, 2), np.int16)}
 FORM = codec.codec_for(infer(ITEM, Limits(), axes=0, ragged_names=["c"]), None, True)
 
 
-def storage_with(**settings):
-    settings, account = completed("replay", settings), Account(Budget(1 << 30), "t")
+def storage_with(budget=None, **settings):
+    settings, account = completed("replay", settings), Account(budget or Budget(1 << 30), "t")
     slots, slot_bytes = dimensions(FORM, settings, 0)
     account.charge(slots * slot_bytes)
     return Storage(FORM, slots, slot_bytes, settings, account), account
@@ -71,3 +72,18 @@ def test_two_items_cannot_share_a_value():
     columns, (values,) = rows_of([(b"", b"", b"")] * 2)
     with pytest.raises(tb.Invalid, match="item by item"):
         codec.check(values, FORM.groups[0], True, [columns[0][[0, 0]], *columns[1:]])
+
+
+def test_a_table_that_comes_back_far_over_its_quota_has_pages_of_the_usual_size_and_does_not_grow():
+    """The stats look at every page, on the loop."""
+    quota = Quota(1000, "n", Budget(1 << 30), enforced=False)
+    (storage, account), (usual, _) = storage_with(quota, capacity=1000), storage_with(capacity=1000)
+    assert storage.images.arenas[0].page_bytes == usual.images.arenas[0].page_bytes
+    rows = rows_of([(bytes(5000), b"", b"")])
+    for _ in range(100):
+        storage.append(storage.restore_images(rows))
+    quota.enforce()
+    before = account.bytes
+    for _ in range(200):
+        storage.append(rows)
+    assert account.bytes == before and len(storage) > 80

@@ -39,7 +39,9 @@ class Storage(Watched):
         self.ring = Ring(codec.columns, slots)
         # Addresses are reserved whatever the quota, so that a journal's images find their places under a lower one.
         reach = min(max_bytes or 1 << 62, account.budget.whole.limit) - slots * slot_bytes
-        self.images = ImageStore(codec, slots, min(reach, account.budget.limit - slots * slot_bytes), reach)
+        # If even its columns are over the quota, the table cannot grow, and a size of 0 would only make its pages tiny.
+        allowed = account.budget.limit - slots * slot_bytes
+        self.images = ImageStore(codec, slots, min(reach, allowed) if allowed >= 0 else reach, reach)
         self.episodes: Episodes | None = None
         if length := settings.get("length"):
             self.episodes = Episodes(slots, length, settings["stride"], settings["pad"], account)
