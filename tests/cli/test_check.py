@@ -86,6 +86,9 @@ def test_it_lists_all_that_would_stop_a_start(tmp_path):
         (["--quota", "a=0"], "", "the quota 'a' must be a positive amount"),
         ([], '[quotas]\n"exp-*" = "lots"', "not 'lots' ('exp-*' is set by "),
         ([], '[quotas]\nexp.one = "1GB"', "put a pattern in quotes"),
+        ([], '[quotas]\nexp-* = "1GB"', "a pattern needs quotes"),
+        ([], '[quotas]\n*-debug = "1GB"', "a pattern needs quotes"),
+        ([], '[quotas]\n"exp-*" = "1GB"\nmax_memory = "8GB"', "max_memory is the broker's option, and belongs above"),
         (["--quota", "a=1GB", "--upstream", "127.0.0.1:1"], "", "give the quotas to its broker"),
     ],
 )

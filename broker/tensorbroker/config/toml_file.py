@@ -30,6 +30,8 @@ def read(path: Path) -> dict[str, Any]:
             if name not in SETTABLE:
                 hint = "; a table is [replay.NAME]" if name in ("table", "tables") else ""
                 raise Invalid(f"there is no key {quote(name)}{hint or suggestion(name, [*SETTABLE, *_KINDS])}")
+            if name == "quotas" and isinstance(value, dict):
+                _require_no_options(value)
             if OPTIONS[name].parse is parse_path:
                 if isinstance(value, str) and not value.isprintable():  # In TOML, "C:\new" holds a newline.
                     raise Invalid(f"{name} is {quote(value)}; {_QUOTES}")
@@ -39,12 +41,23 @@ def read(path: Path) -> dict[str, Any]:
     return {**found, "declared": declared}
 
 
+def _require_no_options(quotas: dict[str, Any]) -> None:
+    """An option that is added at the end of a file would pass for the name of a namespace, and set nothing."""
+    for name in filter(SETTABLE.__contains__, quotas):
+        raise Invalid(
+            f"{name} is the broker's option, and belongs above the first [section]; "
+            f'the quota of a namespace of that name is "[{name[0]}]{name[1:]}"'
+        )
+
+
 def _advice(text: str, error: Exception) -> str:
     """Text that was pasted from a page or a chat brings characters that only look like spaces and quotes."""
     if place := re.search(r"line (\d+), column (\d+)", str(error)):
         culprit = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
         if not culprit.isascii():
             return f"there is a {unicodedata.name(culprit, ascii(culprit)).lower()} there: type it again in ASCII"
+        if culprit in ("*", "?"):
+            return 'a pattern needs quotes, as in "exp-*" = "50GB"'
     return _QUOTES
 
 
