@@ -97,3 +97,9 @@ def test_a_bad_quota_is_a_one_line_error(tmp_path, flags, text, words):
     result = check("--config", "b.toml", *flags)
     assert (result.exit_code, result.output.count("\n")) == (1, 1)
     assert words in result.output
+
+
+def test_several_quotas_in_one_are_not_taken_for_a_pattern():
+    for result in check("--quota", "a=1GB,b=2GB"), check(TENSORBROKER_QUOTAS="a=1 GiB b=2GB"):
+        assert (result.exit_code, "is several quotas in one; repeat --quota" in result.output) == (1, True)
+    assert "quotas.'model=7B,steps=10M,*'" in rows(check("--quota", "model=7B,steps=10M,*=2GB"))

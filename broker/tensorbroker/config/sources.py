@@ -19,6 +19,7 @@ _VARIABLES = {_PREFIX + name.upper(): name for name in (*SETTABLE, "config")}
 _NOT_OURS = re.compile(_PREFIX + r"(ADDRESS|NAMESPACE|KEY|SHM_DIR|COMPILED|(.*_)?(PORT|SERVICE)(_.*)?)")
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 _TOKEN = {"http_token", "http_token_file"}
+_SEVERAL_QUOTAS = re.compile(r"=\s*[0-9._]+\s*[kmgt]i?b[\s,;]", re.IGNORECASE)
 _MERGED = "limits", "quotas"  # Each of their entries is looked up by itself.
 
 FLAG = "flag"
@@ -77,7 +78,13 @@ def split_limits(pairs: Iterable[str]) -> dict[str, str]:
 def split_quotas(pairs: Iterable[str]) -> dict[str, str]:
     """A pattern may itself hold an equals sign, as in "lr=3e-4*"."""
     parts = ((pair if "=" in pair else pair + "=").rpartition("=") for pair in pairs if pair.strip())
-    return {pattern.strip(): size for pattern, _, size in parts}
+    quotas = {pattern.strip(): size for pattern, _, size in parts}
+    for pattern in filter(_SEVERAL_QUOTAS.search, quotas):
+        raise Invalid(
+            f"{quote(f'{pattern}={quotas[pattern]}')} is several quotas in one; repeat --quota, or part them with "
+            f"commas in ${_PREFIX}QUOTAS. If it is one pattern, write its equals sign as [=]"
+        )
+    return quotas
 
 
 def _merged(flags: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict[str, Any], Origins]:
