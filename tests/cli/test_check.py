@@ -7,6 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from tensorbroker.cli import main
+from tensorbroker.server.auth import Keyring
 
 
 @pytest.fixture(autouse=True)
@@ -103,3 +104,13 @@ def test_several_quotas_in_one_are_not_taken_for_a_pattern():
     for result in check("--quota", "a=1GB,b=2GB"), check(TENSORBROKER_QUOTAS="a=1 GiB b=2GB"):
         assert (result.exit_code, "is several quotas in one; repeat --quota" in result.output) == (1, True)
     assert "quotas.'model=7B,steps=10M,*'" in rows(check("--quota", "model=7B,steps=10M,*=2GB"))
+
+
+def test_it_names_an_entry_of_the_allow_list_that_admits_nobody(tmp_path):
+    (keyring := Keyring(tmp_path / "keys")).create()
+    keyring.add("alice", ["alice-*"])
+    assert check("--keys", "keys").exit_code == 0
+    entry = tmp_path / "keys/allowed/alice.pub"
+    entry.write_text(entry.read_text().replace("read_only", "readonly"))
+    result = check("--keys", "keys")
+    assert (result.exit_code, "alice.pub has a wrong scope" in result.stderr) == (1, True)

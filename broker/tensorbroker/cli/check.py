@@ -113,6 +113,7 @@ def _checks(config: Config) -> Iterator[Callable[[], object]]:
         yield functools.partial(_require_host, name, address)
     if config.keys:
         yield Keyring(config.keys).broker
+        yield functools.partial(_require_allow_list, Keyring(config.keys))
     if config.upstream_key:
         yield functools.partial(ClientKey.read, config.upstream_key)
     if config.data_dir:
@@ -129,6 +130,14 @@ def _require_own_ports(config: Config) -> None:
     for name, address in _listeners(config):
         if address.port and (other := taken.setdefault(address.reachable(), name)) != name:
             raise Invalid(f"{other} and {name} cannot both listen on port {address.port}")
+
+
+def _require_allow_list(keyring: Keyring) -> None:
+    """A broker would start, but shut these clients out."""
+    complaints: list[str] = []
+    keyring.allowed(complaints.append)
+    if complaints:
+        raise Invalid("\n".join(f"{complaint}; that key would be refused" for complaint in sorted(complaints)))
 
 
 def _require_host(name: str, address: Address) -> None:
