@@ -65,11 +65,26 @@ def test_a_table_below_min_size_estimates_when_it_will_be_ready():
     for second in range(1, 31):
         run.insert(actor, 10)
         run.wait(1)
-        assert ready_in() == pytest.approx(100 - second, rel=0.2)
+        assert ready_in() == (None if second == 1 else pytest.approx(100 - second, rel=0.2))
     run.wait(20)
     assert ready_in() is None
     run.insert(actor, 700)
     assert ready_in() is None
+
+
+def test_a_burst_at_the_start_says_nothing_of_when_a_table_will_be_ready():
+    def ready_in():
+        return run.stats()["namespaces"]["n"]["replay"]["t"]["ready_in"]
+
+    run = Run()
+    run.create(actor := run.join(), "replay", capacity=5000, min_size=5000)
+    for _ in range(4):
+        run.insert(actor, 300), run.wait(0.001)
+    run.wait(1)
+    assert ready_in() is None
+    for second in range(1, 21):
+        run.insert(actor, 10), run.wait(1)
+        assert ready_in() == pytest.approx(380 - second, rel=0.3)
 
 
 def test_a_lag_in_seconds_is_within_a_fifth_and_the_history_stays_small():

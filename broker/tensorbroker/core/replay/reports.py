@@ -13,7 +13,8 @@ from tensorbroker.protocol.steps import why_no_window
 from tensorbroker.wire import Array
 
 _PERCENTILES = 0, 1, 10, 50, 90, 99, 100
-_YOUNG = 10.0  # Seconds.
+_YOUNG = 15.0  # For up to so many seconds, the meter's rate includes a table's first inserts.
+_SELDOM, _BURST = 5.0, 0.5  # Inserts are seldom if so many seconds apart, and one burst if within so many.
 _DESCRIBED, _SURVEYED = 100_000, 512  # So many items' priorities stand for all in `percentiles`, and in `spread`.
 
 
@@ -57,7 +58,7 @@ def stats(table: Contents, now: float) -> dict[str, Any]:
         "mean_age": mean_age,
         "replay_ratio": table.sampled / table.inserted if table.inserted else 0.0,
         "min_size": limiter.min_size,
-        "ready_in": _ready_in(table, oldest_age or 0, now),
+        "ready_in": _ready_in(table, oldest_age or 0, mean_age or 0, now),
         "samples_per_insert": limiter.samples_per_insert,
         "slack": limiter.slack,
         "balance": None if limiter.slack is None else limiter.balance(table.inserted, table.sampled),
@@ -66,14 +67,20 @@ def stats(table: Contents, now: float) -> dict[str, Any]:
     }
 
 
-def _ready_in(table: Contents, filling: float, now: float) -> float | None:
+def _ready_in(table: Contents, filling: float, mean_age: float, now: float) -> float | None:
     """The seconds until `min_size` at the recent rate, for a table whose first item came `filling` seconds ago."""
-    lacking = table.limiter.min_size - table.inserted
+    lacking, last = table.limiter.min_size - table.inserted, table.inserts.last
+    if lacking <= 0 or last is None or (span := filling - (now - last)) < _BURST:  # One burst has no rate.
+        return None
     pause = table.writers.pauses.longest
     # The meter looks back only a few seconds, which misleads for a young table, and for actors that insert seldom.
-    is_bursty = filling < _YOUNG or (pause > _YOUNG / 2 and table.writers.quiet(now) < 2 * pause)
-    rate = table.inserts.total / max(filling, 1) if is_bursty else table.inserts.rate(now)
-    return lacking / rate if lacking > 0 and rate else None
+    if filling < _YOUNG or (pause > _SELDOM and table.writers.quiet(now) < 2 * pause):
+        # Items that come steadily do so halfway through the span, on average. A load at its start adds nothing to this.
+        steady = table.size * (filling - mean_age) / (span / 2)
+        rate = min(steady, table.inserts.total) / filling
+    else:
+        rate = table.inserts.rate(now)
+    return lacking / rate if rate > 0 else None
 
 
 def percentiles(storage: Storage, selector: Selector) -> dict[str, float] | None:

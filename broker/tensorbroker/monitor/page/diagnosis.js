@@ -56,10 +56,13 @@ const warmUp = (title, table, namespace) =>
       "A learner waits for table ",
       name("strong", title),
       `, which has ${count(table.inserts)} of min_size ${count(table.min_size)}: `,
-      estimate(table) ? `ready in ${estimate(table)}.` : "nothing is being inserted.",
+      estimate(table) ? `ready in ${estimate(table)}.` : lastInsert(table.blocked.write),
     ),
     gauge(table.inserts, table.min_size, "Progress towards min_size"),
   );
+
+const lastInsert = ({ idle }) =>
+  idle === null ? "nothing is being inserted." : `the last insert was ${duration(Math.ceil(idle))} ago.`;
 
 const restart = ({ uptime, journal }) =>
   notice(
