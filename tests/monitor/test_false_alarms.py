@@ -154,6 +154,17 @@ def test_a_lost_client_that_is_replaced_or_long_gone(run):
     assert run.codes() == []
 
 
+def test_a_lost_script_that_is_run_again_to_its_end(run):
+    def load(pid, leave):
+        run.create(script := run.join(f"load.py-{pid}", pid=pid), "replay", capacity=100)
+        run.wait(1), leave(script, run.now), run.wait(1)
+        return run.codes()
+
+    assert load(1, run.sessions.dismiss) == []
+    assert load(2, run.sessions.detach) == ["client_lost"]
+    assert load(3, run.sessions.dismiss) == []
+
+
 def test_actors_that_skip_versions_and_an_evaluator_that_keeps_one(run):
     learner, actor, evaluator = run.join(), run.join(), run.join()
     run.create(actor, "replay", capacity=100)

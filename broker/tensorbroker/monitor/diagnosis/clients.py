@@ -1,5 +1,6 @@
 """Clients that were lost, and actors that are there but have stopped."""
 
+import bisect
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -53,6 +54,9 @@ def _unreplaced(context: RuleContext, losses: list[Departure]) -> list[Departure
     arrivals: dict[str, list[float]] = defaultdict(list)  # The earliest arrival is first.
     for session in context.sessions:
         arrivals[_role(session)].append(session.joined)
+    for done in context.departed:
+        if done.reason == "closed":  # A script that was run again has made up for its crash, though it has ended.
+            bisect.insort(arrivals[_role(done)], done.at - done.connected_seconds)
     unreplaced = []
     for gone in losses:
         joined, died = gone.at - gone.connected_seconds, gone.at - (context.lease if gone.reason == "silent" else 0)
