@@ -70,6 +70,20 @@ def test_a_learner_that_evaluates_regularly_is_reported_once_and_again_when_it_h
     assert code in training.go(250, learn=False, step=5)[-1]
 
 
+def test_rollouts_that_always_take_long_are_reported_once_and_again_when_they_stop(run):
+    def rollout(seconds):
+        get = run.ask(learner, "queue.get", count=1)
+        run.wait(seconds)
+        codes = run.codes()
+        run.put(actor), run.ask(learner, "queue.settle", ack=learner.replies[get.id].result["items"])
+        return codes
+
+    actor, learner = run.join(), run.join()
+    run.create(actor, "queue", capacity=9)
+    starved = ["learner_starved"]
+    assert [rollout(seconds) for seconds in (1, 13, 13, 20, 12, 41)] == [[], starved, [], [], [], starved]
+
+
 def test_one_long_hang_does_not_blind_the_diagnosis_for_as_long(run):
     training = Training(run, "replay", capacity=100)
     training.go(15), run.wait(10 * 3600), training.go(15)

@@ -35,7 +35,7 @@ def table(context: RuleContext, table: Table, figures: Figures) -> Iterator[Find
                 f"has waited {duration(read['stalled'])}; {trouble}{remedy}.",
             )
     # With a balance of 0 or more, it is another shard that lacks the items.
-    elif (figures["balance"] or 0) < 0 and _is_starved(context, figures):
+    elif (figures["balance"] or 0) < 0 and _is_starved(context, table, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: replay {quote(name)} has served no sample for {duration(read['stalled'])}. "
@@ -56,7 +56,7 @@ def table(context: RuleContext, table: Table, figures: Figures) -> Iterator[Find
 def queue(context: RuleContext, queue: Queue, figures: Figures) -> Iterator[Finding]:
     name, read, write = queue.name, figures["blocked"]["read"], figures["blocked"]["write"]
     yield from (stuck := list(learners.stuck(context, queue, figures)))
-    if _is_starved(context, figures):
+    if _is_starved(context, queue, figures):
         yield Finding(
             "learner_starved",
             f"The learner is starved: queue {quote(name)} has delivered nothing for {duration(read['stalled'])}. "
@@ -75,9 +75,11 @@ def queue(context: RuleContext, queue: Queue, figures: Figures) -> Iterator[Find
         )
 
 
-def _is_starved(context: RuleContext, figures: Figures) -> bool:
+def _is_starved(context: RuleContext, resource: Table | Queue, figures: Figures) -> bool:
     """A learner that only prefetches is not starved, but one that is between two timed waits is."""
-    read = figures["blocked"]["read"]
+    read, writers = figures["blocked"]["read"], resource.writers
+    if writers.clients and context.is_usual(read["stalled"], writers.pauses, context.lease / 3):
+        return False  # Its actors have taken about as long over a rollout before.
     return context.is_stalled(read) and bool(figures["idle_consumers"] or not read["waiting"])
 
 
