@@ -1,7 +1,10 @@
 """A finding points at the slip behind a stall: a name, a key, a namespace, or a wait elsewhere."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from tensorbroker.monitor.diagnosis import names
 from tests.monitor.run import LEASE, Run
 from tests.peer import NONE
 
@@ -135,6 +138,17 @@ def test_one_of_two_actors_fills_a_resource_that_nobody_reads(run, namespace, ki
     assert clue in finding["message"] and "'stray'" in finding["message"]
     run.sessions.dismiss(stray, run.now)
     assert run.codes() == []
+
+
+def test_a_sweep_whose_later_learners_have_not_come_has_each_name_read_once(run, monkeypatch):
+    for seed in range(20):
+        beside_a_healthy_run(run, namespace=f"pong-seed{seed}")
+        run.create(actor := run.join(namespace=f"pong-seed{20 + seed}"), "replay", "experience", capacity=10)
+        run.insert(actor, name="experience")
+    run.wait(LEASE)
+    monkeypatch.setattr(names, "_family", family := Mock(wraps=names._family))
+    assert run.codes() == []
+    assert 40 <= family.call_count < 200
 
 
 def test_two_near_names_before_any_learner_has_come(run):

@@ -2,6 +2,7 @@
 
 import bisect
 import difflib
+import functools
 import itertools
 import operator
 import re
@@ -30,6 +31,7 @@ class NameSearch:
         self._namespaces = namespaces
         self._searches = 0
         self._glances = self._comparisons = 0  # `unread` looks at healthy resources too, so it has budgets of its own.
+        self._family = functools.cache(_family)  # Each glance goes through the same names.
 
     def uncreated(self, context: RuleContext, missing: Figures) -> Iterator[Finding]:
         kind, name, stalled = missing["kind"], missing["name"], missing["stalled"]
@@ -131,8 +133,8 @@ class NameSearch:
 
     def _slip(self, name: str, others: Iterable[str]) -> str | None:
         """A name that is a key or two away. One with a word added, as "experience_eval", is meant to be another."""
-        family = _INDEX.sub("0", name)
-        close = [other for other in others if abs(len(other) - len(name)) <= 1 and _INDEX.sub("0", other) != family]
+        family = self._family(name)
+        close = [other for other in others if abs(len(other) - len(name)) <= 1 and self._family(other) != family]
         self._comparisons += bool(close)
         if self._comparisons > _SEARCHES:
             return None
@@ -237,13 +239,13 @@ def _is_short_of_clients(kind: str, figures: Figures) -> bool:
     return not (readers and figures["writers"]) and bool(kind != "store" or figures["writers"])
 
 
-def _nearest(name: str, others: Iterable[str], cutoff: float = 0.75) -> str | None:
+def _family(name: str) -> str:
     """Names that differ only in an index are siblings, as "shard-1" and "shard-2" are, and not misspellings."""
-    family = _INDEX.sub("0", name)
-    candidates = {
-        other[:_CHARACTERS].lower(): other
-        for other in itertools.islice(others, _CANDIDATES)
-        if _INDEX.sub("0", other) != family
-    }
+    return _INDEX.sub("0", name)
+
+
+def _nearest(name: str, others: Iterable[str], cutoff: float = 0.75) -> str | None:
+    family, some = _family(name), itertools.islice(others, _CANDIDATES)
+    candidates = {other[:_CHARACTERS].lower(): other for other in some if _family(other) != family}
     found = difflib.get_close_matches(name[:_CHARACTERS].lower(), candidates, n=1, cutoff=cutoff)
     return candidates[found[0]] if found else None
