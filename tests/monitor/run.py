@@ -88,9 +88,9 @@ class Run:
             self.wait(1)
             assert self.stats()["diagnosis"] == []
 
-    def stats(self, **query):
+    def stats(self, session=None, **query):
         answers = []
-        self.reporter.ask(Query(**query), lambda snapshot, now: answers.append(snapshot), self.now)
+        self.reporter.ask(Query(**query), lambda snapshot, now: answers.append(snapshot), self.now, session)
         while self.reporter.busy:
             self.reporter.advance(self.now)
         return answers[0]

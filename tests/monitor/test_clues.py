@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tensorbroker.monitor.diagnosis import names
+from tensorbroker.protocol.rights import Key, Rights
 from tests.monitor.run import LEASE, Run
 from tests.peer import NONE
 
@@ -206,6 +207,19 @@ def test_a_query_for_one_namespace_tells_of_the_others(run):
     assert (finding["code"], finding["namespace"]) == ("unknown_namespace", "pong-sed299")
     assert "Did you mean 'pong-seed" in finding["message"]
     assert run.stats(namespace="staled")["diagnosis"][0]["message"].endswith("Did you mean 'stalled'?")
+
+
+def test_a_scoped_key_is_told_of_no_other_namespace_and_not_that_it_is_empty(run):
+    beside_a_healthy_run(run, namespace="bob")
+    run.sample(run.join(namespace="bob"), name="nothing")
+    alice = run.join(namespace="bobs")
+    alice.rights = Rights((Key("alice", ("bobs",)),))
+    run.sample(alice, name="experience"), run.wait(LEASE + 1)
+    assert "'bob'" in run.stats(namespace="bobs")["diagnosis"][0]["message"]
+    assert "'bob'" not in str(run.stats(alice))
+    assert run.stats(alice, namespace="bobs")["elsewhere"] == 0
+    there, absent = (run.stats(alice, namespace=name)["diagnosis"][0]["message"] for name in ("bob", "bos"))
+    assert there == absent.replace("'bos'", "'bob'") and "key is not for namespace 'bob'" in there
 
 
 def test_a_full_queue_names_the_quota_that_holds_it():

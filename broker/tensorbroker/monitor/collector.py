@@ -46,8 +46,9 @@ class Collector:
         clients = [session for session in connection_log.present if is_shown(session.namespace)]
         departed = [gone for gone in reversed(connection_log.departed.values()) if is_shown(gone.namespace)]
         clients, departed = client_list.arrange(clients, query, now), client_list.arrange(departed, query, now)
+        is_hidden = wanted is not None and not self._may_see(wanted)
         return {
-            "diagnosis": self._diagnosis.findings(wanted, self._in_use),
+            "diagnosis": self._diagnosis.findings(wanted, self._in_use, is_hidden=is_hidden),
             "elsewhere": self._diagnosis.elsewhere(wanted),
             "broker": self._broker,
             "namespaces": {name: held for name, held in self._namespaces.items() if wanted in (None, name)},

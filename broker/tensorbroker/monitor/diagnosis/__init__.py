@@ -73,11 +73,11 @@ class Diagnosis:
         """How many findings a query for one namespace leaves out."""
         return 0 if namespace is None else sum(found.namespace not in (None, namespace) for found in self._found)
 
-    def findings(self, namespace: str | None, in_use: Collection[str] = ()) -> list[Figures]:
-        """The namespaces `in_use` have clients, though they may hold nothing."""
+    def findings(self, namespace: str | None, in_use: Collection[str], *, is_hidden: bool) -> list[Figures]:
+        """The namespaces `in_use` have clients, though they may hold nothing. A key may hide the one asked for."""
         by_code: dict[str, list[Finding]] = {code: [] for code in CODES}
         if not (namespace is None or namespace in self._namespaces or namespace in in_use):
-            by_code["unknown_namespace"].append(names.unknown(namespace, self._namespaces))
+            by_code["unknown_namespace"].append(names.unknown(namespace, self._namespaces, is_hidden=is_hidden))
         for finding in *process.findings(self._broker, self._namespaces), *self._found:
             if namespace is None or finding.namespace in (None, namespace):
                 by_code[finding.code].append(finding)

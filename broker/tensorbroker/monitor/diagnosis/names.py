@@ -193,15 +193,19 @@ class NameSearch:
         return self._searches <= _SEARCHES
 
 
-def unknown(wanted: str, namespaces: Iterable[str]) -> Finding:
+def unknown(wanted: str, namespaces: Iterable[str], *, is_hidden: bool) -> Finding:
     """Someone has asked for the stats of a namespace that is not there. Here a numbered sibling is worth naming."""
     known = sorted(namespaces)
     start = max(min(bisect.bisect(known, wanted) - _CANDIDATES // 2, len(known) - _CANDIDATES), 0)
     candidates = {other[-_CHARACTERS:].lower(): other for other in known[start : start + _CANDIDATES]}
     found = difflib.get_close_matches(wanted[-_CHARACTERS:].lower(), candidates, n=1)
-    hint = f"Did you mean {quote(candidates[found[0]])}?" if found else "Check the name, or start its run."
-    message = f"There is no namespace {quote(wanted)}: it holds nothing, and no client is connected to it. {hint}"
-    return Finding("unknown_namespace", message, wanted)
+    if is_hidden:
+        fact, advice = f"This client's key is not for namespace {quote(wanted)}, if there is one", "use another key"
+    else:
+        fact = f"There is no namespace {quote(wanted)}: it holds nothing, and no client is connected to it"
+        advice = "start its run"
+    hint = f"Did you mean {quote(candidates[found[0]])}?" if found else f"Check the name, or {advice}."
+    return Finding("unknown_namespace", f"{fact}. {hint}", wanted)
 
 
 def _is_slip(name: str, other: str) -> bool:
