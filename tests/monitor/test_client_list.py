@@ -39,3 +39,9 @@ def test_every_sort_suits_both_lists(run):
 def test_a_search_looks_at_names_pids_and_reasons_and_the_paging_counts_its_finds(run):
     assert names(run, search=" LEARN ") == names(run, search="102") == [["Learner"]] * 2
     assert run.stats(search="closed", limit=1)["paging"] == {"offset": 0, "limit": 1, "clients": 0, "departed": 3}
+
+
+def test_a_search_finds_a_crash_by_its_exception(run):
+    (client := run.join("unlucky")).crash = "KeyError"
+    run.sessions.dismiss(client, run.now)
+    assert names(run, search="keyerror") == [[], ["unlucky"]]

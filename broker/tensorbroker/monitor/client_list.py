@@ -59,5 +59,5 @@ def arrange(clients: list[_Client], query: Query, now: float) -> list[_Client]:
 
 
 def _names(client: Session | Departure) -> str:
-    reason = client.reason if isinstance(client, Departure) else ""
+    reason = f"{client.reason} {client.error or ''}" if isinstance(client, Departure) else ""
     return f"{client.name}\0{client.namespace}\0{client.host}\0{client.pid}\0{client.key_name or ''}\0{reason}"
