@@ -88,7 +88,7 @@ def test_it_says_when_the_broker_is_gone_and_recovers(visit, vacant_address, con
         expect(page.locator("#outage")).to_be_hidden()
         expect(page.locator("#flow")).to_contain_text("Nothing here yet")
         page.reload()
-        expect(page.locator("#diagnosis")).to_contain_text(re.compile("restarted and lost its data.*--data-dir"))
+        expect(page.locator("#diagnosis")).to_contain_text(re.compile("Data lost.*restarted.*--data-dir"))
         expect(page.locator("#diagnosis")).not_to_contain_text("Nothing is wrong")
         page.get_by_role("button", name="Dismiss").click()
         expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
@@ -100,11 +100,13 @@ def test_a_page_opened_after_a_restart_tells_lost_data_from_restored(visit, vaca
         client = connect(vacant_address)
         client.weights("policy").publish(0)
     with tb.serve(bind=vacant_address, data_dir=tmp_path) as broker:
-        page = visit(broker.http)
+        page = visit(http := broker.http)
         expect(page.locator(".resource")).to_contain_text(re.compile("published ?before the broker started"))
         expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
-    with tb.serve(bind=vacant_address) as broker:
-        expect(visit(broker.http).locator("#diagnosis")).to_contain_text("Data lost")
+    with tb.serve(bind=vacant_address, http=http.removeprefix("http://")):
+        expect(visit(http).locator("#diagnosis")).to_contain_text("Data lost")
+        client.reset()  # The tab that saw the data must not raise the alarm again by itself.
+        expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong now")
 
 
 def test_a_page_opened_late_shows_what_went_wrong_and_the_pointer_gives_the_time(visit, connect):

@@ -5,7 +5,7 @@ import { count, duration, plural } from "./format.js";
 import { isLive } from "./header.js";
 import { estimate } from "./lanes.js";
 import { byName, fold, gauge, name, namespaceButton } from "./parts.js";
-import { hasLostData } from "./restart.js";
+import { unreportedLoss } from "./restart.js";
 
 const CRITICAL = new Set(["journal_failing", "data_lost", "memory_full", "quota_full", "upstream_unreachable"]);
 const MOST_CARDS = 4;
@@ -18,10 +18,12 @@ export const titleOf = (code) => code.replace(/_(?!size)/g, " ").replace(/^./, (
 /** `stats` are of the chosen namespace, and `whole` of all. */
 export function diagnosis(stats, whole, lately, choice) {
   const located = Object.keys(stats.namespaces).length > 1;
-  const all = [...stats.diagnosis.map((finding) => () => card(finding, located)), ...warmUps(stats, located)];
+  const link = ({ namespace }) => located && namespace && namespaceButton(namespace);
+  const all = [...stats.diagnosis.map((finding) => () => card(finding, link(finding))), ...warmUps(stats, located)];
   const [shown, more] = fold(all, all.slice(0, MOST_CARDS), "findings", choice);
+  const loss = unreportedLoss(stats, lately);
   const cards = [
-    hasLostData(stats) && restart(stats.broker),
+    loss && card(loss, el("button.chip", { "data-action": "dismiss" }, "Dismiss")),
     ...shown.map((make) => make()),
     more,
     choice.namespace !== null && elsewhere(whole, choice.namespace),
@@ -31,8 +33,7 @@ export function diagnosis(stats, whole, lately, choice) {
 
 const notice = (style, title, ...body) => el(`div.finding.${style}`, el("h3", title), el("div", body));
 
-const card = ({ code, message, namespace }, located) =>
-  notice(toneOf(code), [titleOf(code), located && namespace && namespaceButton(namespace)], el("p", message));
+const card = ({ code, message }, button) => notice(toneOf(code), [titleOf(code), button], el("p", message));
 
 /** Makers of a card for each table whose learner waits for `min_size`, unless a finding is about that table. */
 function warmUps({ namespaces, diagnosis }, located) {
@@ -63,19 +64,6 @@ const warmUp = (title, table, namespace) =>
 
 const lastInsert = ({ idle }) =>
   idle === null ? "nothing is being inserted." : `the last insert was ${duration(Math.ceil(idle))} ago.`;
-
-const restart = ({ uptime, journal }) =>
-  notice(
-    "critical",
-    ["The broker restarted and lost its data", el("button.chip", { "data-action": "dismiss" }, "Dismiss")],
-    el(
-      "p",
-      `It started again ${duration(Math.ceil(uptime))} ago, with none of its tables, queues, stores and weights. `,
-      journal
-        ? `It found nothing in ${journal.path}: check that this is the folder that it had before.`
-        : "Serve with --data-dir to keep them across a restart.",
-    ),
-  );
 
 function elsewhere({ diagnosis }, chosen) {
   const others = [...new Set(diagnosis.map(({ namespace }) => namespace))].filter((each) => each && each !== chosen);
