@@ -115,6 +115,12 @@ def test_tiles_stay_under_the_pointer_and_the_focus(visit, broker, connect, seed
     page.evaluate("history.back()")
     expect(page.locator(".tile > strong")).to_have_text(["a-newcomer", "a-second", *SEEDS[1:]])
 
+    tile.hover()
+    place = tile.bounding_box()
+    broker.close()
+    expect(page.locator("#outage")).to_be_in_viewport()
+    assert tile.bounding_box() == place
+
 
 def test_a_narrowed_page_tells_of_a_wrong_name_and_of_problems_elsewhere(visit, broker, seeds):
     page = visit(broker.http, "?namespace=it's $(gone)")

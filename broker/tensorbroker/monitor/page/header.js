@@ -29,7 +29,7 @@ export function showOutage(reason) {
     byId("outage"),
     el("strong", "The broker does not answer: "),
     `${reason}. `,
-    lastAnswer && `The figures below are ${duration(Math.round((Date.now() - lastAnswer) / 1000))} old. `,
+    lastAnswer && `The figures are ${duration(Math.round((Date.now() - lastAnswer) / 1000))} old. `,
     "This page carries on by itself when the broker is back.",
   );
 }
