@@ -26,6 +26,8 @@ FIREFOX_OFFLINE = {
     "network.captive-portal-service.enabled": False,
     "network.connectivity-service.enabled": False,
 }
+# Most of a test's time would go in waiting for the page's next poll.
+HASTE = "{ const later = setTimeout; window.setTimeout = (action, ms) => later(action, ms < 1000 ? ms : ms / 4); }"
 
 
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
@@ -61,6 +63,7 @@ def visit(browser):
     problems = []
     options = {"reduced_motion": "reduce"} if browser.browser_type.name == "chromium" else {}
     with browser.new_context(**options) as context:
+        context.add_init_script(HASTE)
 
         def visit(origin, rest="", *, complete=True):
             """A page that is `complete` finds every file that it asks for."""

@@ -19,7 +19,15 @@ browser, visit = pages.browser, pages.visit
 in_one_browser = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 
 
-def test_it_follows_a_run_from_an_empty_broker(visit, broker, connect):
+@pytest.fixture
+def quick_broker():
+    """It reports a misspelt name after 2 s."""
+    with tb.serve(lease=6) as broker:
+        yield broker
+
+
+def test_it_follows_a_run_from_an_empty_broker(visit, quick_broker, connect):
+    broker = quick_broker
     page = visit(broker.http)
     expect(page.locator("#flow")).to_contain_text("Nothing here yet")
     expect(page.locator("#diagnosis")).to_contain_text("Nothing is wrong")
@@ -48,7 +56,8 @@ def test_it_follows_a_run_from_an_empty_broker(visit, broker, connect):
     expect(page).to_have_title(re.compile(r"\d problem"))
 
 
-def test_names_are_text(visit, broker, connect):
+def test_names_are_text(visit, quick_broker, connect):
+    broker = quick_broker
     name = "<script>window.ran=1</script><img src=x onerror='window.ran=1'>\"&amp;[/bold]\n\x1b[2J\u202e"
     shown = name.replace("\n", r"\n").replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
     connect(broker.address, namespace="__proto__").store("constructor")["k"] = 1
@@ -174,6 +183,7 @@ def test_a_crash_is_shown_with_its_exception_and_each_client_with_its_key(visit,
 def test_a_frozen_broker_is_not_shown_as_live(visit, broker):
     page = visit(broker.http)
     expect_state(page, "Live")
+    page.evaluate("(_, { timeout } = AbortSignal) => { AbortSignal.timeout = (ms) => timeout(ms / 5); }")
     os.kill(broker.pid, signal.SIGSTOP)
     try:
         expect(page.locator("#outage")).to_contain_text("silent for 5 s")

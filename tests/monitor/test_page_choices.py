@@ -220,6 +220,8 @@ def test_it_works_under_a_proxys_prefix_with_or_without_the_slash(visit, vacant_
             page = visit(proxy, f"{path}?namespace=run#token={token}", complete=path.endswith("/"))
             expect(page.locator("figure", has_text="Items held")).to_contain_text("tables 1.23K")
             assert page.evaluate("location.href") == f"{proxy}/{path.rstrip('/')}/?namespace=run"
+            if not path.endswith("/"):
+                page.close()  # It would go on polling and drawing.
         page.evaluate("location = '/doubled/'")  # Another prefix may be another broker, which must not get the token.
         expect_state(page, "Locked")
         expect(page.get_by_role("alert")).to_be_hidden()
