@@ -139,15 +139,15 @@ def test_a_page_opened_late_shows_what_went_wrong_and_the_pointer_gives_the_time
 @in_one_browser
 def test_a_warm_up_shows_its_progress_and_a_quota_its_use(visit, connect, namespace):
     with tb.serve(quotas={namespace: "5MB"}, lease=300) as broker:  # A slow browser must not see a finding.
-        replay = connect(broker.address).replay("experience", capacity=2000, min_size=1000)
+        replay = connect(broker.address).replay("experience", capacity=20_000, min_size=20_000)
         replay.insert(numbered(0, 250))
         waiting = in_thread(replay.sample, 1)
         page = visit(broker.http)
         diagnosis = page.locator("#diagnosis")
-        expect(diagnosis).to_contain_text(re.compile(r"250 of min_size 1,000: the last insert was \d"))
+        expect(diagnosis).to_contain_text(re.compile(r"250 of min_size 20,000: the last insert was \d"))
         until(lambda: replay.insert(numbered(0, 1)) or re.search(r"ready in about \d", diagnosis.inner_text()))
         expect(page.locator(".usage")).to_contain_text("B of quota 5 MB")
-        replay.insert(numbered(250, 1000))
+        replay.insert(numbered(250, 20_000))
         waiting.result()
         expect(diagnosis).to_contain_text("Nothing is wrong")
 
