@@ -1,4 +1,4 @@
-"""The `py` blocks of the pages on SB3 run."""
+"""The `py` blocks of the page on SB3 run."""
 
 import signal
 
@@ -10,13 +10,16 @@ from tests.test_docs import FENCED, ROOT
 pytestmark = pytest.mark.system
 
 
-def blocks(page):
-    return [block["code"] for block in FENCED.finditer((ROOT / "docs" / page).read_text("utf-8"))]
+def blocks(*, of_actors):
+    """The blocks of the section on actors, or all the others."""
+    before, _, rest = (ROOT / "docs/sb3.md").read_text("utf-8").partition("\n## Adding actors\n")
+    actors, _, after = rest.partition("\n## ")
+    return [block["code"] for block in FENCED.finditer(actors if of_actors else before + after)]
 
 
 def test_the_blocks_of_the_page_run(kit, client, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("sb3.md")), {})
+    exec("\n".join(blocks(of_actors=False)), {})
     assert (len(client.replay("pendulum")), len(client.replay("resumed"))) == (120, 170)
 
 
@@ -28,7 +31,7 @@ def test_ten_lines_add_two_actors_that_follow_the_learner(kit, client, namespace
         writers = {each["pid"] for each in clients if each["items_in"] > 150 and not each["items_out"]}
         return writers if len(writers) == 2 else None
 
-    source = blocks("recipes/sb3-actors.md")[0]
+    source = blocks(of_actors=True)[0]
     assert source.count("# new\n") == 10
     (script := tmp_path / "train.py").write_text(source)
     with start_python(script, cwd=tmp_path) as process:
@@ -43,7 +46,7 @@ def test_ten_lines_add_two_actors_that_follow_the_learner(kit, client, namespace
 
 @pytest.mark.parametrize("algorithm", ["DQN", "SAC", "TD3"])
 def test_an_actor_takes_the_learners_policy_and_statistics(kit, client, algorithm):
-    exec(blocks("recipes/sb3-actors.md")[1], variables := {})
+    exec(blocks(of_actors=True)[1], variables := {})
     actions = "discrete" if algorithm == "DQN" else "box"
     learner, actor = (kit.model(kit.environments("box", actions, normalize=True), algorithm, seed=n) for n in (0, 1))
     actor.env.training = False
