@@ -191,7 +191,7 @@ def test_every_option_has_a_flag_and_its_line_in_the_docs():
 
 
 def test_the_files_in_the_docs_are_accepted(write):
-    examples = re.findall(r"```toml\n(.*?)```", (DOCS / "configuration.md").read_text("utf-8"), re.DOTALL)
+    examples = re.findall(r"```toml\n(.*?)```", (DOCS / "broker.md").read_text("utf-8"), re.DOTALL)
     assert examples
     for text in examples:
         declared = gather({"config": write(text)}, {}).config.declared
