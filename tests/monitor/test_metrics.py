@@ -125,7 +125,7 @@ def test_every_metric_has_a_sample_when_all_is_in_use(tmp_path):
 
 
 def test_the_docs_name_every_metric_key_and_code(client, namespace):
-    stats_page, diagnosis_page = ((DOCS / name).read_text("utf-8") for name in ("stats.md", "diagnosis.md"))
+    stats_page, diagnosis_page = ((DOCS / name).read_text("utf-8") for name in ("stats.md", "troubleshooting.md"))
     rows = re.findall(r"^\| (`.*?) \|", stats_page.partition("## Metrics")[2], re.MULTILINE)
     assert {f"tensorbroker_{name}" for row in rows for name in re.findall(r"`(\w+)`", row)} == metrics.NAMES
     assert tuple(re.findall(r"^\| `(\w+)` \|", diagnosis_page, re.MULTILINE)) == CODES
