@@ -84,6 +84,13 @@ def test_the_readme_links_every_page():
     assert [name_of(page) for page in PAGES[1:] if page not in linked] == []
 
 
+MAX_PAGES = 40
+
+
+def test_the_manual_stays_short():
+    assert len(PAGES[1:]) <= MAX_PAGES, "merge pages that have grown alike"
+
+
 MAX_CELL_CHARACTERS = 200
 
 
