@@ -1,4 +1,4 @@
-"""Actors hold no model, and one process answers them all in batches. See docs/recipes/central-inference.md."""
+"""Actors hold no model, and one process answers them all in batches. See docs/queues.md."""
 
 import multiprocessing
 

@@ -1,4 +1,4 @@
-"""Clips of 15 MB, and batches of them, stream between processes. See docs/recipes/large-arrays.md."""
+"""Clips of 15 MB, and batches of them, stream between processes. See docs/shared-memory.md."""
 
 import multiprocessing
 

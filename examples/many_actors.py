@@ -1,4 +1,4 @@
-"""Many actors add to one replay table, and a learner reads it. See docs/recipes/many-actors.md."""
+"""Many actors add to one replay table, and a learner reads it. See docs/recipes/dqn.md."""
 
 import multiprocessing
 

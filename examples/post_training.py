@@ -1,7 +1,7 @@
 """Asynchronous post-training of a tiny language model, with its weights sent as deltas.
 
 The model is first taught to repeat four digits, in order or in reverse as a coin falls. It is then rewarded only for
-reversing them. See docs/recipes/post-training.md.
+reversing them. See docs/recipes/on-policy.md.
 """
 
 import contextlib

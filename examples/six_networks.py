@@ -1,4 +1,4 @@
-"""Six networks go from a learner, on a GPU if there is one, to a CPU actor. See docs/recipes/six-networks.md."""
+"""Six networks go from a learner, on a GPU if there is one, to a CPU actor. See docs/recipes/share-weights.md."""
 
 import multiprocessing
 

@@ -1,4 +1,4 @@
-"""Ten producers feed one learner, on a GPU if there is one. See docs/recipes/ten-producers.md."""
+"""Ten producers feed one learner, on a GPU if there is one. See docs/gpu.md."""
 
 import multiprocessing
 

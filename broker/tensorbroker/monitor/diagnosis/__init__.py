@@ -1,4 +1,4 @@
-"""Says what is wrong with a run, and what to change. docs/diagnosis.md gives the rules.
+"""Says what is wrong with a run, and what to change. docs/troubleshooting.md gives the rules.
 
 In any run one side waits for the other, so waiting alone is never a finding: a side must have stopped moving.
 """
