@@ -49,6 +49,11 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def are_plainly_sound(priorities: bytes) -> bool:
+    """A quick test of float64s: one is finite and not negative if its last byte, which begins its exponent, is low."""
+    return (last := priorities[7::8]).isascii() and 0x7F not in last
+
+
 def check_priorities(priorities: Array) -> float:
     """The highest of some float64 priorities, all of which are finite and not negative."""
     if len(priorities) <= 16 and min(few := priorities.tolist()) >= 0 and sum(few) < math.inf:

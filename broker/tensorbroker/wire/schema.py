@@ -4,7 +4,6 @@ A batch travels as columns, in the order of their paths, so that the order of a 
 """
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -46,7 +45,6 @@ SAMPLE_INFO = INT64, FLOAT32, FLOAT32
 """The ids, weights and probabilities that lead a sample."""
 
 _RAGGED = Column(np.dtype(object), (), 0)
-_ARRAYS, _FORM = {np.ndarray}, operator.attrgetter("dtype", "shape")
 
 
 def measure(columns: Sequence[Column], count: int) -> int:
@@ -70,7 +68,7 @@ def arranged(columns: tuple[Column, ...], count: int) -> tuple[list[ArraySpec], 
 
 
 class Schema:
-    """A table's fields. Any thread may use it: only the cache `_last_forms` changes, in one assignment."""
+    """A table's fields. It never changes, so any thread may use it."""
 
     def __init__(self, data: bytes, limits: Limits, tuple_names: bytes | None = None) -> None:
         self.data = data
@@ -103,13 +101,13 @@ class Schema:
         plain = all(leaf.kind == "numpy" and leaf.dtype not in EXOTIC for leaf in layout.leaves) and not self.ragged
         plain = plain and type(item) is dict and item.keys() == self._keys.keys()
         self._plain_keys = [(key, self._keys[key]) for key in item] if plain else []
-        self._last_forms: list[Any] = []
         self._exact = [
             (dtype, shape, {} if shape or dtype.hasobject else numbers.sure_fits(dtype))
             for dtype, shape, _ in self.columns
         ]
         if any(leaf.ragged or leaf.dtype in EXOTIC for leaf in layout.leaves):
             self._exact = []
+        self._exact_keys = [(key, *exact[:2]) for key, exact in zip(self._keys, self._exact, strict=False)]
 
     def require(self, other: "Schema") -> None:
         """Raises unless items of `other` fit a table of this schema."""
@@ -126,22 +124,16 @@ class Schema:
 
         The columns are views where they can be. It raises, naming the field, unless the tree fits.
         """
+        if axes == 1 and (found := self._exact_columns(tree)):
+            return (len(found[0]),), found
         if self._keys and type(tree) is dict and tree.keys() == self._keys.keys():
             found = list(map(tree.__getitem__, self._keys))
-            if not (are_arrays := set(map(type, found)) == _ARRAYS) and not self.ragged:
-                found = list(map(as_view, found))
-                are_arrays = set(map(type, found)) == _ARRAYS
-            if axes == 1 and are_arrays and list(map(_FORM, found)) == self._last_forms:
-                return (len(found[0]),), found
         else:
             skeleton, by_path = self._columns_in(tree, axes)
             if by_path.keys() != self.fields.keys():
                 raise self._misfit(skeleton, "in the batch" if axes else "in the step")
             found = [by_path[path] for path in self.fields]
-        shape, columns = fitting.columns_of(self.fields, found, axes)
-        if axes == 1 and all(map(operator.is_, columns, found)):  # The next batch of the same form needs no checks.
-            self._last_forms = list(map(_FORM, columns))
-        return shape, columns
+        return fitting.columns_of(self.fields, found if self.ragged else map(as_view, found), axes)
 
     def take_exact(self, step: Any) -> list[Array] | None:
         """The leaves of one step, by column, if each is an array or a number and needs no closer look. Else None."""
@@ -189,6 +181,21 @@ class Schema:
 
     def describe(self) -> dict[str, str]:
         return dict(zip(self.names, map(str, self.fields.values()), strict=True))
+
+    def _exact_columns(self, batch: Any) -> list[Any] | None:
+        """The columns of a flat dict of arrays or tensors, if they need no closer look."""
+        if type(batch) is not dict or len(batch) != len(self._exact_keys):
+            return None
+        found, count = [], None
+        for key, dtype, shape in self._exact_keys:
+            leaf = batch.get(key)
+            if type(leaf) is not np.ndarray and type(leaf := as_view(leaf)) is not np.ndarray:
+                return None
+            count = count or leaf.shape[:1]
+            if leaf.dtype != dtype or not count or leaf.shape != count + shape:
+                return None
+            found.append(leaf)
+        return found
 
     def _skeleton(self) -> Any:
         return self._layout.build([np.empty(0)] * len(self.fields))

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from tensorbroker.images.codec import codec_for
 from tensorbroker.protocol import Settings
 from tensorbroker.protocol.steps import MARKS
-from tensorbroker.wire import CHUNK, SMALL, Header, Limits, schema_of
+from tensorbroker.wire import CHUNK, FLOAT64, SMALL, Header, Limits, schema_of
 
 SMALL_TABLE = 4 * CHUNK  # Inserts of images into a table of fewer bytes are never joined.
 
@@ -33,12 +33,14 @@ class Description:
         self.length: int | None = settings.get("length")
         self.is_limited, self.is_seeded = settings["samples_per_insert"] is not None, "seed" in settings
         self._headers: dict[Hashable, Header] = {}  # The batcher joins writes that have the same header object.
-        self.step_header = self.insert(False, PACED)
-        self.step_bytes = (self.schema.item_bytes if self.schema else 0) + MARKS.nbytes
-        is_small = (settings["max_bytes"] or SMALL_TABLE) < SMALL_TABLE
-        fits = self.step_bytes < min(CHUNK if self.images else 2 * SMALL, limits.value_bytes // 2)
-        self.joins_steps = fits and not (self.is_limited or self.is_seeded or (self.images and is_small))
-        """Whether a single step has only to be copied, and joined with its neighbours."""
+        self.paced_headers = self.insert(False, PACED), self.insert(True, PACED)  # The second is for priorities.
+        self.row_bytes = (self.schema.item_bytes if self.schema else 0) + (MARKS.nbytes if self.length else 0)
+        self.joined_rows = 0
+        """A paced write of up to so many rows has only to be copied, and joined with its neighbours."""
+        is_small = self.images and (settings["max_bytes"] or SMALL_TABLE) < SMALL_TABLE
+        if self.schema and not (self.is_limited or self.is_seeded or is_small or self.schema.ragged):
+            room = min(CHUNK if self.images else 4 * SMALL, limits.value_bytes) // 2
+            self.joined_rows = (room - 1) // (self.row_bytes + FLOAT64.nbytes)
 
     def insert(self, prioritized: bool, pace: Pace) -> Header:
         if (header := self._headers.get(key := (prioritized, pace is PACED, pace is APART))) is None:

@@ -9,7 +9,7 @@ from tensorbroker._errors import Invalid, log, quote
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description
 from tensorbroker.protocol.revisions import TEXT, too_old
-from tensorbroker.protocol.settings import check_priorities
+from tensorbroker.protocol.settings import are_plainly_sound, check_priorities
 from tensorbroker.wire import FLOAT64, INT64, Array, Schema, numbers
 from tensorbroker.wire.inference import infer
 from tensorbroker.wire.leaves import as_view
@@ -95,7 +95,7 @@ def priorities_of(given: Any, shape: tuple[int, ...]) -> Array:
     if not (type(given) is np.ndarray and given.ndim == 1 and given.shape == shape and given.dtype.kind == "f"):
         given = _shaped("priorities", _array("priorities", given, "fiu"), shape)
     priorities: Array = given.astype(FLOAT64.dtype, copy=False)
-    if priorities.size:
+    if not are_plainly_sound(priorities.tobytes()):
         check_priorities(priorities)
     return priorities
 

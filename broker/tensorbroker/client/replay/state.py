@@ -81,17 +81,21 @@ class TableState(ResourceState):
             with self._numbering:  # Images must reach the broker in the order of their numbers.
                 self._add(table, pace, self._image_writes(table.images, table.settings["max_bytes"], header, columns))
 
-    def add_step(self, table: Description, leaves: list[Array]) -> bool:
-        """`add_rows` for one item's leaves, which have no first axis. It declines unless nothing else needs doing."""
-        inserts = self.inserts
+    def add_joined(self, table: Description, columns: list[Array], rows: int, prioritized: bool) -> bool:
+        """The short way of `add_rows`, for up to `table.joined_rows`. It declines if anything else needs doing.
+
+        The columns of a single row need no first axis.
+        """
+        inserts, header = self.inserts, table.paced_headers[prioritized]
         if table.settings is not self.settings or inserts.failure or self.updates.failure or not inserts.has_credit():
             return False
         if table.images is None:
-            inserts.add([Write(table.step_header, 1, list(map(_BYTES, leaves)), table.step_bytes)])
+            size = rows * (table.row_bytes + 8 * prioritized)
+            inserts.add((Write(header, rows, tuple(map(_BYTES, columns)), size),))
             return True
         with self._numbering:
-            encoded = self._deduplicator(table.images).encode(table.images, leaves)
-            inserts.add([Write(table.step_header, 1, encoded, encoded.bytes_held)])
+            encoded = self._deduplicator(table.images).encode(table.images, columns)
+            inserts.add((Write(header, rows, encoded, encoded.bytes_held),))
         return True
 
     def add_updates(self, table: Description, fields: tuple[int, ...] | None, columns: Sequence[Array]) -> None:
@@ -125,7 +129,7 @@ class TableState(ResourceState):
         """Snapshots of the columns: small ones to be joined with their neighbours, large ones cut into chunks."""
         count, size = len(columns[0]), sum([column.nbytes for column in columns])
         if size < min(2 * SMALL, self.inserts.message_bytes // 2):
-            return [Write(header, count, [column.tobytes() for column in columns], size)] if count else []
+            return [Write(header, count, tuple(map(_BYTES, columns)), size)] if count else []
         writes = []
         for rows in _blocks(columns, self.inserts.message_bytes - ALIGN * len(columns), "steps" in header):
             value = self._connection.snapshot(b"", span(rows), rows)

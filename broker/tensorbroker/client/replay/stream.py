@@ -111,7 +111,7 @@ class Stream:
             return False
         with place.lock:
             marks = place.marks
-            if not place.state.add_step(table, [*leaves, marks] if table.length else leaves):
+            if not place.state.add_joined(table, [*leaves, marks] if table.length else leaves, 1, False):
                 return False
             marks[0, 1] = (marks.item(1) + SERIAL_ONE) & SERIAL
         return True
@@ -128,7 +128,7 @@ class Stream:
         (columns, last, where), fields = taken, len(table.schema.columns)
         prioritized, state = len(columns) > fields, backend.states[0]
         place = self._places.get(state) or self._places.setdefault(state, _Place(state, *self._envs or (1,)))
-        is_usual = table.joins_steps and not self._envs and len(backend.states) == 1
+        is_usual = table.joined_rows and not self._envs and len(backend.states) == 1
         self._usual = (backend.connection, table, place) if is_usual else None
         if table.length is None:
             backend.write(table, _picked(columns, where), prioritized, paced, deadline)

@@ -10,11 +10,11 @@ from tensorbroker.wire import Value, padding
 
 
 class ColumnBatcher(Batcher):
-    """The data of a write is a list of each column's bytes, or is `Encoded` if the table has images."""
+    """The data of a write is a tuple of each column's bytes, or is `Encoded` if the table has images."""
 
     def _join(self, writes: list[Write]) -> Call:
         header, batches = {**writes[0].header, "count": sum([write.rows for write in writes])}, [w.data for w in writes]
-        if isinstance(batches[0], list):
+        if not isinstance(batches[0], Encoded):
             return Call(header, [_join(zip(*batches, strict=True))])
         call = Call({**header, "floor": batches[-1].floor})
         if len(writes) > 1:  # If they do not fit together, the broker takes them as long as this one fits alone.

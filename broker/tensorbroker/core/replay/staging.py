@@ -10,6 +10,7 @@ import numpy as np
 
 from tensorbroker.core.replay.episodes import Writers
 from tensorbroker.protocol import Session
+from tensorbroker.protocol.settings import are_plainly_sound
 from tensorbroker.wire import FLOAT64, Array, Column, Frame, Value
 from tensorbroker.wire.schema import arranged
 from tensorbroker.wire.value import ArraySpec
@@ -36,8 +37,7 @@ class Staging:
             found = arranged(tuple(self._forms[prioritized]), count)
         if value.size != found[1]:
             return False
-        # A float is finite and not negative if its last byte, which begins its exponent, is low.
-        if prioritized and max(value.frames[0][7 - 8 * count :: 8]) >= 0x7F:
+        if prioritized and not are_plainly_sound(value.frames[0][-8 * count :]):
             return False
         self._parts[prioritized, count] = found
         self._inserts.append((prioritized, count, value, writer))
