@@ -63,3 +63,21 @@ def test_a_draws_place_in_its_batch_says_nothing_of_it():
     tree.set_range(0, 100_000, 1.0)
     slots = tree.draw(4000, np.random.default_rng(0))
     assert abs(np.corrcoef(slots, np.arange(4000))[0, 1]) < 0.08
+
+
+@pytest.mark.parametrize("change", ["set", "set_range"])
+def test_no_draw_that_was_made_ahead_outlives_a_change(change):
+    rng, tree = np.random.default_rng(0), sum_tree(50)
+    for slot in range(50):
+        masses = np.eye(50)[slot]
+        tree.set(np.arange(50), masses) if change == "set" else tree.set_range(0, 50, masses)
+        for _ in range(rng.integers(1, 6)):
+            assert tree.draw(count := int(rng.integers(1, 9)), rng).tolist() == [slot] * count
+
+
+def test_small_draws_between_two_changes_are_independent():
+    rng, tree = np.random.default_rng(0), sum_tree(4)
+    tree.set_range(0, 4, np.array([1.0, 2, 3, 4]))
+    draws = np.concatenate([tree.draw(2, rng) for _ in range(20_000)])
+    pairs, expected = np.bincount(4 * draws[:-2] + draws[2:]), np.outer(*[np.arange(1, 5) / 10] * 2).ravel() * 40_000
+    assert (abs(pairs - expected) <= 5 * np.sqrt(expected)).all()

@@ -81,7 +81,7 @@ def descend(nodes: Array, starts: Array, chances: Array, out: Array) -> None:
     out[:] = 0
     for level in range(len(starts) - 1, -1, -1):
         for walk in range(count):
-            for line in range(0, 8 * _FAN + 1, _LINE_BYTES):
+            for line in range(0, 8 * _FAN, _LINE_BYTES):
                 _prefetch(nodes, 8 * (starts[level] + (out[walk] << _SHIFT)) + line)
         for walk in range(count):
             first = starts[level] + (out[walk] << _SHIFT)
@@ -95,7 +95,7 @@ def descend(nodes: Array, starts: Array, chances: Array, out: Array) -> None:
 def assign(nodes: Array, starts: Array, slots: Array, masses: Array) -> None:
     """Sets some leaves, and recomputes all that lies above them."""
     for slot in slots:
-        for line in range(0, 8 * _FAN + 1, _LINE_BYTES):
+        for line in range(0, 8 * _FAN, _LINE_BYTES):
             _prefetch(nodes, 8 * (slot & -_FAN) + line)
     for index in range(len(slots)):
         nodes[slots[index]] = masses[index]
