@@ -35,7 +35,7 @@ class Source(abc.ABC, Generic[T]):
     workers = 1
     """So many threads may prepare slow batches at once. Another starts only when batches wait for the first."""
     together = 1
-    """So many batches are asked for at once, by `request_several`, since a message costs more than a small batch."""
+    """So many batches are asked for at once, and one turn early, since a message costs more than a small batch."""
 
     @abc.abstractmethod
     def advance(self, deadline: float | None) -> None:
@@ -218,8 +218,8 @@ class _Prefetcher(Generic[T]):
         if self._ahead and not self._ahead[-1].posted:  # Ctrl-C came first. It must still go before any later one.
             self._post(self._ahead[-1])
         source, together = self._source, self._source.together
-        coming = len(self._ahead) if together == 1 else sum([pending.several or 1 for pending in self._ahead])
-        while (coming := coming + together) <= depth:
+        coming = sum([pending.several or 1 for pending in self._ahead])
+        for _ in range(coming, depth + (together > 1), together):
             call = source.request() if together == 1 else source.request_several(together)
             call.lane = PREFETCH
             self._post(self._append(_Pending[T](call, several=0 if together == 1 else together)))

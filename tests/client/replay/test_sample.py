@@ -164,15 +164,52 @@ def test_a_prefetching_iterator_lets_its_learners_updates_share_messages(client,
     assert total(replay, "updates") == 4
 
 
+@pytest.fixture
+def quick(monkeypatch):
+    """Any learner counts as quick, however busy the machine is."""
+    monkeypatch.setattr("tensorbroker.client.batcher.Batcher.linger", 10 * PATIENCE)
+
+
+@one_broker
+@pytest.mark.parametrize("prefetch", [2, 3, 4])
+def test_a_quick_learners_batch_lacks_at_most_twice_prefetch_updates(client, quick, prefetch):
+    replay = client.replay("t", capacity=100, alpha=1.0)
+    replay.insert(np.arange(100), np.eye(100)[0])
+    ids = next(replay.scan(100)).ids
+    with replay.batches(2, prefetch=prefetch) as batches:
+        for updates in range(99):
+            assert updates - next(batches).data[0] <= 2 * prefetch
+            replay.update_priorities(ids, np.eye(100)[updates + 1])
+        assert batches._prefetcher._source.together == prefetch
+
+
+@one_broker
+@pytest.mark.parametrize("taken", range(30, 34))
+@pytest.mark.parametrize("how", ["flushes", "slows down"])
+def test_batches_that_were_drawn_early_are_dropped_once_the_learner(client, quick, monkeypatch, how, taken):
+    replay = client.replay("t", capacity=2, alpha=1.0)
+    replay.insert(np.arange(2), [1, 0])
+    ids = next(replay.scan(2)).ids
+    with replay.batches(2, prefetch=4) as batches:
+        assert [next(batches).data[0] for _ in range(taken)] == [0] * taken
+        replay.update_priorities(ids, [0, 1])
+        if how == "flushes":
+            replay.flush()
+        else:
+            monkeypatch.setattr("tensorbroker.client.batcher.Batcher.linger", 0)
+            assert len(replay) == 2  # This sends the update.
+        assert [next(batches).data[0] for _ in range(5)][-1] == 1
+
+
 @one_broker
 @pytest.mark.parametrize("length", [None, 2])
-def test_small_batches_that_share_a_request_are_samples_of_their_own(client, length):
+def test_small_batches_that_share_a_request_are_samples_of_their_own(client, quick, length):
     replay = client.replay("t", capacity=1000, alpha=1.0, length=length)
     replay.stream().extend(np.arange(1000), priorities=np.arange(1.0, 1001))
     with replay.batches(3, beta=0.5, prefetch=6) as batches:
         samples = [next(batches) for _ in range(200)]
-        assert batches._prefetcher._source.together == 3
-        assert stats_of(replay)["samples"] <= (200 + 6) * 3 * (length or 1)
+        assert batches._prefetcher._source.together == 6
+        assert stats_of(replay)["samples"] <= (200 + 2 * 6) * 3 * (length or 1)
     for sample in samples:
         priorities = sample.data.reshape(3, -1)[:, 0] + 1
         assert np.allclose(sample.weights, (priorities.min() / priorities) ** 0.5) and sample.weights.max() == 1
@@ -182,14 +219,15 @@ def test_small_batches_that_share_a_request_are_samples_of_their_own(client, len
     assert len({tuple(sample.ids) for sample in samples}) == 200
 
 
-def test_a_reset_drops_batches_that_shared_a_request(client):
+def test_a_reset_drops_batches_that_shared_a_request(client, quick):
     replay = client.replay("t", capacity=8)
     replay.insert(np.zeros(1))
     with replay.batches(2, prefetch=8) as batches:
         for value in range(1, 5):
-            assert all(next(batches).data.tolist() == [value - 1] * 2 for _ in range(10 + value))
+            assert all(next(batches).data.tolist() == [value - 1] * 2 for _ in range(20 + value))
             client.reset()
             replay.insert(np.full(1, float(value)))
+            replay.flush()
 
 
 @pytest.mark.parametrize("frames", [None, {"obs": 1}])

@@ -140,6 +140,7 @@ class SingleBroker(Backend[Description]):
         self._state.add_updates(table, fields, columns)
 
     def flush(self, deadline: float | None, *, only_apart: bool = False) -> None:
+        self._state.flushes += 1
         for writer in [self._state.updates] if only_apart else self._state.writers:
             self.connection.flush(writer, deadline)
 

@@ -1,6 +1,8 @@
 """What sampling a table returns, and how the replies of its backend become that."""
 
 import functools
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +18,7 @@ from tensorbroker.protocol import Call, integer, number
 from tensorbroker.protocol.call import DONE
 from tensorbroker.wire import CHUNK, SHARED, Array, Leaf, Revive, Schema, leaves
 
+_QUICK = 16  # A learner is quick once it has come back for so many batches in a row before its updates would be sent.
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 _MASK_AS_ARRAY, _MASK_AS_TENSOR = Leaf("numpy", "|b1", (), 1), Leaf("torch", "|b1", (), 1)
 
@@ -66,7 +69,12 @@ class _Share(Call):
 
 
 class SampleSource(Source[Sample]):
-    """`ahead` is how many batches an iterator keeps in flight."""
+    """`ahead` is how many batches an iterator keeps in flight.
+
+    Its requests may overtake as many lingering updates, so a quick learner's batch lacks up to twice `ahead` of them.
+    Small batches spend that allowance in another way: `ahead` are asked for at once, and overtake nothing. If the
+    learner then slows down or flushes, single requests would have seen its updates, so those batches are dropped.
+    """
 
     state: TableState
 
@@ -82,7 +90,8 @@ class SampleSource(Source[Sample]):
         self._beta = beta if callable(beta) else number("beta", beta)
         self._delivery = self.connection.delivery(device)
         self.workers = 2 if len(backend.states) == 1 else 1  # Shards' parts are shuffled by one generator, in order.
-        self._most_together = (ahead + 1) // 2 if not callable(beta) and len(backend.states) == 1 else 1
+        self._most_together = max(ahead, 1) if not callable(beta) and len(backend.states) == 1 else 1
+        self._handed_over, self._flushes, self._streak = -math.inf, self.state.flushes, 0
 
     def advance(self, deadline: float | None) -> None:
         try:
@@ -93,8 +102,8 @@ class SampleSource(Source[Sample]):
             self.state.inserts.fail(failure)  # An iterator would stop in silence, though perhaps only a reset came.
         table = self._backend.describe(deadline)
         self._is_seeded = table.is_seeded
-        is_joined = self._is_small and not (table.is_limited or table.is_seeded)
-        self.together = self._most_together if is_joined else 1
+        if self._most_together > 1:
+            self._keep_pace(self._is_small and not (table.is_limited or table.is_seeded))
         if table.is_limited:
             self._backend.hurry_inserts()  # The batches that were asked for earlier may be waiting for them.
 
@@ -110,6 +119,7 @@ class SampleSource(Source[Sample]):
     def request_several(self, most: int) -> Call:
         call = self.request()
         call.header["count"] *= most
+        call.overtakes = 0
         return call
 
     def split(self, call: Call) -> list[Call]:
@@ -118,7 +128,11 @@ class SampleSource(Source[Sample]):
         return [_Share(whole, slice(start, start + count), call) for start in range(0, call.header["count"], count)]
 
     def is_outdated(self, call: Call, deadline: float | None) -> bool:
-        return super().is_outdated(call, deadline) or self._backend.is_outdated(call)
+        is_early = isinstance(call, _Share) and self.together == 1
+        return is_early or super().is_outdated(call, deadline) or self._backend.is_outdated(call)
+
+    def handing_over(self, call: Call) -> None:
+        self._handed_over = time.monotonic()
 
     def is_slow(self, call: Call) -> bool:
         return self._delivery.slow or self._backend.is_slow(call)
@@ -147,6 +161,13 @@ class SampleSource(Source[Sample]):
             )
 
         return self._delivery.stage(build)
+
+    def _keep_pace(self, may_join: bool) -> None:
+        state, most = self.state, self._most_together
+        is_quick = (time.monotonic() - self._handed_over) * most < state.updates.linger
+        self._streak = self._streak + 1 if is_quick and self._flushes == state.flushes else 0
+        self._flushes = state.flushes
+        self.together = most if may_join and self._streak >= _QUICK else 1
 
     def _fits(self, size: int) -> bool:
         return size < SHARED and size * self._most_together <= min(CHUNK, self.connection.status.limits.sample_bytes)

@@ -38,6 +38,7 @@ class TableState(ResourceState):
         self.inserts, self.updates = ColumnBatcher(connection, self.keep), ColumnBatcher(connection, self.keep)
         self.inserts.partner, self.updates.partner = self.updates, self.inserts
         self.writers += self.inserts, self.updates  # The second also takes the inserts that go apart.
+        self.flushes = 0  # This counts the user's calls of `flush`.
         self.paced_until = 0  # A limiter may hold the inserts up to this point of their queue.
         self.last_request: Call | None = None  # If the table has a seed, this is the last request for a sample.
         self.backends: dict[bytes | None, Any] = {}  # The keys are the settings that handles passed.
