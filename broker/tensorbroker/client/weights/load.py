@@ -12,6 +12,7 @@ from tensorbroker.client.weights.destination import Destination, Stored, destina
 from tensorbroker.client.weights.indirect import ABSENT, EXTRA_STATE, ModuleState
 from tensorbroker.client.weights.matching import bare, match
 from tensorbroker.client.weights.overlap import conflicts
+from tensorbroker.client.weights.plan import Plan
 from tensorbroker.client.weights.state_dict import around_modules, is_module
 from tensorbroker.wire import Limits, Value, codec, leaves, mismatch
 from tensorbroker.wire.layout import parse
@@ -56,10 +57,23 @@ def select(tree: Any, only: tuple[str, ...] | None) -> Any:
     return {key: tree[key] for key in only}
 
 
-def load(target: Any, value: Value, limits: Limits, only: tuple[str, ...] | None, strict: bool) -> None:
-    plan = Load(target, value, limits, only, strict)
-    plan.check()
-    plan.write()
+def load(
+    target: Any,
+    value: Value,
+    limits: Limits,
+    only: tuple[str, ...] | None,
+    strict: bool,
+    plan: Plan | None,
+    again: bool,
+) -> Plan | None:
+    """Follows the last load's `plan` if that holds. Returns one for the next, if the target may come `again`."""
+    if plan is not None and (destinations := plan.destinations(target, value, strict)) is not None:
+        write(destinations, value)
+        return plan
+    whole = Load(target, value, limits, only, strict)
+    whole.check()
+    whole.write()
+    return Plan.of(target, found, value.layout, strict) if again and (found := whole.only_arrays) else None
 
 
 @functools.lru_cache(maxsize=16)
@@ -88,7 +102,7 @@ class Load:
         tree, sources, tuples = _sources(value.layout, limits, only, alone, names)
         require_order(tuples, target)
         self._target, self._tree, self._value, self._strict = target, tree, value, strict
-        self._all_sources = sources
+        self._all_sources, self._has_names = sources, layout.has_names
         self._indirect: dict[Path, ModuleState] = {}
         self._misfits: list[str] = []  # These were left to the modules' own code.
         self._states: list[ModuleState] = []
@@ -114,6 +128,11 @@ class Load:
         if not any(state.may_take_more for state in self._states):
             return []
         return [self._all_sources[path] for path in self._unexpected]
+
+    @property
+    def only_arrays(self) -> list[Destination] | None:
+        """The checked destinations, if there is nothing else to write, and the layout alone has decided them."""
+        return None if self._indirect or self._others or self._has_names else list(self._arrays.values())
 
     def replace(self, pairs: Mapping[Path, tuple[Any, Any]]) -> None:
         """Has some paths fill another array, from another source."""

@@ -31,7 +31,7 @@ class _View(NamedTuple):
 
 def conflicts(destinations: Sequence[Destination], value: Value) -> list[list[int]]:
     """For each group of arrays that cannot all hold their sources, the indices of its destinations."""
-    if _plainly_apart(destinations):
+    if plainly_apart(destinations):
         return []
     spaces: defaultdict[Hashable, list[_Span]] = defaultdict(list)
     for index, (target, source, _, array) in enumerate(destinations):
@@ -44,7 +44,7 @@ def conflicts(destinations: Sequence[Destination], value: Value) -> list[list[in
     return [sorted(span[2] for span in group) for group in groups if not _agree(group, destinations, value)]
 
 
-def _plainly_apart(destinations: Sequence[Destination]) -> bool:
+def plainly_apart(destinations: Sequence[Destination]) -> bool:
     """A shortcut for nearly every target: contiguous arrays on the host, no two of which meet."""
     arrays = [array for _, _, _, array in destinations if array is not None and array.flags.forc]
     if len(arrays) < len(destinations):

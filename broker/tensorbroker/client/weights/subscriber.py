@@ -22,6 +22,7 @@ from tensorbroker.client.weights import load, scattering
 from tensorbroker.client.weights.download import Download
 from tensorbroker.client.weights.named_tensors import NamedTensors
 from tensorbroker.client.weights.own_copy import NOTHING, Received, Stamp, stamp_of
+from tensorbroker.client.weights.plan import Plan
 from tensorbroker.client.weights.ranks import Ranks, may_be_sharded, ranks_of
 from tensorbroker.client.weights.state import WeightsState
 from tensorbroker.client.weights.subscription import IDLE, PUSHES, Subscription
@@ -57,9 +58,10 @@ class _Loaded(NamedTuple):
     stamp: Stamp
     watchers: list[weakref.ref[Any]]
     ranks: Ranks | None
+    plan: Plan | None
 
 
-_NOT_LOADED = _Loaded(NOTHING, [], None)
+_NOT_LOADED = _Loaded(NOTHING, [], None, None)
 
 
 class Subscriber:
@@ -92,7 +94,7 @@ class Subscriber:
         anchors = load.anchors(target)
         key = tuple(map(id, anchors))
         while True:
-            have, watchers, ranks = loaded = self._loaded.get(key, _NOT_LOADED)
+            have, watchers, ranks, plan = loaded = self._loaded.get(key, _NOT_LOADED)
             if ranks is None and may_be_sharded() and (ranks := ranks_of(target)):
                 have = NOTHING  # The ranks may have loaded different versions before the target was sharded.
             stamp, tree = self._find(local, NOTHING if force else have, wait, deadline, ranks)
@@ -107,9 +109,11 @@ class Subscriber:
                     local.subscription.report(stamp)
                 else:
                     assert tree is not None
-                    load.load(target, tree, local.connection.status.limits, self._only, strict)
+                    limits = local.connection.status.limits
+                    plan = load.load(target, tree, limits, self._only, strict, plan, again=bool(watchers))
                 forget = functools.partial(self._loaded.pop, key)  # A dead reference calls this with itself.
-                self._loaded[key] = _Loaded(stamp, watchers or [weakref.ref(each, forget) for each in anchors], ranks)
+                watchers = watchers or [weakref.ref(each, forget) for each in anchors]
+                self._loaded[key] = _Loaded(stamp, watchers, ranks, plan)
                 self.version = stamp[1]
                 return stamp[1]
 
