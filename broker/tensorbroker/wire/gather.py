@@ -1,32 +1,60 @@
-"""Copies rows of an array. One core cannot use all the bandwidth of memory, so a large copy is shared with a second."""
+"""Large copies. One core cannot use all the bandwidth of memory, so they are shared with a second thread."""
 
-import concurrent.futures
+import _thread
 import contextlib
+import functools
+import threading
+from collections.abc import Callable
 
 from tensorbroker.wire.dtypes import Array
 
-_LARGE = 2 << 20  # A smaller copy ends before a thread has woken.
-_PIECES = 8
+LARGE = 2 << 20  # A smaller copy ends before a thread has started.
+PIECES = 8
 
-# Its thread starts with the first large copy.
-_helper = concurrent.futures.ThreadPoolExecutor(1, "tensorbroker-gather")
+Piece = Callable[[], object]
+
+
+def share(pieces: list[Piece]) -> None:
+    """Runs some functions that drop the GIL, and empties the list. Where the other cores are busy, it runs them all.
+
+    The second thread lasts only for this call, so that forks and exits need not know of it.
+    """
+    helping, failed = threading.Lock(), list[Piece]()
+
+    def take() -> Piece | None:
+        with contextlib.suppress(IndexError):
+            return pieces.pop()
+        return None
+
+    def assist() -> None:
+        with helping:
+            while piece := take():
+                try:
+                    piece()
+                except Exception:  # The caller runs it again, and so meets the error itself.
+                    failed.append(piece)
+
+    try:
+        with contextlib.suppress(RuntimeError):  # The process is exiting, or has no thread to spare.
+            _thread.start_new_thread(assist, ())  # A `threading.Thread` would make the caller wait until it runs.
+        while piece := take():
+            piece()
+    finally:
+        pieces.clear()
+    with helping:
+        for piece in failed:
+            piece()
+
+
+def parts(count: int, most: int = PIECES) -> list[slice]:
+    """So many rows, in runs of about equal length."""
+    step = -(-count // most)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def take_rows(source: Array, indices: Array, out: Array) -> None:
     """Fills `out`. The indices must be in range, since any mode of `take` that checks them goes through a buffer."""
-    if out.nbytes < _LARGE:
+    if out.nbytes < LARGE:
         source.take(indices, 0, out, "clip")
-        return
-    step = -(-len(indices) // _PIECES)
-    left = list(range(0, len(indices), step))
-
-    def work() -> None:
-        with contextlib.suppress(IndexError):  # No piece is left.
-            while True:
-                start = left.pop()
-                source.take(indices[start : start + step], 0, out[start : start + step], "clip")
-
-    helped = _helper.submit(work)
-    work()
-    if not helped.cancel():  # Where the other cores are busy, it has not begun.
-        helped.result()
+    else:
+        share([functools.partial(source.take, indices[rows], 0, out[rows], "clip") for rows in parts(len(indices))])

@@ -4,6 +4,7 @@ The broker stores and forwards values without joining their frames. A value in s
 """
 
 import bisect
+import functools
 import operator
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 import zmq
 
 from tensorbroker._limits import ALIGN, CHUNK, SMALL, aligned
-from tensorbroker.wire import deferred
+from tensorbroker.wire import deferred, gather
 from tensorbroker.wire.dtypes import Array
 from tensorbroker.wire.layout import place
 
@@ -22,6 +23,7 @@ Frame = Any  # A flat buffer of bytes with a length: bytes, a bytearray, a uint8
 ArraySpec = tuple[int, np.dtype[Any], tuple[int, ...], int]  # An array's offset, dtype, shape and bytes.
 
 _DTYPE, _ITEMSIZE = operator.itemgetter(1), operator.attrgetter("itemsize")
+_SHARED_COPY = 4 * gather.LARGE  # A plain copy is quicker than a gather, so a second thread pays only later.
 _PADDING = [bytes(-size % ALIGN) for size in range(ALIGN)]
 
 
@@ -140,8 +142,18 @@ def span(arrays: Iterable[Array]) -> int:
 
 def fill(out: Array, arrays: Sequence[Array]) -> None:
     """Copies arrays into the uint8 array `out`, at the offsets that `snapshot` would give them."""
-    for offset, array in zip(place(array.nbytes for array in arrays)[0], arrays, strict=True):
-        deferred.copy(array, np.ndarray(array.shape, array.dtype, out, offset))
+    offsets, size = place(array.nbytes for array in arrays)
+    pieces: list[gather.Piece] = []
+    for offset, array in zip(offsets, arrays, strict=True):
+        target = np.ndarray(array.shape, array.dtype, out, offset)
+        if size < _SHARED_COPY or array.nbytes < SMALL or not isinstance(array, np.ndarray):
+            deferred.copy(array, target)
+            continue
+        source, target = (array.reshape(-1), target.reshape(-1)) if array.flags.c_contiguous else (array, target)
+        runs = gather.parts(len(source), -(-array.nbytes * gather.PIECES // size))
+        pieces += [functools.partial(np.copyto, target[run], source[run]) for run in runs]
+    if pieces:
+        gather.share(pieces)
 
 
 def cut(frame: Frame) -> list[Frame]:
