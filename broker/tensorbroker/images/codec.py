@@ -197,21 +197,36 @@ def _values(images: Images, places: Array) -> list[bytes]:
 
 def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> None:
     """Fills `out` with the images at these positions of `images`, one after another."""
-    size, data = group.image_bytes, images.blocks.reshape(-1).data
-    starts, lengths = images.starts()[places] * group.block, images.lengths[places]
-    bounds, flat = zip(starts.tolist(), (starts + lengths).tolist(), strict=True), out.reshape(-1).view(np.uint8)
+    size, flat = group.image_bytes, out.reshape(-1).view(np.uint8)
+    starts, lengths = images.starts()[places], images.lengths[places]
     if size <= _LZ4_BLOCK and 2 * lengths.sum() < len(flat):
         # As one LZ4 frame, they take one call. A call for each would have to win back the GIL from the learner.
-        copy = bytes(data)  # Slices of bytes are made in half the time of a memoryview's.
-        pieces: list[Any] = [_LZ4_END] * (2 * len(places) + 2)
-        prefixes = (lengths | (lengths == size) * _LZ4_RAW).astype("<u4").view("V4")
-        pieces[0], pieces[1:-1:2], pieces[2::2] = _LZ4_START, prefixes.tolist(), [copy[a:b] for a, b in bounds]
-        cramjam.lz4.decompress_into(b"".join(pieces), cast(Any, flat))
+        cramjam.lz4.decompress_into(_as_lz4_frame(images.blocks, starts, lengths, size), cast(Any, flat))
         return
+    data, starts = images.blocks.reshape(-1).data, starts * group.block
     rows: Any = flat.reshape(-1, size)
-    for (start, end), row in zip(bounds, rows, strict=True):
+    for start, end, row in zip(starts.tolist(), (starts + lengths).tolist(), rows, strict=True):
         if end - start == size:
             row[...] = data[start:end]
         else:
             # On free-threaded Python, cramjam refuses a memoryview as its output.
             _expand_into(data[start:end], row, size)
+
+
+def _as_lz4_frame(blocks: Array, starts: Array, lengths: Array, size: int) -> Any:
+    """The images that begin at these blocks, each after its length, and with no padding.
+
+    Whole blocks are written in order, so that each image overwrites the padding of the one before.
+    """
+    width, counts = blocks.shape[1], -(-lengths // blocks.shape[1])
+    ends, before = (lengths + 4).cumsum() + len(_LZ4_START), counts.cumsum() - counts
+    frame, steps = np.empty(ends[-1] + width + 4, np.uint8), np.arange(counts.sum())
+
+    def at_each_byte(dtype: str) -> Array:
+        return np.ndarray(len(frame) - np.dtype(dtype).itemsize, dtype, frame, strides=(1,))
+
+    taken = blocks.view(f"V{width}").take(np.repeat(starts - before, counts) + steps)
+    at_each_byte(f"V{width}")[np.repeat(ends - lengths - before * width, counts) + steps * width] = taken
+    at_each_byte("<u4")[ends - lengths - 4] = lengths | (lengths == size) * _LZ4_RAW
+    frame.data[: len(_LZ4_START)], frame.data[ends[-1] : ends[-1] + 4] = _LZ4_START, _LZ4_END
+    return frame[: ends[-1] + 4]

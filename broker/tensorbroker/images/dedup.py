@@ -29,7 +29,7 @@ _ONE = struct.Struct("<q").pack
 class _Image:
     number: int
     packed: bytes
-    raw: bytes | bytearray | None  # The image is expanded only when it becomes a candidate.
+    raw: bytes | bytearray | None  # Most images are expanded only when they become candidates.
 
 
 class Encoded(NamedTuple):
@@ -104,7 +104,8 @@ class Deduplicator:
         for field in fields:
             plain = field.dtype.char == "B" and field.flags.c_contiguous
             data = field.data.cast("B") if plain else flat_bytes(field).data
-            images = self._find(data, range(0, len(data), group.image_bytes), group, compress)
+            offsets = range(0, len(data), group.image_bytes)
+            images = self._find(data, offsets, group, compress, will_recur=len(offsets) > 1)
             numbers.append(_int64([image.number for image in images]))
             used += images
         return numbers, used
@@ -126,7 +127,10 @@ class Deduplicator:
             shifts.learn(by_field)
         return [column.tobytes() for column in by_field], images
 
-    def _find(self, field: memoryview, offsets: Iterable[int], group: ImageGroup, compress: bool) -> list[_Image]:
+    def _find(
+        self, field: memoryview, offsets: Iterable[int], group: ImageGroup, compress: bool, *, will_recur: bool = False
+    ) -> list[_Image]:
+        """The image at each offset. One that `will_recur`, as a stack's does, is cheaper to copy than to expand."""
         known, size, images = self._known[group], group.image_bytes, []
         for at in offsets:
             data = field[at : at + size]
@@ -137,7 +141,8 @@ class Deduplicator:
                 packed = compress_image(data) if compress else data.tobytes()
                 self._next += 1
                 self._bytes += size
-                image = known[key] = _Image(self._next, packed, packed if len(packed) == size else None)
+                raw = packed if len(packed) == size else data.tobytes() if will_recur else None
+                image = known[key] = _Image(self._next, packed, raw)
                 self._new.append(image)
             images.append(image)
         return images
