@@ -72,6 +72,7 @@ class Call:
         self.pulled = False  # The broker has asked for its values.
         self.chunks: Sequence[Sequence[Frame]] = ()  # A full broker drops these, and asks for them again later.
         self.reassembler: Reassembler | None = None
+        self.spent: list[Frame] = []  # As each frame of the reply comes, one of these is freed for the next to reuse.
         self.done = False
         self.result: Header = {}
         self.received: list[Value] = []
@@ -93,7 +94,7 @@ class Call:
         if self.state is not WITHDRAWN:  # The rest of a withdrawn call's reply must still be read.
             self.reassembler = None
         if not self.done:
-            self.error, self.values, self.chunks, self.make_whole = error, (), (), None
+            self.error, self.values, self.chunks, self.make_whole, self.spent = error, (), (), None, []
             if self.on_done is not None:
                 self.on_done(self)
             self.done = True

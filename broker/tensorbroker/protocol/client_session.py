@@ -215,6 +215,7 @@ class ClientSession:
     def _continue_reply(self, call: Call, reassembler: multipart.Reassembler, frames: Sequence[Frame]) -> bool:
         """Returns whether the reply is now whole."""
         reassembler.add(frames)
+        del call.spent[: len(frames)]
         if call.on_chunk is not None and call.is_streaming:
             reassembler.forget_frames()
             if is_over := not call.on_chunk(call, frames) or reassembler.complete:

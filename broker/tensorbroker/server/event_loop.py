@@ -39,6 +39,7 @@ from tensorbroker.wire import Frame
 TURN = 0.002  # Seconds of reading one socket before the loop looks at anything else.
 _BRISK, _HABIT = 0.0005, 8  # When so many turns have each come within so many seconds of the last, so will the next.
 _NAP = 0.01  # Seconds for which a slow crowd's messages may gather. A turn's first costs several times the others.
+_ZMQ_THREADS = 2  # They copy to and from the kernel, and encrypt. One alone bounds the fan-out of a model.
 _PATIENCE = 5.0  # An HTTP request waits so many seconds for a loop that is stuck.
 
 
@@ -140,7 +141,7 @@ class EventLoop(abc.ABC):
         """Finishes what `stop` would otherwise cut short."""
 
     def _listen(self, config: Config, undo: contextlib.ExitStack) -> Config:
-        self._context: zmq.Context[Any] = zmq.Context()
+        self._context: zmq.Context[Any] = zmq.Context(_ZMQ_THREADS)
         undo.callback(self._context.destroy)
         changed = functools.partial(self._post, self._expel)
         self._auth = config.keys and Authenticator(self._context, Keyring(config.keys), changed)

@@ -124,7 +124,11 @@ class SingleBroker(Backend[Description]):
         self, table: Description, columns: list[Array], prioritized: bool, pace: Pace, deadline: float | None
     ) -> None:
         rows = len(columns[0])
-        if pace is PACED and 0 < rows <= table.joined_rows and self._state.add_joined(table, columns, rows, prioritized):
+        if (
+            pace is PACED
+            and 0 < rows <= table.joined_rows
+            and self._state.add_joined(table, columns, rows, prioritized)
+        ):
             return
         batcher = self._state.batcher(pace)
         if not batcher.has_credit():

@@ -8,7 +8,7 @@ import time
 from tensorbroker.client.condition import Condition
 from tensorbroker.client.connection import Connection
 from tensorbroker.client.weights.own_copy import NOTHING, OwnCopy, Received, Stamp, stamp_of
-from tensorbroker.protocol import Call, Only, Topic
+from tensorbroker.protocol import CHUNKS_IN_FLIGHT, Call, Only, Topic
 from tensorbroker.protocol.topics import DATA, ECHO, NOTICE
 from tensorbroker.wire import SHARED, Header, Value
 
@@ -128,13 +128,16 @@ class Subscription:
         self.copy.version, self.newest, self.announced, self.size = None, NOTHING, NOTHING, 0
 
     def fetched(self, call: Call) -> None:
-        """Takes in what ROUTER said. At the start of a whole version's download, that frees the one before."""
+        """Takes in what ROUTER said. A whole version's download frees the one before."""
         if call.error is None:
             if stamp_of(call.result) == NOTHING:
                 self.clear()
             is_whole = "values" in call.result and "bases" not in call.result
-            if is_whole and self.copy.stamp < stamp_of(call.result):
+            if is_whole and (old := self.copy.version) and old.stamp < stamp_of(call.result):
                 self.copy.version = None
+                # Memory that was freed all at once would go back to the system, only to be faulted in again.
+                if not call.received and len(old.tree.frames) > 1:
+                    call.spent = list(old.tree.frames)[CHUNKS_IN_FLIGHT:]
             self.learn(call.result, call.received if is_whole else [])
 
     def hear(self, topic: Topic, notice: Header, values: list[Value], on_time: bool) -> None:
