@@ -7,8 +7,8 @@ page. In `six` and `large`, weights of 4.7 MB in 36 tensors, or of 105 MB in 50,
 of eight processes, round after round for 3 s. The systems take turns, and the figure is the median over the runs of
 our rate over the fastest peer's.
 
-The weights' targets over TCP are set against a model kept as one Redis value. Redis is faster with a key for each
-tensor, and that ratio is shown too, as is the one over JSON, in which small models are often sent.
+Over TCP the weights are set against Redis at its fastest, with the model as one value or with a key for each tensor.
+The ratio over JSON, in which small models are often sent, is shown too.
 """
 
 import importlib.util
@@ -31,31 +31,29 @@ class Target(NamedTuple):
 
 
 _NETWORKED, _LOCAL = ("Reverb", "TorchRL"), ("cpprb",)
-_ONE_VALUE, _BY_TENSOR, _JSON = ("Redis as one value",), ("Redis by tensor",), ("Redis as JSON",)
+_REDIS, _JSON = ("Redis as one value", "Redis by tensor"), ("Redis as JSON",)
 TARGETS = {
     "small": [
-        Target("Small inserts, TCP", "insert", "tcp", _NETWORKED, 30),
-        Target("Small samples, TCP", "sample", "tcp", _NETWORKED, 4),
+        Target("Small inserts, TCP", "insert", "tcp", _NETWORKED, 100),
+        Target("Small samples, TCP", "sample", "tcp", _NETWORKED, 6),
         Target("Small samples, TCP, with the fast extra", "sample", "fast", _NETWORKED, 10, headline=False),
-        Target("Small inserts, one host", "insert", "shm", _LOCAL, 1),
-        Target("Small samples, one host", "sample", "shm", _LOCAL, 5),
+        Target("Small inserts, one host", "insert", "shm", _LOCAL, 3),
+        Target("Small samples, one host", "sample", "shm", _LOCAL, 12),
     ],
     "atari": [
         Target("Atari inserts, TCP", "insert", "tcp", _NETWORKED, 3),
-        Target("Atari samples, TCP", "sample", "tcp", _NETWORKED, 5),
-        Target("Atari samples, one host", "sample", "shm", _LOCAL, 1.3),
+        Target("Atari samples, TCP", "sample", "tcp", _NETWORKED, 9),
+        Target("Atari samples, one host", "sample", "shm", _LOCAL, 2.5),
     ],
-    "video": [Target("15 MB items, one host", "stream", "shm", ("Ray", "torch.multiprocessing"), 2)],
+    "video": [Target("15 MB items, one host", "stream", "shm", ("Ray", "torch.multiprocessing"), 3.5)],
     "six": [
-        Target("Six networks, one host", "weights", "shm", ("Ray",), 2),
-        Target("Six networks, TCP", "weights", "tcp", _ONE_VALUE, 2),
-        Target("Six networks, TCP, over Redis at its fastest", "weights", "tcp", _BY_TENSOR, None, headline=False),
+        Target("Six networks, one host", "weights", "shm", ("Ray",), 4),
+        Target("Six networks, TCP", "weights", "tcp", _REDIS, 3),
         Target("Six networks, TCP, over JSON", "weights", "tcp", _JSON, None, headline=False),
     ],
     "large": [
-        Target("105 MB weights, one host", "weights", "shm", ("Ray",), 1.2),
-        Target("105 MB weights, TCP", "weights", "tcp", _ONE_VALUE, 4),
-        Target("105 MB weights, TCP, over Redis at its fastest", "weights", "tcp", _BY_TENSOR, None, headline=False),
+        Target("105 MB weights, one host", "weights", "shm", ("Ray",), 1.5),
+        Target("105 MB weights, TCP", "weights", "tcp", _REDIS, 2),
     ],
 }
 

@@ -29,3 +29,4 @@ def run(items: str, effort: Effort) -> Iterator[Row]:
                 yield judge(Target(f"{items} {side}s, {use}", figure, "tcp", _RIVALS, 1, headline=False), runs)
         for variant, use in _VARIANTS.items():
             yield judge(Target(f"{items} {side}s, {use}", side, variant, _RIVALS, 1, headline=False), runs)
+    yield judge(Target(f"{items} inserts, torch tensors over NumPy's", "insert", "torch", ("tcp",), 0.8, False), runs)
