@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PLATFORMS := linux darwin win32
+# Compiling all of torch would be half of an install's time, so Python compiles and keeps only what is imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test test-system lint demo bench chaos fuzz clean
 
@@ -39,7 +41,7 @@ clean:
 .venv/.dev: requirements-demo.txt
 .venv/.system: requirements-demo.txt requirements-dev.txt
 .venv/.demo .venv/.dev .venv/.system: .venv/.%: requirements-%.txt pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -q -r $<
+	$(BIN)/pip install -q --no-compile -r $<
 	touch $@
 
 $(BIN)/pip:

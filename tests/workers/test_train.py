@@ -36,6 +36,7 @@ def workers(train):
     return spawned()
 
 
+@pytest.mark.system
 def test_train_learns_stops_at_the_threshold_and_leaves_its_results(tmp_path):
     with command("train", "apex", "--env", CORRIDOR, "--actors", 1, "--seed", 0, "--out", tmp_path) as train:
         assert train.wait() == 0, train.output
