@@ -5,8 +5,8 @@ namespace: tensorbroker
 resources: [namespace.yaml, broker.yaml, learner.yaml, actors.yaml]
 
 images:
-  - { name: tensorbroker, newName: registry.example.com/tensorbroker, newTag: 0.1.0 }
-  - { name: tensorbroker-worker, newName: registry.example.com/tensorbroker-worker, newTag: 0.1.0 }
+  - { name: tensorbroker, newName: registry.example.com/tensorbroker, newTag: 0.2.0 }
+  - { name: tensorbroker-worker, newName: registry.example.com/tensorbroker-worker, newTag: 0.2.0 }
 
 configMapGenerator:
   - name: run
