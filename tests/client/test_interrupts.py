@@ -106,6 +106,7 @@ def test_an_insert_interrupted_anywhere_is_applied_whole_or_not_at_all(
     batch, added, add = numbered(0, 2, width), [], Batcher.add
     if writes > 1:  # A message then has room for one of the two rows.
         monkeypatch.setattr(Batcher, "message_bytes", 6 * width)
+        monkeypatch.setattr("tensorbroker.client.replay.description.CHUNK", 6 * width)
     with monkeypatch.context() as patch:
         patch.setattr(Batcher, "add", lambda self, pieces: added.extend(pieces) or add(self, pieces))
         replay.insert(batch)
