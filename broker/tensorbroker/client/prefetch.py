@@ -55,6 +55,10 @@ class Source(abc.ABC, Generic[T]):
         """Whether a batch that was fetched ahead must not be handed over any more."""
         return self.state.is_outdated(call)
 
+    def asked_too_much(self, call: Call) -> bool:
+        """Whether a call may have failed only because it was for several batches, which the next will not be."""
+        return False
+
     def request_several(self, most: int) -> Call:
         """One call for as many batches as are ready, up to `most`."""
         raise NotImplementedError
@@ -126,7 +130,9 @@ class _Prefetcher(Generic[T]):
         if self._carrier.is_answering():  # The consumer need not hear of an outage that is over.
             self._discard(Unavailable)
         first = self._await_first(deadline)
-        while first.withdrawn or (first.call.error is None and source.is_outdated(first.call, deadline)):
+        while first.withdrawn or (
+            source.asked_too_much(first.call) if first.call.error else source.is_outdated(first.call, deadline)
+        ):
             self._withdraw(None, consumed=False)  # Later batches go back too, so that items keep their order.
             self._ahead.clear()
             first = self._await_first(deadline)
@@ -219,7 +225,8 @@ class _Prefetcher(Generic[T]):
             self._post(self._ahead[-1])
         source, together = self._source, self._source.together
         coming = sum([pending.several or 1 for pending in self._ahead])
-        for _ in range(coming, depth + (together > 1), together):
+        wanted = depth if together == 1 else depth + 1  # One request must be at the broker while another is used up.
+        for _ in range(coming, wanted, together):
             call = source.request() if together == 1 else source.request_several(together)
             call.lane = PREFETCH
             self._post(self._append(_Pending[T](call, several=0 if together == 1 else together)))

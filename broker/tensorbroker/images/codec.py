@@ -216,7 +216,8 @@ def _expand(images: Images, group: ImageGroup, places: Array, out: Array) -> Non
 def _as_lz4_frame(blocks: Array, starts: Array, lengths: Array, size: int) -> Any:
     """The images that begin at these blocks, each after its length, and with no padding.
 
-    Whole blocks are written in order, so that each image overwrites the padding of the one before.
+    Whole blocks are written in order, so that each image overwrites the padding of the one before. That relies on
+    NumPy assigning through an array of indices in their order, as does the rule that the last of duplicate ids wins.
     """
     width, counts = blocks.shape[1], -(-lengths // blocks.shape[1])
     ends, before = (lengths + 4).cumsum() + len(_LZ4_START), counts.cumsum() - counts

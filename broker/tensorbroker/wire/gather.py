@@ -17,7 +17,8 @@ Piece = Callable[[], object]
 def share(pieces: list[Piece]) -> None:
     """Runs some functions that drop the GIL, and empties the list. Where the other cores are busy, it runs them all.
 
-    The second thread lasts only for this call, so that forks and exits need not know of it.
+    The second thread lasts only for this call, so that forks and exits need not know of it. After an exception it may
+    still finish one piece, which must therefore hold the memory that it writes.
     """
     helping, failed = threading.Lock(), list[Piece]()
 

@@ -184,13 +184,13 @@ def test_a_quick_learners_batch_lacks_at_most_twice_prefetch_updates(client, qui
 
 
 @one_broker
-@pytest.mark.parametrize("taken", range(30, 34))
+@pytest.mark.parametrize(("prefetch", "taken"), [*((4, taken) for taken in range(30, 34)), (32, 20), (32, 100)])
 @pytest.mark.parametrize("how", ["flushes", "slows down"])
-def test_batches_that_were_drawn_early_are_dropped_once_the_learner(client, quick, monkeypatch, how, taken):
+def test_batches_that_were_drawn_early_are_dropped_once_the_learner(client, quick, monkeypatch, how, prefetch, taken):
     replay = client.replay("t", capacity=2, alpha=1.0)
     replay.insert(np.arange(2), [1, 0])
     ids = next(replay.scan(2)).ids
-    with replay.batches(2, prefetch=4) as batches:
+    with replay.batches(2, prefetch=prefetch) as batches:
         assert [next(batches).data[0] for _ in range(taken)] == [0] * taken
         replay.update_priorities(ids, [0, 1])
         if how == "flushes":
@@ -198,7 +198,43 @@ def test_batches_that_were_drawn_early_are_dropped_once_the_learner(client, quic
         else:
             monkeypatch.setattr("tensorbroker.client.batcher.Batcher.linger", 0)
             assert len(replay) == 2  # This sends the update.
-        assert [next(batches).data[0] for _ in range(5)][-1] == 1
+        assert [next(batches).data[0] for _ in range(3 * prefetch)][prefetch:] == [1] * 2 * prefetch
+
+
+@one_broker
+def test_a_learner_that_is_quick_only_in_short_bursts_wastes_few_draws(client, quick):
+    replay = client.replay("t", capacity=1)
+    replay.insert(np.zeros(1))
+    with replay.batches(1, prefetch=4) as batches:
+        for _ in range(20):
+            assert len(list(itertools.islice(batches, 20))) == 20
+            replay.flush()
+        assert stats_of(replay)["samples"] <= 400 + 4 * 4
+
+
+def test_a_quick_learner_goes_on_in_a_table_whose_batches_fit_only_singly(quick):
+    with tb.serve(limits={"sample_bytes": 100_000}) as broker, tb.connect(broker.address) as client:
+        replay = client.replay("t", capacity=1)
+        replay.insert(np.zeros((1, 1), np.uint8))
+        with replay.batches(2, prefetch=2) as batches:
+            assert len(list(itertools.islice(batches, 40))) == 40
+            with tb.connect(broker.address) as other:
+                other.reset()
+                other.replay("t", capacity=1).insert(np.zeros((1, 30_000), np.uint8))
+            assert [next(batches).data.shape for _ in range(40)][-1] == (2, 30_000)
+
+
+@one_broker
+def test_a_quick_learner_that_has_run_out_counts_as_idle(client, quick):
+    replay = client.replay("t", capacity=4, length=4)
+    replay.stream().extend(np.arange(4), last=True)
+    with replay.batches(1, prefetch=4, timeout=PATIENCE) as batches:
+        assert len(list(itertools.islice(batches, 40))) == 40
+        replay.stream().extend(np.arange(2))  # This evicts the start of the only window.
+        assert len(replay) == 4
+        learner = in_thread(list, batches)
+        until(lambda: stats_of(replay)["idle_consumers"] == 1)
+    learner.result(PATIENCE)
 
 
 @one_broker
@@ -227,7 +263,7 @@ def test_a_reset_drops_batches_that_shared_a_request(client, quick):
             assert all(next(batches).data.tolist() == [value - 1] * 2 for _ in range(20 + value))
             client.reset()
             replay.insert(np.full(1, float(value)))
-            replay.flush()
+            assert len(replay) == 1  # This sends the insert. A flush would drop the batches by itself.
 
 
 @pytest.mark.parametrize("frames", [None, {"obs": 1}])

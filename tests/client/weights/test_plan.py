@@ -78,6 +78,7 @@ CHANGES = {
     "a lost bias": lambda net: setattr(net[0], "bias", None),
     "a buffer that now persists": lambda net: net.register_buffer("scratch", net.scratch),
     "a hook": lambda net: net.register_load_state_dict_post_hook(count_load),
+    "a state of its own": lambda net: setattr(net[0], "_save_to_state_dict", lambda *_: None),
     "a parametrization": lambda net: nn.utils.parametrizations.weight_norm(net[0]),
 }
 

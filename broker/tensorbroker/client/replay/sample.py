@@ -1,24 +1,23 @@
 """What sampling a table returns, and how the replies of its backend become that."""
 
 import functools
-import math
-import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tensorbroker._errors import Finished
+from tensorbroker._errors import Finished, LimitExceeded
 from tensorbroker.client.device import Staged
 from tensorbroker.client.prefetch import Source
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.state import TableState
+from tensorbroker.client.replay.streak import Streak
 from tensorbroker.protocol import Call, integer, number
 from tensorbroker.protocol.call import DONE
 from tensorbroker.wire import CHUNK, SHARED, Array, Leaf, Revive, Schema, leaves
 
-_QUICK = 16  # A learner is quick once it has come back for so many batches in a row before its updates would be sent.
 _AS_ARRAY, _AS_TENSOR = Leaf("numpy", "<f4", (), 4), Leaf("torch", "<f4", (), 4)
 _MASK_AS_ARRAY, _MASK_AS_TENSOR = Leaf("numpy", "|b1", (), 1), Leaf("torch", "|b1", (), 1)
 
@@ -58,7 +57,7 @@ class _Share(Call):
     def __init__(self, whole: Callable[[], tuple[Schema, list[Array]]], rows: slice, call: Call) -> None:
         super().__init__(call.header)
         self.removals, self.doubtful, self.state, self.done = call.removals, call.doubtful, DONE, True
-        self._whole, self._rows = whole, rows
+        self.origin, self._whole, self._rows = call, whole, rows
 
     def unpack(self) -> tuple[Schema, list[Array]]:
         schema, arrays = self._whole()
@@ -91,7 +90,8 @@ class SampleSource(Source[Sample]):
         self._delivery = self.connection.delivery(device)
         self.workers = 2 if len(backend.states) == 1 else 1  # Shards' parts are shuffled by one generator, in order.
         self._most_together = max(ahead, 1) if not callable(beta) and len(backend.states) == 1 else 1
-        self._handed_over, self._flushes, self._streak = -math.inf, self.state.flushes, 0
+        self._streak, self._flushes = Streak(), self.state.flushes
+        self._joined = weakref.WeakSet[Call]()  # These ask for several batches, and were made in the present streak.
 
     def advance(self, deadline: float | None) -> None:
         try:
@@ -118,8 +118,9 @@ class SampleSource(Source[Sample]):
 
     def request_several(self, most: int) -> Call:
         call = self.request()
-        call.header["count"] *= most
+        call.header |= {"count": most * self._fields["count"], "ahead": 2}  # The broker counts requests, not batches.
         call.overtakes = 0
+        self._joined.add(call)
         return call
 
     def split(self, call: Call) -> list[Call]:
@@ -128,11 +129,18 @@ class SampleSource(Source[Sample]):
         return [_Share(whole, slice(start, start + count), call) for start in range(0, call.header["count"], count)]
 
     def is_outdated(self, call: Call, deadline: float | None) -> bool:
-        is_early = isinstance(call, _Share) and self.together == 1
-        return is_early or super().is_outdated(call, deadline) or self._backend.is_outdated(call)
+        if super().is_outdated(call, deadline) or self._backend.is_outdated(call):
+            self._start_singly()
+            return True
+        return isinstance(call, _Share) and call.origin not in self._joined
+
+    def asked_too_much(self, call: Call) -> bool:
+        if found := isinstance(call.error, LimitExceeded) and call.header["count"] > self._fields["count"]:
+            self._start_singly()
+        return found
 
     def handing_over(self, call: Call) -> None:
-        self._handed_over = time.monotonic()
+        self._streak.hand_over()
 
     def is_slow(self, call: Call) -> bool:
         return self._delivery.slow or self._backend.is_slow(call)
@@ -163,11 +171,20 @@ class SampleSource(Source[Sample]):
         return self._delivery.stage(build)
 
     def _keep_pace(self, may_join: bool) -> None:
-        state, most = self.state, self._most_together
-        is_quick = (time.monotonic() - self._handed_over) * most < state.updates.linger
-        self._streak = self._streak + 1 if is_quick and self._flushes == state.flushes else 0
-        self._flushes = state.flushes
-        self.together = most if may_join and self._streak >= _QUICK else 1
+        if self._flushes != self.state.flushes:
+            self._flushes = self.state.flushes
+            self._streak.end()
+        self._streak.come_back(within=self.state.updates.linger / self._most_together)
+        if may_join and self._streak.is_quick:
+            self.together = self._most_together
+        elif self.together > 1:
+            self.together = 1
+            self._joined.clear()
+
+    def _start_singly(self) -> None:
+        """The table may be another, with larger items or a limiter."""
+        self.together, self._is_small = 1, False
+        self._joined.clear()
 
     def _fits(self, size: int) -> bool:
         return size < SHARED and size * self._most_together <= min(CHUNK, self.connection.status.limits.sample_bytes)

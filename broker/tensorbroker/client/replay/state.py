@@ -18,7 +18,7 @@ from tensorbroker.client.replay.writes import ColumnBatcher
 from tensorbroker.images.codec import ImageCodec
 from tensorbroker.images.dedup import Deduplicator
 from tensorbroker.protocol import NEW, Call
-from tensorbroker.wire import ALIGN, CHUNK, SMALL, Array, Header, span
+from tensorbroker.wire import ALIGN, CHUNK, FLOAT64, SMALL, Array, Header, span
 
 _LIMITED_AHEAD = 8  # A writer may be this many inserts ahead of a rate limiter.
 _MOST_ROWS = 1 << 18  # A message of more items, however narrow, would hold up the broker's loop.
@@ -91,7 +91,7 @@ class TableState(ResourceState):
         if table.settings is not self.settings or inserts.failure or self.updates.failure or not inserts.has_credit():
             return False
         if table.images is None:
-            size = rows * (table.row_bytes + 8 * prioritized)
+            size = rows * (table.row_bytes + FLOAT64.nbytes * prioritized)
             inserts.add((Write(header, rows, tuple(map(_BYTES, columns)), size),))
             return True
         with self._numbering:

@@ -5,6 +5,7 @@ It keeps no part of the target alive.
 """
 
 import sys
+from collections import OrderedDict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -16,7 +17,10 @@ from tensorbroker.client.weights.state_dict import is_module
 from tensorbroker.wire import Array, Value, leaves
 from tensorbroker.wire.dtypes import EXOTIC
 
-_HOOKS = "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"
+_OWN_CODE = (  # A module that has any of these attributes of its own takes part in making or loading its state.
+    *("state_dict", "_save_to_state_dict", "_state_dict_hooks", "_state_dict_pre_hooks"),
+    *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 
 
 class _UnusualError(Exception):
@@ -44,7 +48,7 @@ class _Survey:
                 arrays.append(node)
             elif node is None:
                 outline.append(None)
-            elif kind is dict:
+            elif kind is dict or kind is OrderedDict:
                 outline.append((kind, *node))
                 self._add(node.values())
             elif kind is list or kind is tuple:
@@ -62,8 +66,7 @@ class _Survey:
             or kind._save_to_state_dict is not base._save_to_state_dict
             or kind.get_extra_state is not base.get_extra_state
             or not isinstance(own.get("_parameters"), dict)  # A scripted module keeps them elsewhere.
-            or "state_dict" in own
-            or any(map(own.get, _HOOKS))
+            or any(map(own.get, _OWN_CODE))
         ):
             raise _UnusualError
         parts = {**own["_parameters"], **own["_buffers"], **own["_modules"]}

@@ -68,7 +68,8 @@ class SumTree:
         if count > _BLOCK:
             return np.concatenate([self._walk(min(_BLOCK, left), rng) for left in range(count, 0, -_BLOCK)])
         if count > len(self._spare):
-            likely = self._asked_before - self._asked if self._asked_before > self._asked else self._asked
+            left = self._asked_before - self._asked  # So many more were wanted in the last lull.
+            likely = left if left > 0 else self._asked  # A lull that has outlasted that one may go on as long again.
             self._spare = self._walk(max(count, min(likely, _MOST_AHEAD)), rng)
         self._asked += count
         slots, self._spare = self._spare[:count], self._spare[count:]
