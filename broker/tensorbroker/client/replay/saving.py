@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorbroker._errors import Invalid, quote
 from tensorbroker.client.options import deadline_of
-from tensorbroker.client.replay import table_file
+from tensorbroker.client.replay import saved_records, table_file
 from tensorbroker.client.replay.backend import Backend
 from tensorbroker.client.replay.description import Description, Pace
 from tensorbroker.client.replay.scan import Page, Scan
@@ -43,9 +43,10 @@ def load(
         with _progress(f"Checking {quote(path.name)}", reader.size) as show:
             reader.verify(show)
         records = reader.records()
-        saved, _ = next(records)
+        first, _ = next(records)
         backend.catch_up(deadline := deadline_of(timeout))
         backend.raise_failure()
+        saved = saved_records.description(path, first, backend.connection.status.limits)
         _require_fit(backend, path, saved, passed)
         _create(backend, passed, saved["settings"], is_first_use, deadline)
         table = _open(backend, path, saved, deadline)
@@ -53,7 +54,7 @@ def load(
         salt = secrets.randbits(62)
         with _progress(f"Loading {quote(path.name)}", reader.size) as show:
             for header, value in records:
-                page = Page.read(saved | header, value, backend.connection.status.limits)
+                page = saved_records.page(path, saved, header, value, backend.connection.status.limits)
                 for columns, prioritized in _inserts(page, table, salt):
                     backend.raise_failure()
                     backend.insert(table, columns, prioritized, Pace.APART, deadline_of(timeout))

@@ -92,12 +92,15 @@ class Reader:
             raise self._damaged()
 
     def records(self) -> Iterator[tuple[Header, Value]]:
+        """There is at least one."""
         self._file.seek(_PREAMBLE.size)
-        while self.position < self.size:
+        while self.position < self.size or self.position == _PREAMBLE.size:
             meta_size, size = _SIZES.unpack(self._file.read(_SIZES.size))
             if self.position + meta_size + size > self.size:
-                raise self._damaged()
+                raise Invalid(f"{self._path} is damaged: it ends where a record should go on")
             header = headers.loads(self._file.read(meta_size), f"a record of {self._path}")
+            if type(header) is not dict:
+                raise Invalid(f"{self._path} is damaged: a record is not a map")
             yield header, Value(b"", size, [np.frombuffer(self._file.read(size), np.uint8)])
 
     def _damaged(self) -> Invalid:
