@@ -22,7 +22,7 @@ FORMAT, SCOPED_FORMAT = 1, 2
 _Z85 = re.compile(r"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")
 _SECRET = re.compile(r"secret\s*=")
 _ESCAPED = re.compile(r'["\\]|[^ -~]')
-_LARGEST = 1 << 17  # No more bytes than this are read of a key file.
+_LARGEST = 1 << 17  # A longer file is refused, since its scope might lie in the part that is not read.
 
 
 class KeyPair(NamedTuple):
@@ -77,7 +77,9 @@ def _fields(path: Path, names: Sequence[str], formats: Sequence[int]) -> dict[st
     """A file's fields, among which these names are keys. An error never quotes the file, which may hold a secret."""
     try:
         with path.expanduser().open("rb") as file:
-            data = file.read(_LARGEST)
+            data = file.read(_LARGEST + 1)
+        if len(data) > _LARGEST:
+            raise ValueError
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         try:
             fields = tomllib.loads(text)
