@@ -22,7 +22,7 @@ def write(folder: Path, files: Iterable[tuple[Path, int]], durable: bool) -> Non
 
 def read(folder: Path) -> Ends:
     """The file holds no data, so one that is absent or damaged only leaves the logs unchecked."""
-    with contextlib.suppress(FileNotFoundError, KeyError, TypeError, ValueError):
+    with contextlib.suppress(FileNotFoundError, KeyError, OverflowError, TypeError, ValueError):
         for record in scan(folder / NAME):
             if isinstance(record, Record):
                 return {

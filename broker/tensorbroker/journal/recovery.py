@@ -170,6 +170,8 @@ class Recovery:
         found.contents.begin(begin)
 
     def _restore(self, found: Found) -> None:
+        if found.resource is not None:
+            found.resource.occupy()  # It has a volume, even if a salvage finds that its entries make no sense.
         context, entries = self._engine.context, found.contents.entries() if found.contents else {}
         if found.resource is not None:
             before = found.resource.account.bytes
