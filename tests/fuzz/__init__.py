@@ -1,1 +1,1 @@
-"""Fuzzers for the wire decoder, the request handlers and the journal reader. docs/testing.md describes them."""
+"""Fuzzers for the wire decoder, the request handlers, the journal and other files. docs/testing.md describes them."""

@@ -1,4 +1,4 @@
-"""`python -m tests.fuzz [--runs N] [wire|requests|journal]`. Each target runs in a process of its own."""
+"""`python -m tests.fuzz [--runs N] [wire|requests|journal|files]`. Each target runs in a process of its own."""
 
 import argparse
 import importlib
@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-TARGETS = "wire", "requests", "journal"
+TARGETS = "wire", "requests", "journal", "files"
 
-_RAM = "/dev/shm" if Path("/dev/shm").is_dir() else None  # the journal's target writes a file for each input
+_RAM = "/dev/shm" if Path("/dev/shm").is_dir() else None  # Two targets write a file for each input.
 
 
 def main():

@@ -30,6 +30,12 @@ _PLAUSIBLE = {
     "namespace": ("shared",),
     "part": (0, 1, 2, 2, 3, 3),
 }
+_HELLO = {
+    "since": (None, 0, 1 << 60),
+    "revision": (REVISION, REVISION, None, 1, REVISION + 1),
+    "shard": (None, None, [1, 2], [0, 2]),
+    "keys": (None, None, [["all", ["*"], False]], [["some", ["sh*"], False], ["reader", ["*"], True]]),
+}
 _BY_TYPE = {bool: (False, True), int: (1,), str: ("k",), list: (None,), bytes: (None,)}
 _FIELDS = {
     op: [(name, _PLAUSIBLE.get(name) or _BY_TYPE[types[0]]) for name, types in operation.fields.items()]
@@ -43,13 +49,13 @@ class Actor:
     def __init__(self, name, namespace, world):
         self.route, self._world = name.encode(), world
         self._hello = {"op": "hello", "client": name, "namespace": namespace, "name": name, "host": "h", "pid": 1}
-        self._hello["revision"] = REVISION
         self._ids = itertools.count(1)
         self._sent = [({"op": "ping", "id": 0}, b"")]
         self._odd = {}  # the settings and the schema that it last made up, by kind
 
-    def hello(self):
-        return {**self._hello, "attempt": next(self._ids), "patience": 5, "open": [self._sent[-1][0]["id"]]}
+    def hello(self, **fields):
+        fields = {"revision": REVISION, **fields, **self._hello}
+        return {**fields, "attempt": next(self._ids), "patience": 5, "open": [self._sent[-1][0]["id"]]}
 
     def message(self, op, tape):
         """A header and its payload."""
@@ -61,10 +67,12 @@ class Actor:
         if op == "resend":
             return header, data
         if op == "hello":
-            return self.hello(), b""
+            fields = {name: tape.pick(choices) for name, choices in _HELLO.items()}
+            return self.hello(**fields, **({"relay": "relay"} if tape.rarely(2) else {})), b""
         if op == "waiting":
             return {"op": op, "id": self._some_get(tape, header["id"]), "waiting": not tape.rarely(3)}, b""
         extra = {"confirm": list(range(header["id"])), "release": ["1"], "nonce": b"guess", "error": "KeyError"}
+        extra |= {"retire": ["2"], "loaded": {"policy": [1, 1]}}
         return {"op": op, "id": header["id"], **extra}, data if op == "chunk" else b""
 
     def _request(self, op, tape):
@@ -105,7 +113,8 @@ class Actor:
             data = shapes.joined([ids.tobytes(), np.full(len(ids), tape.pick((1.0, 0.0, 1e308, 5e-324))).tobytes()])
         elif op == "replay.open":
             header["schema"] = tape.pick((None, Packed(schema)))
-        elif op == "queue.settle" or (op == "queue.get" and tape.rarely(3)):
+            header["tuple_names"] = tape.pick((None, shapes.TUPLE_NAMES))
+        elif op == "queue.settle" or (op == "queue.get" and tape.rarely(2)):
             verdict = "ack" if verb == "get" else tape.pick(("ack", "fail", "unused"))
             header[verdict] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
         elif op == "weights.fetch":

@@ -21,6 +21,10 @@ _INSTRUMENTED = {
     "wire": ["tensorbroker.wire", "tensorbroker.protocol.settings"],
     "requests": ["tensorbroker.server.dispatcher", "tensorbroker.server.sessions", "tensorbroker.core"],
     "journal": ["tensorbroker.journal"],
+    "files": [
+        *("tensorbroker.client.replay", "tensorbroker.images.codec", "tensorbroker.protocol.settings"),
+        *("tensorbroker.net.keys", "tensorbroker.protocol.rights", "tensorbroker.server.auth"),
+    ],
 }
 
 

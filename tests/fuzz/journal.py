@@ -11,7 +11,8 @@ import msgpack
 import tensorbroker as tb
 from tensorbroker.core import inspection
 from tensorbroker.core.replay.table import Table
-from tensorbroker.journal.records import Record, scan
+from tensorbroker.journal import clean_stop
+from tensorbroker.journal.records import FILE_HEADER, Record, scan
 from tensorbroker.journal.recovery import Recovery
 from tensorbroker.wire import header, multipart
 from tensorbroker.wire.layout import parse
@@ -38,6 +39,7 @@ class Target:
         if sum(data) % 16:
             self._scan(file, spoilt, forged)
         else:
+            _note_stop(file, tape)
             self._recover(file, salvage=bool(mode & 2))
 
     def close(self):
@@ -92,11 +94,19 @@ class Target:
         self.outcomes["salvaged" if any(found.damage for found in recovery.volumes) else "recovered"] += 1
 
 
+def _note_stop(file, tape):
+    """Now and then the folder says that its broker stopped cleanly, and how long this file was."""
+    (path := file.root / clean_stop.NAME).unlink(missing_ok=True)
+    if tape.rarely(3):
+        logs = [[file.path.parent.name, file.path.suffix, int(file.path.stem), len(file.data)]]
+        meta = {"type": "stopped", "logs": tape.mutate(logs) if tape.rarely(2) else logs, "values": []}
+        path.write_bytes(FILE_HEADER + b"".join(volumes.draft(pack(meta), b"").encode(len(FILE_HEADER))))
+
+
 def _parts(record):
     """A record's map with its layouts opened up, its payload, and both as a draft."""
     meta = {**record.header, "values": [[_opened(value.layout), value.size] for value in record.values]}
-    if meta.get("schema"):
-        meta["schema"] = _opened(meta["schema"])
+    meta |= {name: _opened(meta[name]) for name in ("schema", "tuple_names") if meta.get(name)}
     payload = shapes.joined(bytes(frame) for value in record.values for frame in value.frames)
     return meta, payload, volumes.draft(pack(meta), payload)
 

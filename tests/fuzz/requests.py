@@ -16,11 +16,14 @@ _COMMON += "replay.update", "queue.settle"
 _MOVES = [
     *_COMMON * 5,
     *["replay.insert", "queue.put", "chunk", "resend", "note"] * 6,
-    *["queue.get", "waiting"] * 4,
+    *["queue.get", "queue.get", "queue.put", "waiting"] * 4,
     *OPERATIONS,
-    *("hello", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
+    *["hello", "replay.open"] * 4,
+    *("gone", "more", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
 ]
 _FIELDS = "runs", "batches", "ack", "max_wait", "waiting", "base", "stream"
+_FIELDS += "heaviest", "steps", "unpaced", "apart", "continues", "tuple_names", "cache", "entries", "part"
+_FIELDS += "since", "shard", "keys", "relay"
 
 
 def _acts_in_part(header, refusal):

@@ -31,6 +31,7 @@ LAYOUTS = [
 ]
 SCHEMA = [{"n": ["leaf", 0], "obs": ["leaf", 1]}, [["numpy", "<i8", []], ["numpy", "|u1", [2, 4, 16]]]]
 RAGGED = [SCHEMA[0], [["str", "|u1", [0], "ragged"], ["numpy", "<i2", [0, 2], "ragged"]]]
+TUPLE_NAMES = Packed([["Pair", ["left", "right"], [["obs"]]]])
 SETTINGS = {
     "replay": {
         "plain": {"capacity": 4},

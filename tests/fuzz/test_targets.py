@@ -13,7 +13,7 @@ from tensorbroker.core.store import Store
 from tensorbroker.journal import records
 from tensorbroker.protocol.operations import OPERATIONS
 from tensorbroker.wire import layout
-from tests.fuzz import journal, requests, wire
+from tests.fuzz import files, journal, requests, wire
 from tests.helpers import start_python
 
 
@@ -35,10 +35,28 @@ def test_the_requests_reach_every_operation(tmp_path):
     gets = (f"queue.get {field}" for field in ("runs", "batches", "ack", "max_wait", "waiting"))
     weights = "weights.publish base", "weights.fetch base", "weights.fetch stream"
     assert [each for each in ("queue.put runs", "waiting", *gets, *weights) if not served[each]] == []
+    inserts = (f"replay.insert {field}" for field in ("heaviest", "steps", "unpaced", "apart", "continues"))
+    hellos = (f"hello {field}" for field in ("since", "shard", "keys", "relay"))
+    others = "replay.open tuple_names", "store.get cache", "store.list entries", "broker.backup part"
+    assert [each for each in (*inserts, *hellos, *others) if not served[each]] == []
 
 
 def test_the_journal_is_scanned_recovered_salvaged_and_refused(tmp_path):
     assert len(fuzz(journal, tmp_path, 3000).outcomes) == 5
+
+
+def test_the_journal_has_records_of_every_later_feature(tmp_path):
+    with contextlib.closing(journal.Target(tmp_path)) as target:
+        headers = [record.header for file in target._files for record in file.records]
+    assert {"backup", "leaps", "tuple_names", "unpaced", "fields"} <= {
+        key for each in headers for key in each if each[key]
+    }
+
+
+def test_tables_and_entries_are_both_accepted_and_refused(tmp_path):
+    outcomes = fuzz(files, tmp_path, 800).outcomes
+    assert all(outcomes[f"table {end}"] > 50 for end in ("loaded", "refused"))
+    assert all(outcomes[f"entry {end}"] for end in ("scoped", "full", "refused"))
 
 
 def test_a_layout_that_is_not_checked_is_noticed(tmp_path, monkeypatch):
@@ -93,4 +111,4 @@ def test_the_command_runs_each_target_and_reports(tmp_path):
     with start_python("-m", "tests.fuzz", "--runs", 2000, "--out", tmp_path, cwd=Path(__file__).parents[2]) as process:
         stdout, stderr = process.communicate()
     assert process.returncode == 0, stdout + stderr
-    assert stdout.count("2,000 runs") == stdout.count("MB at the end") == 3
+    assert stdout.count("2,000 runs") == stdout.count("MB at the end") == 4

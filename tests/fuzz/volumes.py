@@ -1,9 +1,12 @@
 """Small, sound volumes for the journal's fuzzer to spoil, written by the journal itself."""
 
+import contextlib
 import os
 import shutil
 
 from tensorbroker.journal import folder
+from tensorbroker.journal.backup import Backup
+from tensorbroker.journal.backup_folder import FolderWriter
 from tensorbroker.journal.journal import Journal
 from tensorbroker.journal.records import FILE_HEADER, Draft, scan
 from tensorbroker.journal.recovery import Recovery
@@ -42,10 +45,10 @@ def draft(meta, payload):
 
 
 def make(path):
-    """Writes a data folder, gives each of its volumes a folder of its own, and returns all their files."""
-    _write(path / "whole")
+    """Writes a data folder and a backup, gives each volume a folder of its own, and returns all their files."""
+    _back_up(_write(path / "whole"), path / "backup")
     files = []
-    for number, volume in enumerate(sorted(folder.volumes(path / "whole"))):
+    for number, volume in enumerate(sorted([*folder.volumes(path / "whole"), *folder.volumes(path / "backup")])):
         moved = shutil.move(volume, path / str(number) / volume.name)
         files += map(LogFile, sorted(moved.iterdir()))
     return files
@@ -66,6 +69,32 @@ def _write(path):
     journal.close()
     replies = world.sessions.by_id["a"].replies
     assert len(replies) == number + 1 and not any("error" in reply.result for reply in replies.values()), replies
+    return world
+
+
+def _back_up(world, path):
+    """Its tables have leaps, as those of a broker that was itself restored from a backup."""
+    for table in world.resources():
+        if table.kind == "replay":
+            table.leaps.add(0, 4, 1000)
+            table.leaps.add(0, 5, 2000)
+    path.mkdir()
+    backup, part = Backup(world.engine, world.sessions.by_id.values(), bool, lambda: None, 0), None
+    with contextlib.closing(FolderWriter(path)) as writer:
+        while not (part and part.result.get("last")):
+            part = backup.next_part()
+            writer.add(part.result, part.values)
+        writer.finish()
+
+
+def inserts(name):
+    """The fields and the data of two inserts into the table of this name. The second is unpaced."""
+    settings = shapes.SETTINGS["replay"][name]
+    schema = shapes.RAGGED if "ragged" in settings else shapes.SCHEMA
+    for first in 0, 3:
+        data, sections = shapes.insert(pack(schema), pack(settings), 3, False, first, 0)
+        fields = {"count": 3, "schema": Packed(schema), "sections": sections, "steps": "length" in settings}
+        yield {**fields, "unpaced": bool(first), "values": [[b"", len(data), None]]}, data
 
 
 def _requests(world):
@@ -76,12 +105,12 @@ def _requests(world):
         manifest, data = shapes.manifest_and_data([shapes.LAYOUTS[index] for index in layouts])
         return {"values": manifest, **fields}, data
 
-    for name, settings in shapes.SETTINGS["replay"].items():
-        schema = shapes.RAGGED if "ragged" in settings else shapes.SCHEMA
-        for first in 0, 3:
-            data, sections = shapes.insert(pack(schema), pack(settings), 3, False, first, 0)
-            fields = {"count": 3, "schema": Packed(schema), "sections": sections, "steps": "length" in settings}
-            yield "replay.insert", name, {**fields, "values": [[b"", len(data), None]]}, data
+    for name in shapes.SETTINGS["replay"]:
+        for fields, data in inserts(name):
+            yield "replay.insert", name, fields, data
+    yield "replay.open", "plain", {"tuple_names": shapes.TUPLE_NAMES}, b""
+    yield "store.add", "removed", {"key": "n", "amount": 1}, b""
+    yield "store.delete", "removed", {}, b""
     data = shapes.joined([find("replay", "ranked").origin.to_bytes(8, "little"), bytes(8)])
     yield "replay.update", "ranked", {"count": 1, "values": [[b"", len(data), None]]}, data
     fields = {"count": 1, "schema": Packed(shapes.SCHEMA), "fields": [0], "values": [[b"", len(data), None]]}

@@ -8,6 +8,7 @@ import pytest
 from tensorbroker.protocol.operations import OPERATIONS
 from tests.fuzz import requests
 from tests.fuzz.actor import Actor
+from tests.fuzz.tape import Tape
 
 
 class Target(requests.Target):
@@ -20,6 +21,9 @@ class Target(requests.Target):
         reader = Actor("r", "shared", self._world)
         reader._hello["keys"] = [["reader", ["sh*"], True]]
         self._actors += reader, reader
+        writer = self._actors[0]
+        self._world.tell(writer.route, writer.hello())
+        self._send(writer, "replay.insert", Tape(b""))  # The reader then has a table that it may sample.
 
     def _send(self, actor, move, tape):
         sender, before, served = self._world.sessions.connected.get(actor.route), self._before, self.served[move]
