@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tensorbroker as tb
-from tests.helpers import PATIENCE, client_on_each_transport, in_thread, run_script
+from tests.helpers import PATIENCE, client_on_each_transport, in_thread, run_script, stats_of
 from tests.shm.helpers import CHUNKED, block, mark_of, without_gc
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -178,3 +178,38 @@ def test_a_producer_creates_no_cuda_context(client, shared_broker, namespace):
         print(torch.cuda.is_initialized())
     """
     assert run_script(script, shared_broker.address, namespace).stdout == "False\n"
+
+
+@pytest.mark.parametrize("cast", [None, torch.bfloat16], ids=str)
+def test_deltas_go_from_one_gpu_model_to_another(client, cast):
+    source, weights = {"w": torch.randn(3000, 2000, device="cuda")}, client.weights("w")
+    target, subscriber = {"w": torch.zeros_like(source["w"], dtype=cast)}, weights.subscribe()
+    for version in 1, 2, 3:
+        source["w"][version] += 1
+        weights.publish(source, cast=cast, delta=True)
+        assert subscriber.load_into(target, wait=True) == version
+        assert torch.equal(target["w"], source["w"].to(cast))
+    assert stats_of(weights)["deltas"] == 2
+
+
+@pytest.mark.parametrize("library", ["cupy", "jax.numpy"])
+def test_another_librarys_array_is_written_from_the_gpu(queue, monkeypatch, library):
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    queue.put({"x": pytest.importorskip(library).arange(6, dtype="float32").reshape(2, 3).T})
+    assert queue.pop()["x"].tolist() == [[0, 3], [1, 4], [2, 5]]
+
+
+def test_a_sharded_model_is_published_and_loaded_under_nccl(shared_broker, namespace):
+    script = """
+        import sys, torch, torch.distributed as dist, tensorbroker as tb
+        from torch.distributed.fsdp import fully_shard
+        with tb.connect(sys.argv[1], namespace=sys.argv[2]) as client:
+            torch.cuda.set_device(0)
+            dist.init_process_group("nccl", store=client.store("group").as_torch_store(), rank=0, world_size=1)
+            source, target = (fully_shard(torch.nn.Linear(512, 512, device="cuda")) for _ in range(2))
+            client.weights("w").publish(source)
+            version = client.weights("w").subscribe().load_into(target, wait=True)
+            print(version, torch.equal(source.weight.full_tensor(), target.weight.full_tensor()))
+            dist.destroy_process_group()
+    """
+    assert run_script(script, shared_broker.address, namespace).stdout.endswith("1 True\n")
