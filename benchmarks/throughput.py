@@ -81,7 +81,7 @@ def judge(target: Target, runs: list[peers.Run]) -> Row:
     measured = f"{spread(ratios)}: {peers.medians(runs, target.figure, (target.ours, *target.rivals))}"
     if target.ratio is None:
         return Row(target.title, measured)
-    headline = Headline(target.title, target.rivals, ratios, target.ratio) if target.headline else None
+    headline = Headline(target.title, target.rivals, ratios) if target.headline else None
     return Row(target.title, measured, f"at least {target.ratio}x", statistics.median(ratios) >= target.ratio, headline)
 
 

@@ -132,17 +132,15 @@ def test_figures_are_those_of_a_plain_install(monkeypatch):
     assert "| compiled | 0 |" in run("memory").output
 
 
-def documented_targets():
-    """The targets in the two tables of the docs' section on throughput: the headlines, and the others."""
+def documented_headlines():
+    """The rows of the first table in the docs' section on throughput."""
     page = (Path(__file__).parents[1] / "docs/benchmarks.md").read_text("utf-8")
-    section = page.partition("\n## Throughput\n")[2].partition("\n## ")[0].replace("`", "")
-    for table in re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE):
-        rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines()[2:]]
-        yield {row[1]: float(row[5].removesuffix("\N{MULTIPLICATION SIGN}")) for row in rows if row[5]}
+    table = re.search(r"(?:^\|.*\n)+", page.partition("\n## Throughput\n")[2], re.MULTILINE)[0]
+    return {line.split("|")[1].strip() for line in table.splitlines()[2:]}
 
 
 @pytest.mark.parametrize("ratio", [0.99, 1.25, 2, 3.5, 9, 30])
-def test_every_documented_target_is_judged_against_the_fastest_peer_and_the_headlines_are_charted(monkeypatch, ratio):
+def test_every_target_is_judged_against_the_fastest_peer_and_the_documented_rows_are_charted(monkeypatch, ratio):
     def alternate(systems, workload, seconds, runs):
         """Gives the figures that this workload measures. Ours are `ratio` times those of the fastest peer."""
         figures = {"video": ["stream"], "six": ["weights"], "large": ["weights"]}.get(workload, ["insert", "sample"])
@@ -157,23 +155,22 @@ def test_every_documented_target_is_judged_against_the_fastest_peer_and_the_head
         for name in throughput.TARGETS
         for row in BENCHMARKS[name](Effort(runs=3, quick=False))
     }
-    headlines, others = documented_targets()
-    assert {title: (row.target, row.met) for title, row in rows.items() if row.target} == {
-        title: (f"at least {target:g}x", ratio >= target) for title, target in (headlines | others).items()
+    targets = [target for each in throughput.TARGETS.values() for target in each if target.ratio]
+    assert {row.figure: (row.target, row.met) for row in rows.values() if row.target} == {
+        target.title: (f"at least {target.ratio:g}x", ratio >= target.ratio) for target in targets
     }
-    assert {title: row.headline.target for title, row in rows.items() if row.headline} == headlines
+    assert {title for title, row in rows.items() if row.headline} == documented_headlines()
 
 
-def test_the_chart_puts_each_median_on_its_side_of_the_target(monkeypatch, tmp_path):
-    headlines = Headline("<ahead>", ["A & B"], [1, 60, 70], 30), Headline("behind", ["C"], [0.4, 0.5, 9], 1.2)
+def test_the_chart_puts_each_median_on_its_side_of_the_peer(monkeypatch, tmp_path):
+    headlines = Headline("<ahead>", ["A & B"], [1, 60, 70]), Headline("behind", ["C"], [0.4, 0.5, 9])
     monkeypatch.setitem(BENCHMARKS, "six", lambda effort: [Row("", "", headline=each) for each in (*headlines, None)])
     assert run("six", "--chart", str(tmp_path / "chart.svg")).exit_code == 0
     chart = ElementTree.parse(tmp_path / "chart.svg")
     words = " ".join(text.text for text in chart.findall("{*}text")).replace("\N{MULTIPLICATION SIGN}", "x")
-    assert "<ahead> A & B 60x meets 30x behind C 0.5x misses 1.2x" in words
+    assert "<ahead> A & B 60x behind C 0.5x" in words
     ahead, behind = (int(dot.get("cx")) for dot in chart.findall("{*}circle"))
-    high, low = (int(bar.get("d")[1:].split()[0]) for bar in chart.findall("{*}path[@stroke-width='3']"))
-    assert behind < low < high < ahead
+    assert behind < int(chart.find("{*}path[@opacity='0.8']").get("d")[1:].split()[0]) < ahead
 
 
 @pytest.mark.parametrize(

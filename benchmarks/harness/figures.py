@@ -23,7 +23,6 @@ class Headline(NamedTuple):
     title: str
     rivals: Sequence[str]
     ratios: Sequence[float]
-    target: float
 
 
 class Row(NamedTuple):
