@@ -309,7 +309,8 @@ def test_a_healthy_run_says_that_nothing_is_wrong_from_start_to_finish():
     lease = 4
 
     def act(seconds):
-        with tb.connect(broker.address) as client, contextlib.suppress(tb.Finished):
+        # Closing raises `Finished` too, if a last insert has come after the finish.
+        with contextlib.suppress(tb.Finished), tb.connect(broker.address) as client:
             subscriber, model = client.weights("w").subscribe(), np.zeros(4)
             replay, queue, end = client.replay("t"), client.queue("q"), time.monotonic() + seconds
             subscriber.load_into(model, wait=True)
