@@ -119,6 +119,7 @@ class Actor:
             header[verdict] = list(resource.items.runs)[tape.byte() % 2 :] if resource else []
         elif op == "weights.fetch":
             header[tape.pick(("have", "held", "base"))] = [origin, tape.byte() % 3]
+            header["only"] = tape.pick((None, ["w", "bias"], ["step"], ["a", "x"]))
         elif op == "broker.explain":
             header["request"] = header["id"] - 1 - tape.byte() % 4
         elif op == "broker.peek":

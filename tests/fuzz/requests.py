@@ -21,7 +21,7 @@ _MOVES = [
     *["hello", "replay.open"] * 4,
     *("gone", "more", "ping", "prove", "bye", "cancel", "cancel", "wait", "wait", "deafen"),
 ]
-_FIELDS = "runs", "batches", "ack", "max_wait", "waiting", "base", "stream"
+_FIELDS = "runs", "batches", "ack", "max_wait", "waiting", "base", "stream", "only"
 _FIELDS += "heaviest", "steps", "unpaced", "apart", "continues", "tuple_names", "cache", "entries", "part"
 _FIELDS += "since", "shard", "keys", "relay"
 

@@ -33,7 +33,7 @@ def test_the_requests_reach_every_operation(tmp_path):
     served = fuzz(requests, tmp_path, 9000).served
     assert {op for op in OPERATIONS if not served[op]} == {"store.share"}  # which needs shared memory
     gets = (f"queue.get {field}" for field in ("runs", "batches", "ack", "max_wait", "waiting"))
-    weights = "weights.publish base", "weights.fetch base", "weights.fetch stream"
+    weights = "weights.publish base", *(f"weights.fetch {field}" for field in ("base", "stream", "only"))
     assert [each for each in ("queue.put runs", "waiting", *gets, *weights) if not served[each]] == []
     inserts = (f"replay.insert {field}" for field in ("heaviest", "steps", "unpaced", "apart", "continues"))
     hellos = (f"hello {field}" for field in ("since", "shard", "keys", "relay"))
