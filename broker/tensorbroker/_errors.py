@@ -28,7 +28,7 @@ class LimitExceeded(Error):
 
 
 class Unauthorized(Error):
-    """The broker does not accept this client's key."""
+    """The broker does not accept this client's key, or the key's scope forbids the call."""
 
 
 class Finished(Error):
