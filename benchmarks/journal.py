@@ -21,7 +21,8 @@ import numpy as np
 import tensorbroker as tb
 from benchmarks.harness import workloads as w
 from benchmarks.harness.figures import Effort, Row, spread
-from benchmarks.harness.timing import Loop, processes, results
+from benchmarks.harness.timing import processes, results
+from benchmarks.systems import ours
 
 _TARGET_RATIO, _TARGET_STALL, _TARGET_RESTART = 0.7, 0.05, 10
 
@@ -35,16 +36,11 @@ class Actor:
     def __init__(self, address: str, workload: str) -> None:
         frames = {"obs": 2, "next_obs": 2} if workload == "atari" else None
         client = tb.connect(address, shm=False)
-        self._replay = client.replay("table", capacity=w.CAPACITY[workload], alpha=w.ALPHA, frames=frames)
-        self._batches, self._priorities, self._steps = w.batches(workload), w.priorities(w.INSERT_SIZE), 0
-        self._insert()
+        replay = client.replay("table", capacity=w.CAPACITY[workload], alpha=w.ALPHA, frames=frames)
+        self._loop = ours.actor(replay, workload)
 
     def rate(self, seconds: float) -> float:
-        return Loop(self._insert, w.INSERT_SIZE, self._replay.flush).rate(seconds)
-
-    def _insert(self) -> None:
-        self._replay.insert(self._batches[self._steps % len(self._batches)], self._priorities)
-        self._steps += 1
+        return self._loop.rate(seconds)
 
 
 def run(effort: Effort) -> Iterator[Row]:
